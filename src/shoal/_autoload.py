@@ -1,0 +1,72 @@
+"""Tells torch about shoal, whichever of the two is imported first.
+
+This runs inside every `import torch` of the environment, so it imports little and never raises.
+"""
+
+import importlib.util
+import sys
+import warnings
+from collections.abc import Sequence
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any
+
+_registered = False
+
+
+def on_torch_import() -> None:
+    """The `torch.backends` entry point."""
+    global _registered
+    if _registered:
+        return
+    _registered = True
+    try:
+        import torch.distributed as dist
+
+        if dist.is_available():
+            dist.Backend.register_backend("shoal", _create_group, extended_api=True, devices=["cpu", "cuda"])
+    except Exception as error:
+        warnings.warn(f"shoal could not register with torch.distributed: {error!r}", stacklevel=1)
+
+
+def on_shoal_import() -> None:
+    """Does the same for users who have turned torch's loading of entry points off."""
+    if "torch" in sys.modules:
+        on_torch_import()
+    else:
+        sys.meta_path.insert(0, _AfterTorch())
+
+
+def _create_group(options: Any, backend_options: Any) -> Any:
+    from shoal._backend.create import create_group
+
+    return create_group(options)
+
+
+class _AfterTorch:
+    """An import finder that lets the others find torch, and registers shoal once torch has loaded."""
+
+    def __init__(self) -> None:
+        self._searching = False
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        if name != "torch" or self._searching:
+            return None
+        self._searching = True
+        try:
+            spec = importlib.util.find_spec(name)
+        finally:
+            self._searching = False
+        if spec is None or spec.loader is None:
+            return spec
+        load = spec.loader.exec_module
+
+        def load_and_register(module: ModuleType) -> None:
+            load(module)
+            if module.__name__ == "torch":
+                on_torch_import()
+
+        spec.loader.exec_module = load_and_register  # type: ignore[method-assign]
+        return spec

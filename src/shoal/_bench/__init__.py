@@ -1,0 +1,23 @@
+"""Benchmarks of shoal beside its peers.
+
+A suite is a module here with `run(options: Options) -> Iterator[Row]`. It measures shoal and the peer in the
+same run, and checks the results that it times.
+"""
+
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class Options:
+    quick: bool = False  # small sizes and few repeats: shows that a suite works, not how fast shoal is
+    rewrite: bool = False  # write to the buffers between calls, as training does
+    only: str = ""  # measure just the cases whose name contains this
+
+
+@dataclass(frozen=True)
+class Row:
+    case: str
+    seconds: float  # shoal's median
+    peers: dict[str, float]  # each peer's median, in seconds
+    targets: dict[str, float] = field(default_factory=dict)  # how many times faster than a peer shoal aims to be
+    note: str = ""

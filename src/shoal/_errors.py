@@ -1,0 +1,55 @@
+"""The errors that users catch.
+
+gloo and torch's RPC raise RuntimeError for these events, so each is one. Where torch raises a class of its
+own (a store's timeout, a checkpoint's failure), that part of shoal raises a subclass of both.
+"""
+
+from collections.abc import Iterable
+from typing import Any
+
+
+class Error(RuntimeError):
+    """The base of shoal's errors."""
+
+    __module__ = "shoal"
+
+
+class RankError(Error):
+    """An error with culprits: `ranks` lists the global ranks at fault, in order."""
+
+    def __init__(self, message: str = "", ranks: Iterable[int] = ()) -> None:
+        super().__init__(message)
+        self.ranks = sorted(set(ranks))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (str(self), self.ranks), self.__dict__
+
+
+class PeerLost(RankError):
+    """A rank died, left, or stopped answering."""
+
+    __module__ = "shoal"
+
+
+class Mismatch(RankError):
+    """Ranks made calls that do not fit together."""
+
+    __module__ = "shoal"
+
+
+class Deadlock(RankError):
+    """Ranks wait for each other, and no thread is left to end the wait."""
+
+    __module__ = "shoal"
+
+
+class Timeout(RankError):
+    """A wait outlasted its timeout."""
+
+    __module__ = "shoal"
+
+
+class CorruptCheckpoint(Error):
+    """A checkpoint's files are damaged or incomplete."""
+
+    __module__ = "shoal"

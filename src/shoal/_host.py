@@ -1,0 +1,45 @@
+"""Facts about this host."""
+
+import math
+import os
+from pathlib import Path
+
+
+def identity() -> str:
+    """Equal in two processes exactly when one can reach, and is admitted to, the other's unix socket."""
+    boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    return f"{boot}/{os.stat('/proc/thread-self/ns/net').st_ino}/{os.geteuid()}"
+
+
+def cpus() -> set[int]:
+    """The CPUs that this process may run on."""
+    return os.sched_getaffinity(0)
+
+
+def cores() -> int:
+    """The cores that this process really has: its affinity, capped by its cgroup's quota."""
+    return max(1, math.ceil(min(len(cpus()), cpu_quota())))
+
+
+def cpu_quota(root: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")) -> float:
+    """The tightest quota, in cores, on this process's cgroup and those above it; infinity if there is none."""
+    quota = math.inf
+    for line in _read(membership).splitlines():
+        _, controllers, path = line.split(":", 2)
+        if controllers and "cpu" not in controllers.split(","):
+            continue
+        group = Path(path.lstrip("/"))
+        for level in (group, *group.parents):
+            folder = root / controllers / level
+            version_1 = f"{_read(folder / 'cpu.cfs_quota_us')} {_read(folder / 'cpu.cfs_period_us')}"
+            match (_read(folder / "cpu.max") or version_1).split():
+                case [limit, period] if limit.isdigit():
+                    quota = min(quota, int(limit) / int(period))
+    return quota
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text()
+    except OSError:
+        return ""

@@ -1,0 +1,61 @@
+"""Reads and checks the SHOAL_* environment variables. An empty variable counts as unset."""
+
+import math
+import os
+
+
+def transport() -> str:
+    """SHOAL_TRANSPORT: "auto" (shared memory within a host) or "tcp"."""
+    return _choice("SHOAL_TRANSPORT", ("auto", "tcp"))
+
+
+def deadlock() -> str:
+    """SHOAL_DEADLOCK: "raise" or "warn"."""
+    return _choice("SHOAL_DEADLOCK", ("raise", "warn"))
+
+
+def interface() -> str | None:
+    """SHOAL_INTERFACE: the network interface, or one of its addresses, by which other hosts reach this one."""
+    return _text("SHOAL_INTERFACE")
+
+
+def secret() -> bytes | None:
+    """SHOAL_SECRET: what each TCP connection of the job must prove that it knows."""
+    return os.environb.get(b"SHOAL_SECRET") or None
+
+
+def peer_timeout_s() -> float:
+    """SHOAL_PEER_TIMEOUT: how long a peer may be silent before it counts as lost."""
+    text = _text("SHOAL_PEER_TIMEOUT") or "60"
+    try:
+        seconds = float(text)
+    except ValueError:
+        seconds = math.nan
+    if not seconds >= 1:
+        raise ValueError(f"SHOAL_PEER_TIMEOUT is {text!r}. Set it to a number of seconds, 1 or more, such as 60.")
+    return seconds
+
+
+def drop_in() -> bool:
+    """SHOAL_DROP_IN: how `shoal.drop_in()` and `shoal run --drop-in` reach the processes that they start."""
+    return _choice("SHOAL_DROP_IN", ("0", "1")) == "1"
+
+
+def check() -> None:
+    """Raises ValueError for the first setting with a bad value."""
+    transport()
+    deadlock()
+    peer_timeout_s()
+    drop_in()
+
+
+def _text(name: str) -> str | None:
+    return os.environ.get(name, "").strip() or None
+
+
+def _choice(name: str, choices: tuple[str, ...]) -> str:
+    """The variable's value, or the first choice if it is unset."""
+    value = (_text(name) or choices[0]).lower()
+    if value not in choices:
+        raise ValueError(f"{name} is {os.environ[name]!r}. Set it to {' or '.join(choices)}, or unset it.")
+    return value
