@@ -1,0 +1,176 @@
+"""Makes connections to one server: finds it, takes the unix socket if it is on this host, and trades proofs."""
+
+import hmac
+import os
+import socket
+import struct
+import time
+from typing import NamedTuple
+
+from shoal import _settings
+from shoal._store import addresses, process, server, wire
+from shoal._store.errors import Refused
+
+_CONNECT_S = 3.0  # for one address, so that a dead end leaves time for the others
+_TICK = struct.pack("ll", 0, 100_000)  # how often a blocked call looks at the clock and at signals
+
+
+class _Greeting(NamedTuple):
+    magic: bytes
+    admits: int
+    instance: bytes
+    challenge: bytes
+    key: bytes
+
+
+class Dialer:
+    """`nearby` lists addresses to try before the host's name is looked up. A host does not stay for a `guest`."""
+
+    def __init__(self, host: str, port: int, secret: bytes, nearby: list[str], guest: bool) -> None:
+        self.url = f"shoal://{addresses.join(host, port)}"
+        self.address = ""  # where the server was found
+        self.instance = b""
+        self._host, self._port, self._secret, self._guest = host, port, secret, guest
+        self._nearby = nearby or (addresses.LOOPBACK if addresses.is_this_host(host) else [])
+        self._tcp_only = _settings.transport() == "tcp"
+        self._silence_s = _settings.peer_timeout_s()
+        self._is_local = False
+        self._key = secret
+
+    def dial(self, lane: bytes, client: bytes, deadline: float) -> socket.socket:
+        """One attempt. Raises OSError if another might succeed."""
+        if self._is_local and not self._tcp_only:
+            connection, greeting = self._greeted(socket.AF_UNIX, wire.unix_address(self.instance), deadline)
+        elif self.address:
+            connection, greeting = self._over_tcp([self.address], deadline)
+        else:
+            connection, greeting = self._find(deadline)
+        try:
+            self._prove(connection, greeting, lane, client)
+            connection.settimeout(None)
+            connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, _TICK)
+            connection.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, _TICK)
+        except BaseException:
+            connection.close()
+            raise
+        return connection
+
+    def forget(self) -> None:
+        """Makes the next attempt a first one, which takes any server at the address."""
+        self.address, self.instance, self._is_local, self._key = "", b"", False, self._secret
+
+    def _find(self, deadline: float) -> tuple[socket.socket, _Greeting]:
+        try:
+            tcp, greeting = self._over_tcp(self._nearby, deadline)
+        except OSError:
+            tcp, greeting = self._over_tcp(addresses.resolve(self._host, _left(deadline)), deadline)
+        unix = None
+        try:
+            address = tcp.getpeername()[0]
+            try:
+                unix, local = self._greeted(socket.AF_UNIX, wire.unix_address(greeting.instance), deadline)
+            except ConnectionRefusedError:
+                local = greeting
+            self._key = self._choose_key(local, is_own=unix is not None and _is_own_user(unix))
+        except BaseException:
+            tcp.close()
+            if unix:
+                unix.close()
+            raise
+        self.address, self.instance, self._is_local = address, greeting.instance, unix is not None
+        if unix and not self._tcp_only:
+            tcp.close()
+            return unix, local
+        if unix:
+            unix.close()
+        return tcp, greeting
+
+    def _choose_key(self, greeting: _Greeting, is_own: bool) -> bytes:
+        if greeting.admits == wire.ADMITS_SECRET:
+            if not self._secret:
+                raise Refused(
+                    f"{self.url} asks for a secret. Set SHOAL_SECRET to the value that its host has."
+                )
+            return self._secret
+        if greeting.admits == wire.ADMITS_OWN_USER:
+            if not is_own:
+                raise Refused(
+                    f"{self.url} admits only the user who runs it, on its own host. "
+                    "To admit others, give it and them the same SHOAL_SECRET."
+                )
+            return greeting.key
+        if self._secret and not is_own:
+            raise Refused(
+                f"{self.url} has no secret, so it cannot prove that it belongs to this job. "
+                "Set SHOAL_SECRET on its host too."
+            )
+        return b""
+
+    def _over_tcp(self, candidates: list[str], deadline: float) -> tuple[socket.socket, _Greeting]:
+        failures = []
+        for index, address in enumerate(candidates):
+            try:
+                share_s = _left(deadline) / (len(candidates) - index)
+                return self._greeted(addresses.family(address), (address, self._port), deadline, share_s)
+            except OSError as error:
+                failures.append(error)
+        raise failures[0] if failures else OSError("the host has no address")
+
+    def _greeted(
+        self, family: int, address: str | tuple[str, int], deadline: float, connect_s: float = _CONNECT_S
+    ) -> tuple[socket.socket, _Greeting]:
+        connection = process.new_socket(family)
+        try:
+            connection.settimeout(min(connect_s, _CONNECT_S))
+            connection.connect(address)
+            if family != socket.AF_UNIX:
+                if connection.getsockname() == connection.getpeername():
+                    # Retries to a free local port can be given that very port, and would keep the server off it.
+                    connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+                    raise ConnectionRefusedError("connection refused")
+                wire.tune_tcp(connection, self._silence_s)
+            connection.settimeout(min(_left(deadline), self._silence_s))
+            try:
+                magic = _receive(connection, len(wire.MAGIC))
+            except TimeoutError:
+                raise OSError(
+                    "something listens there but is silent, as torch's own TCPStore would be"
+                ) from None
+            if magic != wire.MAGIC:
+                what = "another version of shoal" if magic[:-1] == wire.MAGIC[:-1] else "something else"
+                raise Refused(f"{self.url} is not a store that this shoal can use: {what} answers there.")
+            rest = _receive(connection, wire.GREETING.size - len(magic))
+            return connection, _Greeting(*wire.GREETING.unpack(magic + rest))
+        except BaseException:
+            connection.close()
+            raise
+
+    def _prove(self, connection: socket.socket, greeting: _Greeting, lane: bytes, client: bytes) -> None:
+        if greeting.instance != self.instance:
+            raise Refused(f"{self.url} has been restarted, and the keys that it had are gone. Open it anew.")
+        holds_host = not self._guest and not server.is_hosted_here(self.instance)
+        hello = wire.HELLO.pack(lane, client, os.urandom(16), holds_host)
+        transcript = greeting.instance + greeting.challenge + hello
+        connection.sendall(hello + hmac.digest(self._key, b"store client" + transcript, "sha256"))
+        proof = _receive(connection, wire.PROOF_BYTES)
+        if not hmac.compare_digest(proof, hmac.digest(self._key, b"store server" + transcript, "sha256")):
+            raise Refused(f"{self.url} has another secret. Set SHOAL_SECRET to the same value on every host.")
+
+
+def _left(deadline: float) -> float:
+    """Never so little that a healthy server could not answer."""
+    return max(deadline - time.monotonic(), 0.25)
+
+
+def _receive(connection: socket.socket, size: int) -> bytes:
+    data = b""
+    while len(data) < size:
+        if not (piece := connection.recv(size - len(data))):
+            raise ConnectionResetError("the connection was closed")
+        data += piece
+    return data
+
+
+def _is_own_user(connection: socket.socket) -> bool:
+    _, user, _ = struct.unpack("iII", connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
+    return user == os.geteuid()

@@ -1,0 +1,155 @@
+"""Hosts a store for `shoal://` clients. The serving itself is native: see csrc/store."""
+
+import errno
+import os
+import socket
+
+from shoal import _settings
+from shoal._core import store as native
+from shoal._store import addresses, process, wire
+from shoal._store.errors import StoreUnreachable
+
+_running: dict[bytes, "Server"] = {}  # by instance
+_warned = False
+
+
+class Server:
+    """Serves until it is closed, or its process ends.
+
+    For a loopback `host` it listens there alone. For any other it listens on every interface, so the name need
+    not resolve here. `secret` is SHOAL_SECRET by default; with none (or b""), a server on loopback admits its
+    own user, and any other admits everybody. It takes over `listen_fd`, a bound socket, if there is one.
+    """
+
+    def __init__(
+        self,
+        host: str = "127.0.0.1",
+        port: int = 0,
+        secret: bytes | None = None,
+        *,
+        listen_fd: int | None = None,
+    ) -> None:
+        port = addresses.checked_port(port)
+        key = (_settings.secret() if secret is None else secret) or b""
+        self.host = host
+        self.instance = os.urandom(16)
+        self.yields_port = False  # to a new server of this process
+        self._patience_s: float | None = None
+        self._expected = 0
+        for other in list(_running.values()):
+            if other.wait(0):
+                _running.pop(other.instance, None)
+            elif other.yields_port and other.port == port:
+                other.close_port()
+        tcp = _bind(host, port) if listen_fd is None else socket.socket(fileno=listen_fd)
+        with tcp, process.new_socket(socket.AF_UNIX) as unix:
+            self.address, self.port = tcp.getsockname()[:2]
+            if port not in (0, self.port):
+                raise ValueError(
+                    f"The listening socket is bound to port {self.port}, and the store's is {port}."
+                )
+            if key:
+                admits = wire.ADMITS_SECRET
+            elif addresses.is_loopback(self.address):
+                admits, key = wire.ADMITS_OWN_USER, os.urandom(32)
+            else:
+                admits = wire.ADMITS_ANYONE
+                _warn_once(self.port)
+            wire.tune_tcp(tcp, _settings.peer_timeout_s())  # accepted connections inherit it
+            unix.bind(wire.unix_address(self.instance))
+            for listener in (tcp, unix):
+                listener.setblocking(False)
+                listener.listen(1 << 16)
+            self._native = native.Server(tcp.fileno(), unix.fileno(), self.instance, admits, key)
+        _running[self.instance] = self
+        process.enrol(self)
+
+    def close(self) -> None:
+        """Stops at once, whoever is connected."""
+        self._native.stop()
+        _running.pop(self.instance, None)
+
+    def close_port(self) -> None:
+        self._native.close_port()
+
+    def outstay_clients(self, patience_s: float, expected: int = 0) -> None:
+        """From now on a process that ends well first waits for other processes' clients to leave.
+
+        It also waits for `expected` of them to have come. It gives up when none has called for `patience_s`.
+        """
+        self._patience_s, self._expected = patience_s, expected
+
+    def retire(self) -> None:
+        """Stops when the clients have left, on the terms of `outstay_clients`. It does not wait for that."""
+        self.yields_port = True
+        self._native.retire(self._patience_s or 0, self._expected)
+
+    def wait(self, timeout_s: float) -> bool:
+        """Whether the server has stopped, or does within the timeout."""
+        return self._native.wait(timeout_s)
+
+    def __enter__(self) -> "Server":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def after_fork(self) -> None:
+        _running.pop(self.instance, None)
+
+    def at_exit(self, failed: bool) -> None:
+        if self._patience_s is not None and not failed:
+            self._native.retire(self._patience_s, self._expected)
+
+
+def is_hosted_here(instance: bytes) -> bool:
+    return instance in _running
+
+
+def _bind(host: str, port: int) -> socket.socket:
+    if not addresses.is_loopback(host):
+        candidates = ["::", "0.0.0.0"]
+    else:
+        candidates = [host] if addresses.is_literal(host) else addresses.LOOPBACK
+    for address in candidates:
+        listener = None
+        try:
+            listener = process.new_socket(addresses.family(address))
+            listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            if address == "::":
+                listener.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 0)
+            listener.bind((address, port))
+            listener.listen()  # only this makes the port ours alone
+            return listener
+        except OSError as error:
+            if listener:
+                listener.close()
+            failure = error
+            if error.errno not in (errno.EAFNOSUPPORT, errno.EADDRNOTAVAIL):
+                break
+    raise StoreUnreachable(
+        f"Cannot host a store at {addresses.join(host, port)}: {str(failure.strerror).lower()}. "
+        f"Choose another port, or see who has this one with `ss -ltnp 'sport = {port}'`."
+    ) from failure
+
+
+def _warn_once(port: int) -> None:
+    global _warned
+    if not _warned:
+        import logging  # here, as the launcher's start cannot afford it
+
+        _warned = True
+        logging.getLogger("shoal").warning(
+            "The store on port %d admits anybody who can reach this host. "
+            "Set SHOAL_SECRET to the same value on every host to admit only your job.",
+            port,
+        )
+
+
+def _wait_for_retired_servers() -> None:
+    for server in list(_running.values()):
+        while server._patience_s is not None and not server.wait(0.1):
+            pass
+
+
+process.before_abrupt_exit.append(_wait_for_retired_servers)

@@ -1,0 +1,51 @@
+"""Opens a store by its URL, without torch."""
+
+from urllib.parse import parse_qsl, unquote, urlsplit
+
+from shoal._store.base import DEFAULT_TIMEOUT_S, Duration, Store
+
+_FORMS = "shoal://host:port, etcd://host:port/name, file:///path or memory://"
+
+
+def open_url(url: str, timeout_s: Duration = DEFAULT_TIMEOUT_S, secret: bytes | None = None) -> Store:
+    """`secret` is for shoal:// alone, and SHOAL_SECRET by default."""
+    if not isinstance(url, str):
+        raise TypeError(f"A store's URL is a str, not {type(url).__name__}. Write {_FORMS}.")
+    scheme, authority, path, options = split(url)
+    match scheme:
+        case "shoal" if path in ("", "/"):
+            from shoal._store.client import Client
+
+            check_options(url, options)
+            return Client(*host_and_port(authority, url), timeout_s, secret)
+    raise ValueError(f"{url!r} is not the URL of a store. Write {_FORMS}.")
+
+
+def split(url: str) -> tuple[str, str, str, dict[str, str]]:
+    """(scheme, authority, path, options). The authority is not checked, as etcd's lists several hosts."""
+    scheme, found, rest = url.partition("://")
+    rest, _, query = rest.partition("?")
+    authority, slash, path = rest.partition("/")
+    options = dict(parse_qsl(query, keep_blank_values=True))
+    return scheme.lower() if found else "", authority, unquote(slash + path), options
+
+
+def host_and_port(authority: str, url: str, default_port: int | None = None) -> tuple[str, int]:
+    try:
+        parts = urlsplit(f"//{authority}")
+        host, port = parts.hostname, default_port if parts.port is None else parts.port
+    except ValueError:
+        host = port = None
+    if not host or not port or "@" in authority:
+        raise ValueError(
+            f"{url!r} needs a host and a port from 1 to 65535, as in node0:29500 or [fd00::1]:29500."
+        )
+    return host, port
+
+
+def check_options(url: str, options: dict[str, str], *known: str) -> None:
+    for name in options:
+        if name not in known:
+            raise ValueError(
+                f"{url!r} has the option {name!r}. This kind of store takes {', '.join(known) or 'none'}."
+            )
