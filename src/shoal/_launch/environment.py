@@ -1,0 +1,66 @@
+"""The variables that a rank starts with: torchrun's, and defaults that the user's own settings override."""
+
+import os
+import secrets
+from pathlib import Path
+
+from shoal import _host, _settings
+from shoal._launch import network
+from shoal._launch.spec import Placement, Spec
+
+
+def job_variables(spec: Spec, place: Placement, run_id: str) -> dict[str, str]:
+    """What all the ranks of this host share."""
+    defaults = {"OMP_NUM_THREADS": threads_per_rank(spec.ranks), "TORCH_NCCL_ASYNC_ERROR_HANDLING": 1}
+    variables = {
+        "WORLD_SIZE": place.world_size,
+        "LOCAL_WORLD_SIZE": spec.ranks,
+        "GROUP_RANK": place.host_index,
+        "GROUP_WORLD_SIZE": place.hosts,
+        "ROLE_NAME": spec.role,
+        "ROLE_WORLD_SIZE": place.world_size,
+        "MASTER_ADDR": place.address,
+        "MASTER_PORT": place.port,
+        "TORCHELASTIC_RESTART_COUNT": place.restarts,
+        "TORCHELASTIC_MAX_RESTARTS": spec.max_restarts,
+        "TORCHELASTIC_RUN_ID": run_id,
+        "TORCHELASTIC_USE_AGENT_STORE": True,
+    }
+    if spec.one_host and not _settings.secret():
+        variables["SHOAL_SECRET"] = secrets.token_hex(32)
+    merged = {**defaults, **_interfaces(spec, place), **os.environ, **variables}
+    return {name: str(value) for name, value in merged.items()}
+
+
+def rank_variables(place: Placement, local_rank: int, folder: Path) -> dict[str, str]:
+    rank = str(place.first_rank + local_rank)
+    error_file = str(folder / "error.json")
+    return {
+        "RANK": rank,
+        "ROLE_RANK": rank,
+        "LOCAL_RANK": str(local_rank),
+        "TORCHELASTIC_ERROR_FILE": error_file,
+    }
+
+
+def threads_per_rank(ranks: int) -> int:
+    return max(1, real_cores() // ranks)
+
+
+def real_cores() -> int:
+    """The cores within this process's affinity and quota. Hardware threads of one core count once."""
+    cores = set()
+    for cpu in _host.cpus():
+        try:
+            cores.add(Path(f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list").read_text())
+        except OSError:
+            cores.add(str(cpu))
+    return min(len(cores), _host.cores())
+
+
+def _interfaces(spec: Spec, place: Placement) -> dict[str, str]:
+    """Left to themselves, gloo and torch's RPC listen wherever the host's name resolves to."""
+    if spec.one_host and network.is_loopback(place.address):
+        return dict.fromkeys(("GLOO_SOCKET_IFNAME", "TP_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), "lo")
+    name = network.interface_name(_settings.interface() or place.own_address)
+    return dict.fromkeys(("GLOO_SOCKET_IFNAME", "TP_SOCKET_IFNAME"), name) if name else {}

@@ -1,0 +1,96 @@
+"""Finds the first cause among the failures of an attempt, and words it."""
+
+import signal
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+# A killed process closes its links before its parent hears of the death, so a peer's exit can be seen first.
+_SUDDEN_DEATH_HEAD_START_S = 0.1
+_SUDDEN_DEATHS = {128 + number for number in (signal.SIGKILL, signal.SIGSEGV, signal.SIGBUS)}
+
+
+@dataclass
+class Failure:
+    rank: int | None  # None for what happened to a launcher
+    what: str  # "raised ValueError", after the rank; or a launcher's whole sentence
+    code: int
+    at: float  # by this host's monotonic clock
+    where: str = ""
+    message: str = ""
+    detail: str = ""  # the traceback
+    consequence: bool = False  # the rank only noticed that a peer was gone
+    late: bool = False  # the rank had been told to stop
+    signal: int = 0  # for a launcher that was signalled: what every rank of the job is to get
+
+
+@dataclass(frozen=True)
+class Verdict:
+    code: int = 0
+    report: str = ""
+    grows: bool = False  # the attempt ended only to let another host in
+
+
+def first_cause(failures: Sequence[Failure]) -> Failure:
+    def order(failure: Failure) -> tuple[bool, bool, float]:
+        head_start = _SUDDEN_DEATH_HEAD_START_S if failure.code in _SUDDEN_DEATHS else 0
+        return failure.late, failure.consequence, failure.at - head_start
+
+    return min(failures, key=order)
+
+
+def judge(failures: Sequence[Failure]) -> Verdict:
+    """The first cause in full and last, after one line for each other way in which ranks failed."""
+    if not failures:
+        return Verdict()
+    cause = first_cause(failures)
+    others = [failure for failure in failures if failure is not cause and failure.rank is not None]
+    if cause.rank is not None:
+        closing = _in_full(cause, " first" if others else "")
+    else:
+        closing = f"shoal: {cause.what}\n"
+        # Where Ctrl-C found the job is worth one traceback. An error while saving is worth more.
+        if traced := [failure for failure in others if failure.detail and not failure.consequence]:
+            shown = min(traced, key=lambda failure: (failure.code == 128 + signal.SIGINT, failure.rank))
+            others.remove(shown)
+            closing = _in_full(shown, "") + closing
+    return Verdict(cause.code, _in_brief(others, cause) + closing, grows=cause.code == 0)
+
+
+def name_all(noun: str, numbers: Iterable[int]) -> str:
+    """Such as "rank 3" or "ranks 0-2, 5"."""
+    ordered = sorted(numbers)
+    runs: list[list[int]] = []
+    for number in ordered:
+        if runs and number == runs[-1][1] + 1:
+            runs[-1][1] = number
+        else:
+            runs.append([number, number])
+    listed = ", ".join(str(first) if first == last else f"{first}-{last}" for first, last in runs)
+    return f"{noun}{'s' if len(ordered) > 1 else ''} {listed}"
+
+
+def signal_name(number: int) -> str:
+    try:
+        return signal.Signals(number).name
+    except ValueError:
+        return f"signal {number}"
+
+
+def _in_full(failure: Failure, order: str) -> str:
+    detail = failure.detail.rstrip("\n")
+    heading = f"shoal: rank {failure.rank} ({failure.where}) failed{order}: it {failure.what}\n"
+    return heading + (detail and f"{detail}\n")
+
+
+def _in_brief(failures: Sequence[Failure], cause: Failure) -> str:
+    alike = defaultdict(list)
+    for failure in failures:
+        news = not failure.consequence and failure.message not in ("", cause.message)
+        if failure.rank is not None:
+            alike[f"{failure.what}: {failure.message}" if news else failure.what].append(failure.rank)
+    lines = []
+    for what, ranks in sorted(alike.items(), key=lambda item: min(item[1])):
+        verb = what.replace("was ", "were ", 1) if len(ranks) > 1 and what.startswith("was ") else what
+        lines.append(f"shoal: later, {name_all('rank', ranks)} {verb}\n")
+    return "".join(lines)

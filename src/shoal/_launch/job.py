@@ -1,0 +1,139 @@
+"""A launcher's life: one attempt after another, until one succeeds or none is left."""
+
+import asyncio
+import contextlib
+import os
+import re
+import resource
+import signal
+import tempfile
+from pathlib import Path
+
+from shoal._errors import Error
+from shoal._launch import guard
+from shoal._launch.attempt import Attempt
+from shoal._launch.console import Console
+from shoal._launch.meeting import Meeting
+from shoal._launch.spec import Spec
+
+
+def launch(spec: Spec) -> int:
+    """Runs the job, and returns the launcher's exit code."""
+    _open_standard_streams()
+    _allow_open_files()
+
+    return guard.run_guarded(lambda lifeline, scratch: _supervise(spec, lifeline, scratch))
+
+
+def _supervise(spec: Spec, lifeline: int, scratch: Path) -> int:
+    async def run() -> int:
+        return await _Job(spec, lifeline, scratch).run()
+
+    # Not asyncio.run: the supervisor ends at once, and does not wind down the tasks that are pending.
+    loop = asyncio.new_event_loop()
+    asyncio.set_event_loop(loop)
+    return loop.run_until_complete(run())
+
+
+class _Job:
+    def __init__(self, spec: Spec, lifeline: int, scratch: Path) -> None:
+        self._spec = spec
+        self._lifeline = lifeline
+        self._scratch = scratch
+        self._loop = asyncio.get_running_loop()
+        self._console = Console(on_reader_gone=lambda: self._on_signal(signal.SIGPIPE))
+        self._attempt: Attempt | None = None
+        self._signalled = False
+        self._abandoned: asyncio.Future[int] = self._loop.create_future()  # the code to leave with, at once
+
+    async def run(self) -> int:
+        self._loop.add_reader(self._lifeline, self._read_lifeline)
+        self._loop.add_signal_handler(signal.SIGCHLD, self._reap)
+        if signal.getsignal(signal.SIGTERM) != signal.SIG_IGN:  # from a rank, which knows only this process
+            self._loop.add_signal_handler(signal.SIGTERM, self._on_signal, signal.SIGTERM)
+        self._work = work = asyncio.create_task(self._run_and_flush())
+        finished, _ = await asyncio.wait([work, self._abandoned], return_when=asyncio.FIRST_COMPLETED)
+        return work.result() if work in finished else self._abandoned.result()
+
+    async def _run_and_flush(self) -> int:
+        try:
+            code = await self._run_attempts()
+        except (Error, OSError) as error:
+            self._console.report(f"shoal run: {error}\n")
+            code = 1
+        # A launcher that was told to stop does not wait for ever on a reader that is stuck.
+        await asyncio.wait([self._console.writer.flushed()], timeout=5 if self._signalled else None)
+        return code
+
+    async def _run_attempts(self) -> int:
+        spec = self._spec
+        run_id = spec.run_id or (os.urandom(8).hex() if spec.one_host else "none")
+        logs = self._make_log_folder(run_id)
+        meeting = Meeting(spec, self._console.say)
+        restarts = attempts = 0
+        while True:
+            hub, place = await meeting.join(restarts)
+            self._attempt = Attempt(spec, place, hub, self._console)
+            try:
+                verdict = await self._attempt.run(run_id, (logs or self._scratch) / f"attempt_{attempts}")
+            finally:
+                self._attempt = None
+            if logs and verdict.code:
+                self._console.say(f"each rank's output is in {logs / f'attempt_{attempts}'}")
+            self._console.report(verdict.report)
+            attempts += 1
+            if verdict.grows and not self._signalled:
+                continue
+            restarts = place.restarts + 1
+            if verdict.code == 0 or self._signalled or restarts > spec.max_restarts:
+                await meeting.leave()
+                return verdict.code or int(verdict.grows)
+            self._console.say(f"restart {restarts} of {spec.max_restarts}")
+
+    def _make_log_folder(self, run_id: str) -> Path | None:
+        root = self._spec.log_dir
+        if root is None:
+            return None
+        try:
+            root.mkdir(parents=True, exist_ok=True)
+            return Path(
+                tempfile.mkdtemp(prefix=re.sub(r"[^\w-]", "_", run_id)[:60] + "_", dir=root)
+            ).absolute()
+        except OSError as error:
+            raise Error(f"cannot make a folder in --log-dir {root}: {error.strerror}") from None
+
+    def _read_lifeline(self) -> None:
+        numbers = os.read(self._lifeline, 256)
+        for number in numbers:
+            self._on_signal(number)
+        if not numbers:
+            self._abandon(128 + signal.SIGKILL)
+
+    def _on_signal(self, number: int) -> None:
+        if self._attempt:
+            self._signalled |= self._attempt.on_signal(number)
+        elif number in guard.STOPPING:
+            self._abandon(128 + number)
+
+    def _abandon(self, code: int) -> None:
+        if not self._abandoned.done():
+            self._abandoned.set_result(code)
+
+    def _reap(self) -> None:
+        with contextlib.suppress(ChildProcessError):
+            while (child := os.waitpid(-1, os.WNOHANG))[0]:
+                if self._attempt:
+                    self._attempt.on_exit(child[0], os.waitstatus_to_exitcode(child[1]))
+
+
+def _open_standard_streams() -> None:
+    """Where one was closed, the next file to be opened would take its place."""
+    while (fd := os.open(os.devnull, os.O_RDWR)) <= 2:
+        os.set_inheritable(fd, True)
+    os.close(fd)
+
+
+def _allow_open_files() -> None:
+    """The launcher holds several files for each rank, and the ranks a link to each peer."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 65536)), hard))

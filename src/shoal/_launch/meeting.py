@@ -1,0 +1,171 @@
+"""A launcher's side of the hub: finds it or opens it, and waits there for the other hosts."""
+
+import asyncio
+import contextlib
+import errno
+import socket
+from collections.abc import Callable
+from dataclasses import replace
+
+from shoal._errors import Error
+from shoal._launch import network
+from shoal._launch.channel import Channel
+from shoal._launch.hub import Hub
+from shoal._launch.roster import terms
+from shoal._launch.spec import Placement, Spec
+
+_CONNECT_TIMEOUT_S = 5
+_RETRY_S = 0.2
+_FIRST_NOTICE_S, _NOTICE_EVERY_S = 1, 30
+
+
+class Notice:
+    """Says what the launcher waits for: soon after that changes, and then now and again."""
+
+    def __init__(self, say: Callable[[str], None]) -> None:
+        self._say = say
+        self._timer: asyncio.TimerHandle | None = None
+        self._changed = False
+        self.text = ""
+
+    def update(self, text: str) -> None:
+        if text != self.text:
+            self.text = text
+            if not self._changed:
+                self._schedule(_FIRST_NOTICE_S)
+                self._changed = True
+
+    def close(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+
+    def _schedule(self, delay_s: float) -> None:
+        self.close()
+        self._timer = asyncio.get_running_loop().call_later(delay_s, self._speak)
+
+    def _speak(self) -> None:
+        self._say(f"waiting for {self.text}")
+        self._changed = False
+        self._schedule(_NOTICE_EVERY_S)
+
+
+class Meeting:
+    def __init__(self, spec: Spec, say: Callable[[str], None]) -> None:
+        self._spec = spec
+        self._say = say
+        self._hub: Hub | None = None
+        self._host_0 = f"host 0 at {network.endpoint(spec.address or network.LOOPBACK, spec.port)}"
+
+    async def join(self, restarts: int) -> tuple[Channel, Placement]:
+        """Returns once the hub starts an attempt that includes this host."""
+        with contextlib.closing(Notice(self._say)) as notice:
+            notice.update(f"{self._host_0} (no answer yet)")
+            try:
+                async with asyncio.timeout(self._spec.join_timeout_s):
+                    while not (joined := await self._try_to_join(restarts, notice)):
+                        await asyncio.sleep(_RETRY_S)
+                    return joined
+            except TimeoutError:
+                raise Error(self._gave_up(notice.text)) from None
+
+    async def leave(self) -> None:
+        if self._hub:
+            await self._hub.see_launchers_off()
+
+    async def _try_to_join(self, restarts: int, notice: Notice) -> tuple[Channel, Placement] | None:
+        spec = self._spec
+        with contextlib.ExitStack() as on_failure:
+            try:
+                channel = await self._reach_hub(on_failure)
+                index = 0 if self._hub else spec.host_index
+                name = socket.gethostname()
+                channel.send(
+                    "join", name=name, index=index, ranks=spec.ranks, restarts=restarts, terms=terms(spec)
+                )
+                while (message := await channel.receive())[0] == "waiting":
+                    notice.update(message[1]["text"])
+            except (OSError, EOFError) as error:
+                reason = (
+                    str(error)
+                    if isinstance(error, OSError) and str(error)
+                    else "no `shoal run` answers there"
+                )
+                notice.update(f"{self._host_0} ({reason})")
+                return None
+            kind, fields = message
+            if kind == "refused":
+                raise Error(fields["text"])
+            if kind == "busy":
+                notice.update(f"{self._host_0} ({fields['text']})")
+                return None
+            on_failure.pop_all()
+        place = Placement(**fields)
+        if not network.is_loopback(channel.peer_address):  # the route that has just proved to work
+            place = replace(place, address=channel.peer_address, own_address=channel.own_address)
+        return channel, place
+
+    async def _reach_hub(self, on_failure: contextlib.ExitStack) -> Channel:
+        self._hub = self._hub or await self._open_hub_if_ours()
+        if self._hub:
+            return on_failure.enter_context(contextlib.closing(await self._hub.own_channel()))
+        addresses = await network.resolve(self._spec.address or network.LOOPBACK)
+        connection = await network.connect(addresses, self._spec.port, _CONNECT_TIMEOUT_S)
+        channel = on_failure.enter_context(contextlib.closing(await Channel.over(connection)))
+        await channel.introduce()
+        return channel
+
+    async def _open_hub_if_ours(self) -> Hub | None:
+        spec = self._spec
+        name = spec.address or network.LOOPBACK
+        chosen = spec.one_host or spec.host_index == 0
+        if not chosen and (spec.host_index is not None or not await _names_this_host(name)):
+            return None
+        address = name if await _resolves_at_once(name) else network.LOOPBACK
+        private = spec.one_host and network.is_loopback(address)
+        try:
+            listener = self._listen(address.replace("localhost", network.LOOPBACK) if private else None)
+        except OSError as error:
+            if not chosen and error.errno == errno.EADDRINUSE:
+                return None  # another launcher on this host was first
+            cure = (
+                "Leave the port out, and shoal finds one."
+                if spec.one_host
+                else "Choose another on every host."
+            )
+            reason = "is in use" if error.errno == errno.EADDRINUSE else f"cannot be used: {error.strerror}"
+            raise Error(f"port {spec.port} {reason}. {cure}") from None
+        hub = Hub(spec, listener, address, self._say)
+        await hub.open()
+        return hub
+
+    def _listen(self, address: str | None) -> socket.socket:
+        if self._spec.port_is_a_wish:
+            with contextlib.suppress(OSError):
+                return network.listen(address, self._spec.port)
+            return network.listen(address, 0)
+        return network.listen(address, self._spec.port)
+
+    def _gave_up(self, awaited: str) -> str:
+        text = f"waited {self._spec.join_timeout_s:g} s for {awaited}.\n"
+        if awaited.startswith(self._host_0):
+            return text + (
+                "Start host 0 with --node-rank 0, set --master-addr to an address of it that this host can "
+                "reach, and check that no firewall closes the port. `shoal doctor` tests the link."
+            )
+        return (
+            text + "Start `shoal run` on each host with the same address and port, or raise --join-timeout."
+        )
+
+
+async def _resolves_at_once(name: str) -> bool:
+    try:
+        return bool(await asyncio.wait_for(network.resolve(name), 1))
+    except OSError:
+        return False
+
+
+async def _names_this_host(name: str) -> bool:
+    own_name = socket.gethostname()
+    if name in (own_name, own_name.partition(".")[0]):
+        return True
+    return any(map(network.is_own, await network.resolve(name)))

@@ -1,0 +1,190 @@
+"""Runs a rank's script as `python script` would, and tells the launcher how it ends.
+
+The launcher runs this file by its path, as `rank_main.py REPORTS TERMINAL script args`. The first two are
+file descriptors: a socket to the launcher, and the launcher's own stdout. Each report is a line of JSON.
+Every rank pays for what is imported here, and its interpreter need not have shoal installed.
+"""
+
+import _thread
+import builtins
+import contextlib
+import faulthandler
+import os
+import runpy
+import sys
+import time
+from collections.abc import Iterator
+from importlib.machinery import SourceFileLoader
+from types import ModuleType, TracebackType
+
+# How gloo, NCCL, torch's RPC and torch's store say that a peer is gone.
+_LOST_PEER_WORDS = (
+    "Connection closed by peer",
+    "Connection reset by peer",
+    "Broken pipe",
+    "remote process exited",
+    "Connection was likely closed",
+    "eof (this error originated at tensorpipe",
+)
+_MAX_DETAIL_CHARACTERS = 100_000
+
+
+class _Launcher:
+    """This rank's line to its launcher. A forked child inherits it, and does not use it."""
+
+    def __init__(self, reports: int, terminal: int) -> None:
+        self._reports = reports
+        self._terminal = terminal
+        self._pid = os.getpid()
+        self._main_thread = _thread.get_ident()
+        self._prefix = f"[{os.environ['RANK']}] "
+        self._plain_input = builtins.input
+        self._reported: BaseException | None = None
+        os.set_inheritable(reports, False)
+        os.set_inheritable(terminal, False)
+        faulthandler.enable(reports, all_threads=False)
+        os.register_at_fork(after_in_child=self._dump_crashes_to_stderr)
+
+    def report_end(self, error: BaseException) -> bool:
+        """Whether the launcher has taken it on itself to show this error."""
+        at = time.monotonic()
+        if isinstance(error, SystemExit):
+            code = error.code or 0
+            code, detail = (code & 0xFF, "") if isinstance(code, int) else (1, str(code))
+            what, message = f"exited with code {code}", detail
+        else:
+            code = 130 if isinstance(error, KeyboardInterrupt) else 1
+            what, (message, detail) = f"raised {_class_name(error)}", _describe(error)
+        if code == 0:
+            return False
+        if len(detail) > _MAX_DETAIL_CHARACTERS:
+            half = _MAX_DETAIL_CHARACTERS // 2
+            detail = f"{detail[:half]}\n[cut]\n{detail[-half:]}"
+        message = message.strip().partition("\n")[0][:200]
+        failure = {"what": what, "code": code, "at": at, "message": message, "detail": detail}
+        if self._send(failed={**failure, "consequence": _follows_a_lost_peer(error)}):
+            self._reported = error
+        return self._reported is error
+
+    def excepthook(
+        self, kind: type[BaseException], error: BaseException, trace: TracebackType | None
+    ) -> None:
+        if error is not self._reported:
+            sys.__excepthook__(kind, error, trace)
+
+    def input(self, prompt: object = "", /) -> str:
+        """`input`, on which every debugger's prompt rests, with the terminal lent to one rank at a time."""
+        debugger = sys._getframe(1).f_globals.get("__name__") in ("cmd", "pdb")
+        interactive = (bool(prompt) or os.isatty(0)) and _thread.get_ident() == self._main_thread
+        if not (debugger or interactive) or not self._send(asks={"debugger": debugger}):
+            return self._plain_input(prompt)
+        try:
+            os.read(self._reports, 1)
+            with self._on_the_terminal():
+                return self._plain_input(f"{self._prefix}{prompt}")
+        finally:
+            self._send(answered={})
+
+    @contextlib.contextmanager
+    def _on_the_terminal(self) -> Iterator[None]:
+        relayed = {stream: os.dup(stream) for stream in (1, 2)}
+        try:
+            for stream in relayed:
+                os.dup2(self._terminal, stream)
+            yield
+        finally:
+            for stream, copy in relayed.items():
+                os.dup2(copy, stream)
+                os.close(copy)
+
+    def _send(self, **report: object) -> bool:
+        import json
+
+        if os.getpid() != self._pid:
+            return False
+        line = json.dumps(report).encode() + b"\n"
+        try:
+            while line:
+                line = line[os.write(self._reports, line) :]
+        except OSError:
+            return False
+        return True
+
+    @staticmethod
+    def _dump_crashes_to_stderr() -> None:
+        if faulthandler.is_enabled():
+            faulthandler.enable(2, all_threads=False)
+
+
+def _class_name(error: BaseException) -> str:
+    kind = type(error)
+    return (
+        kind.__name__ if kind.__module__ in ("builtins", "__main__") else f"{kind.__module__}.{kind.__name__}"
+    )
+
+
+def _describe(error: BaseException) -> tuple[str, str]:
+    """The error's message, and its traceback from the script's first frame on."""
+    import traceback
+
+    trace = error.__traceback__
+    while trace and (trace.tb_frame.f_globals is globals() or trace.tb_frame.f_globals is vars(runpy)):
+        trace = trace.tb_next
+    described = traceback.TracebackException(type(error), error, trace)
+    return str(described), "".join(described.format())
+
+
+def _follows_a_lost_peer(error: BaseException | None) -> bool:
+    seen = set()
+    while error is not None and id(error) not in seen:
+        seen.add(id(error))
+        if any(kind.__name__ == "PeerLost" for kind in type(error).__mro__):
+            return True
+        message = error.args[0] if isinstance(error, RuntimeError) and error.args else None
+        if isinstance(message, str) and any(words in message for words in _LOST_PEER_WORDS):
+            return True
+        error = error.__cause__ or error.__context__
+    return False
+
+
+def _run(words: list[str]) -> None:
+    main = sys.modules["__main__"] = ModuleType("__main__")
+    vars(main).update(__builtins__=builtins, __annotations__={})
+    if words[0] == "-m":
+        sys.argv[:] = ["-m", *words[2:]]
+        _search_first(os.getcwd())
+        runpy._run_module_as_main(words[1])  # type: ignore[attr-defined]
+        return
+    sys.argv[:] = words
+    path = os.path.abspath(words[0])
+    if os.path.isdir(path) or path.endswith((".zip", ".pyz")):
+        sys.path.insert(0, path)
+        runpy._run_module_as_main("__main__", alter_argv=False)  # type: ignore[attr-defined]
+        return
+    _search_first(os.path.dirname(os.path.realpath(path)))
+    loader = SourceFileLoader("__main__", path)
+    vars(main).update(__file__=path, __cached__=None, __loader__=loader)
+    exec(compile(loader.get_data(path), path, "exec", dont_inherit=True), vars(main))
+
+
+def _search_first(folder: str) -> None:
+    if not sys.flags.safe_path:
+        sys.path.insert(0, folder)
+
+
+def _main() -> None:
+    if not sys.flags.safe_path:
+        del sys.path[0]  # this file's folder
+    launcher = _Launcher(int(sys.argv[1]), int(sys.argv[2]))
+    sys.excepthook = launcher.excepthook
+    builtins.input = launcher.input
+    try:
+        _run(sys.argv[3:])
+    except BaseException as error:
+        if launcher.report_end(error) and isinstance(error, SystemExit) and not isinstance(error.code, int):
+            raise SystemExit(1) from None  # or every rank would print the message
+        raise
+
+
+if __name__ == "__main__":
+    _main()

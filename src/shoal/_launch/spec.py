@@ -1,0 +1,43 @@
+"""What the command line asks for."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+
+@dataclass(frozen=True)
+class Spec:
+    command: list[str]  # a script, "-m" and a module, or a program; then its arguments
+    python: str | None  # the interpreter, or None to run the command as it is
+    ranks: int  # on this host
+    min_hosts: int
+    max_hosts: int
+    host_index: int | None  # None lets the hub number this host
+    address: str | None  # of the hub; None keeps a job of one host on loopback
+    port: int  # 0 for any
+    port_is_a_wish: bool  # on one host, another port will do if this one is taken
+    run_id: str | None
+    role: str
+    max_restarts: int
+    join_timeout_s: float
+    last_call_s: float  # how long `min_hosts` hosts wait for more
+    shutdown_timeout_s: float
+    log_dir: Path | None
+    shown_ranks: frozenset[int] | None  # the local ranks whose output is shown; None for all
+
+    @property
+    def one_host(self) -> bool:
+        return self.max_hosts == 1
+
+
+@dataclass(frozen=True)
+class Placement:
+    """This host's place in one attempt, as the hub decided it."""
+
+    host_index: int
+    hosts: int
+    first_rank: int
+    world_size: int
+    restarts: int
+    address: str  # of the hub, as a number that works from this host
+    port: int
+    own_address: str  # this host's end of the route to the other hosts
