@@ -47,7 +47,20 @@ def network(count, *, ipv6=False):
         ip("-n", net.switch, "link", "add", "bridge0", "up", "type", "bridge", "mcast_snooping", "0")
         for host, (name, address) in enumerate(zip(net.names, net.addresses, strict=True)):
             ip("netns", "add", name)
-            ip("-n", net.switch, "link", "add", f"port{host}", "up", "type", "veth", "peer", "eth0", "netns", name)
+            ip(
+                "-n",
+                net.switch,
+                "link",
+                "add",
+                f"port{host}",
+                "up",
+                "type",
+                "veth",
+                "peer",
+                "eth0",
+                "netns",
+                name,
+            )
             net.plug(host)
             assignment = [f"{address}/64", "nodad"] if ipv6 else [f"{address}/24"]
             ip("-n", name, "address", "add", "dev", "eth0", *assignment)

@@ -19,5 +19,7 @@ class Row:
     case: str
     seconds: float  # shoal's median
     peers: dict[str, float]  # each peer's median, in seconds
-    targets: dict[str, float] = field(default_factory=dict)  # how many times faster than a peer shoal aims to be
+    targets: dict[str, float] = field(
+        default_factory=dict
+    )  # how many times faster than a peer shoal aims to be
     note: str = ""

@@ -1,21 +1,112 @@
 """Links, plans, messages and heartbeats. See csrc/engine/engine.h."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal
+
+MAX_MESSAGE_BYTES: int
+ANY_RANK: int
+# An op's outcome is PENDING, 0 for success, INTERRUPTED, CLOSED, or a number given to `fail_channel` or `fail_op`.
+PENDING: int
+INTERRUPTED: int
+CLOSED: int
 
 class Block:
-    """Writable memory, aligned to 64 bytes, that holds one part of a message. It has the buffer protocol."""
+    """Writable memory, aligned to 64 bytes, that holds one part of a message."""
 
     def __len__(self) -> int: ...
+    def __buffer__(self, flags: int, /) -> memoryview: ...
+
+class Plan:
+    """A plan of shoal._collectives.plan, ready to run. `kernel` is (dtype, operator, vector path)."""
+
+    def __init__(
+        self,
+        description: str,
+        signature: int,
+        opening: Sequence[Sequence[Any]],
+        body: Sequence[Sequence[Any]],
+        stride: int,
+        lanes: int,
+        paced: bool,
+        held_bytes: int,
+        kernel: tuple[str, str, str] | None,
+    ) -> None: ...
+
+class Dtype:
+    """The element type of a send or recv. The two must have the same code."""
+
+    def __init__(self, name: str, code: int) -> None: ...
+
+class Op:
+    id: int
+    outcome: int
+    rank: int  # of a finished recv: its sender
+    received_bytes: int
+
+class Event:
+    type: Literal["control", "ended", "mismatch", "attention"]
+    peer: int
+    op: int
+    number: int
+    text: bytes
+
+class Record:
+    type: Literal["collective", "send", "recv"]
+    id: int
+    channel: int
+    number: int
+    description: str
+    site: str
+    rank: int
+    tag: int
+    bytes: int
+    start_ns: int
+    end_ns: int
+    outcome: int
+    idle_s: float  # since it last moved, not counting time in which this process was suspended
+    waiters: list[int]  # native thread ids
 
 class Engine:
+    presence_fd: int
+    doorbell_fd: int
+    events_fd: int  # readable while `take_events` has something
+
+    def close(self) -> None: ...
+    def set_crowded(self, crowded: bool) -> None: ...
+
+    # Peers and links. Peer 0 is this process. The engine keeps copies of the descriptors.
+    def add_peer(self) -> int: ...
+    def attach_tcp(self, peer: int, socket: int) -> None: ...
+    def attach_shared(
+        self, peer: int, socket: int, rings: int, dialed: bool, presence: int, doorbell: int
+    ) -> None: ...
+    def disconnect(self, peer: int) -> None: ...
+    def delivered(self, peer: int) -> bool:
+        """Whether all that was sent to the peer would reach it even if this process ended now."""
+    def take_events(self) -> list[Event]: ...
+
+    # Channels and ops. The caller keeps the buffers alive until the op has an outcome.
+    def open_channel(self, channel: int, peers: Sequence[int]) -> None: ...
+    def close_channel(self, channel: int) -> None: ...
+    def fail_channel(self, channel: int, error: int) -> None: ...
+    def fail_op(self, op: int, error: int) -> None: ...
+    def run(self, channel: int, plan: Plan, addresses: tuple[int, ...]) -> int:
+        """Runs a collective to its outcome. An exception from a signal handler fails the channel."""
+    def start(self, channel: int, plan: Plan, addresses: tuple[int, ...]) -> Op: ...
+    def send(self, channel: int, rank: int, tag: int, dtype: Dtype, address: int, nbytes: int) -> Op: ...
+    def recv(self, channel: int, rank: int, tag: int, dtype: Dtype, address: int, nbytes: int) -> Op: ...
+    def wait(self, op: Op, timeout_s: float) -> int: ...
+    def poll(self) -> None: ...
+    def take_finished(self) -> list[int]:
+        """Blocks for the ids of ops that ended after their start had returned, and while no thread waited."""
+
     # Messages. A port is a mailbox with a 64-bit name; 0 is the mesh's own. Messages wait in it until a thread
-    # takes them. Those under 64 KiB keep their order; a larger one may be overtaken.
+    # takes them. Those under 32 KiB keep their order; a larger one may be overtaken.
     def send_message(self, peer: int, port: int, head: bytes, parts: Sequence[Any] = ()) -> int:
         """Returns once the bytes are sent or copied, with the bytes still queued for that peer.
 
-        A part is a contiguous buffer or (address, bytes). Peer 0 is this process. A message waits for its link
-        to come up, and is dropped if the peer is gone.
+        A part is a contiguous buffer or (address, bytes). A message waits for its link to come up, and is
+        dropped if the peer is gone.
         """
     def receive_message(self, port: int, timeout_s: float) -> tuple[int, bytes, list[Block]] | None:
         """(peer, head, parts), or None after the timeout (which may be infinite) or once the port is closed.
@@ -26,7 +117,22 @@ class Engine:
         """Wakes the port's waiters, and drops its messages from now on."""
     def queued_bytes(self, peer: int) -> int: ...
 
-def call_site() -> str:
-    """`file:line` of the innermost caller that is neither torch nor shoal. It takes about 0.2 µs."""
+    # What diagnosis reads.
+    def pending(self) -> list[Record]: ...
+    def history(self, limit: int) -> list[Record]: ...
+    def counts(self, channel: int) -> tuple[int, int]:
+        """The collectives that have started, and those that have succeeded."""
+    def silences(self) -> dict[int, float]:
+        """Seconds since the last heartbeat, for each peer that has missed several."""
+    def threads(self) -> list[int]:
+        """The native ids of the live threads that have started or awaited an op."""
+    def ops_started(self) -> int: ...
 
-MAX_MESSAGE_BYTES: int
+def make_rings(ring_bytes: int) -> int:
+    """A new memfd for `attach_shared`."""
+
+def call_site() -> str:
+    """`file:line` of the innermost caller that is neither torch nor shoal."""
+
+def vector_paths() -> list[str]: ...
+def vector_path() -> str: ...

@@ -1,0 +1,228 @@
+// Each kernel is one plain loop, which the compiler vectorises once for each path.
+#include "kernels.h"
+
+#include <algorithm>
+#include <bit>
+#include <cstdint>
+#include <stdexcept>
+#include <string>
+#include <type_traits>
+
+#if defined(__x86_64__)
+#include <xmmintrin.h>
+#endif
+
+#if defined(__clang__)
+#define INDEPENDENT_ITERATIONS _Pragma("clang loop vectorize(assume_safety)")
+#else
+#pragma GCC optimize("no-trapping-math")  // lets a select between floats become a blend
+#define INDEPENDENT_ITERATIONS _Pragma("GCC ivdep")
+#endif
+#define INLINE [[gnu::always_inline]] inline
+
+namespace shoal {
+namespace {
+
+INLINE float as_float(uint32_t bits) { return __builtin_bit_cast(float, bits); }
+INLINE uint32_t as_bits(float value) { return __builtin_bit_cast(uint32_t, value); }
+
+// A format says how elements are stored, and in what type they are accumulated.
+template <typename T>
+struct Plain {
+  using Stored = T;
+  using Wide = T;
+  INLINE static T load(T value) { return value; }
+  INLINE static T store(T value) { return value; }
+};
+
+struct BFloat16 {
+  using Stored = uint16_t;
+  using Wide = float;
+  INLINE static float load(uint16_t value) { return as_float(uint32_t{value} << 16); }
+  // Rounds to nearest, ties to even. A NaN here came from a bfloat16 or from the hardware, so its low bits are zero
+  // and the rounding cannot carry it into another value.
+  INLINE static uint16_t store(float value) {
+    const uint32_t bits = as_bits(value);
+    return static_cast<uint16_t>((bits + 0x7fff + (bits >> 16 & 1)) >> 16);
+  }
+};
+
+struct Float16 {
+  using Stored = uint16_t;
+  using Wide = float;
+  static constexpr uint32_t kRebias = (127 - 15) << 23;
+
+  INLINE static float load(uint16_t value) {
+    const int32_t magnitude = value & 0x7fff;
+    const uint32_t shifted = static_cast<uint32_t>(magnitude) << 13;
+    const uint32_t subnormal = as_bits(static_cast<float>(magnitude) * 0x1p-24f);
+    const uint32_t other = shifted + (magnitude >= 0x7c00 ? 2 * kRebias : kRebias);
+    return as_float((magnitude < 0x400 ? subnormal : other) | (value & 0x8000u) << 16);
+  }
+
+  INLINE static uint16_t store(float value) {
+    const uint32_t magnitude = as_bits(value) & 0x7fffffff;
+    // Floats next to 0.5 are spaced like float16's subnormals, so the addition does the rounding.
+    const uint32_t subnormal = as_bits(as_float(magnitude) + 0.5f) - as_bits(0.5f);
+    const uint32_t normal = (magnitude - kRebias + 0xfff + (magnitude >> 13 & 1)) >> 13;
+    const uint32_t beyond = magnitude > 0x7f800000 ? 0x7e00 : 0x7c00;
+    const uint32_t within = magnitude < as_bits(0x1p-14f) ? subnormal : normal;
+    return static_cast<uint16_t>((magnitude >= as_bits(65536.f) ? beyond : within) | (as_bits(value) >> 16 & 0x8000));
+  }
+};
+
+template <typename T>
+struct Complex {
+  T real, imag;
+  INLINE Complex operator*(Complex b) const { return {real * b.real - imag * b.imag, real * b.imag + imag * b.real}; }
+};
+
+#define OPERATOR(Name, expression)                                   \
+  struct Name {                                                      \
+    template <typename T>                                            \
+    INLINE static T apply(T a, T b) { return static_cast<T>(expression); } \
+  }
+OPERATOR(Sum, a + b);
+OPERATOR(Product, a * b);
+OPERATOR(WrappingProduct, 1u * a * b);  // 1u, or narrow types would be promoted to int, which must not overflow
+OPERATOR(Min, ((a != a) | (a < b)) ? a : b);  // a NaN wins, as in torch
+OPERATOR(Max, ((a != a) | (a > b)) ? a : b);
+OPERATOR(And, a & b);
+OPERATOR(Or, a | b);
+OPERATOR(Xor, a ^ b);
+
+template <typename Format, typename Op>
+INLINE void reduce(std::byte* target, std::span<const std::byte* const> sources, size_t bytes, int divisor) {
+  using Stored = typename Format::Stored;
+  using Wide = typename Format::Wide;
+  const size_t count = bytes / sizeof(Stored);
+  auto* out = reinterpret_cast<Stored*>(target);
+  const auto* first = reinterpret_cast<const Stored*>(sources[0]);
+
+  if (sources.size() == 2 && divisor == 1) {
+    const auto* second = reinterpret_cast<const Stored*>(sources[1]);
+    INDEPENDENT_ITERATIONS
+    for (size_t i = 0; i < count; ++i) out[i] = Format::store(Op::apply(Format::load(first[i]), Format::load(second[i])));
+    return;
+  }
+
+  constexpr size_t kTile = 2048 / sizeof(Wide);
+  alignas(64) Wide tile[kTile];
+  for (size_t start = 0; start < count; start += kTile) {
+    const size_t n = std::min(kTile, count - start);
+    for (size_t i = 0; i < n; ++i) tile[i] = Format::load(first[start + i]);
+    for (size_t source = 1; source < sources.size(); ++source) {
+      const auto* next = reinterpret_cast<const Stored*>(sources[source]) + start;
+      for (size_t i = 0; i < n; ++i) tile[i] = Op::apply(tile[i], Format::load(next[i]));
+    }
+    if constexpr (std::is_floating_point_v<Wide> && std::is_same_v<Op, Sum>) {
+      if (divisor != 1)
+        for (size_t i = 0; i < n; ++i) tile[i] /= static_cast<Wide>(divisor);
+    }
+    for (size_t i = 0; i < n; ++i) out[start + i] = Format::store(tile[i]);
+  }
+}
+
+// torch.set_flush_denormal acts on one thread, and the bits must not depend on which thread reduces.
+class KeepSubnormals {
+#if defined(__x86_64__)
+ public:
+  KeepSubnormals() {
+    if (saved_ & kFlushBits) _mm_setcsr(saved_ & ~kFlushBits);
+  }
+  ~KeepSubnormals() {
+    if (saved_ & kFlushBits) _mm_setcsr(saved_);
+  }
+
+ private:
+  static constexpr unsigned kFlushBits = 0x8040;
+  const unsigned saved_ = _mm_getcsr();
+#endif
+};
+
+#define PATH(name, ...)                                                                                          \
+  template <typename Format, typename Op>                                                                        \
+  __VA_ARGS__ void name(std::byte* target, std::span<const std::byte* const> sources, size_t bytes, int divisor) { \
+    [[maybe_unused]] KeepSubnormals guard;                                                                       \
+    reduce<Format, Op>(target, sources, bytes, divisor);                                                         \
+  }
+PATH(portable)
+#if defined(__x86_64__)
+PATH(avx2, [[gnu::target("avx2")]])
+PATH(avx512, [[gnu::target("avx512f,avx512bw,avx512dq,avx512vl")]])
+#endif
+
+template <typename Format, typename Op>
+Kernel on([[maybe_unused]] std::string_view path) {
+#if defined(__x86_64__)
+  if (path == "avx512") return avx512<Format, Op>;
+  if (path == "avx2") return avx2<Format, Op>;
+#endif
+  return portable<Format, Op>;
+}
+
+template <typename Format>
+Kernel for_float(std::string_view op, std::string_view path) {
+  if (op == "sum") return on<Format, Sum>(path);
+  if (op == "product") return on<Format, Product>(path);
+  if (op == "min") return on<Format, Min>(path);
+  if (op == "max") return on<Format, Max>(path);
+  return nullptr;
+}
+
+template <typename T>
+Kernel for_integer(std::string_view op, std::string_view path) {
+  using Wrapping = Plain<std::make_unsigned_t<T>>;
+  if (op == "sum") return on<Wrapping, Sum>(path);
+  if (op == "product") return on<Wrapping, WrappingProduct>(path);
+  if (op == "min") return on<Plain<T>, Min>(path);
+  if (op == "max") return on<Plain<T>, Max>(path);
+  if (op == "band") return on<Plain<uint8_t>, And>(path);
+  if (op == "bor") return on<Plain<uint8_t>, Or>(path);
+  if (op == "bxor") return on<Plain<uint8_t>, Xor>(path);
+  return nullptr;
+}
+
+Kernel lookup(std::string_view dtype, std::string_view op, std::string_view path) {
+  if (dtype == "float32") return for_float<Plain<float>>(op, path);
+  if (dtype == "float64") return for_float<Plain<double>>(op, path);
+  if (dtype == "float16") return for_float<Float16>(op, path);
+  if (dtype == "bfloat16") return for_float<BFloat16>(op, path);
+  if (dtype == "int8") return for_integer<int8_t>(op, path);
+  if (dtype == "int16") return for_integer<int16_t>(op, path);
+  if (dtype == "int32") return for_integer<int32_t>(op, path);
+  if (dtype == "int64") return for_integer<int64_t>(op, path);
+  if (dtype == "uint8") return for_integer<uint8_t>(op, path);
+  if (dtype == "uint16") return for_integer<uint16_t>(op, path);
+  if (dtype == "uint32") return for_integer<uint32_t>(op, path);
+  if (dtype == "uint64") return for_integer<uint64_t>(op, path);
+  if (dtype == "bool") return for_integer<uint8_t>(op == "sum" ? "bor" : op, path);
+  if (dtype == "complex32" && op == "sum") return on<Float16, Sum>(path);
+  if (dtype == "complex64" && op == "sum") return on<Plain<float>, Sum>(path);
+  if (dtype == "complex128" && op == "sum") return on<Plain<double>, Sum>(path);
+  if (dtype == "complex64" && op == "product") return portable<Plain<Complex<float>>, Product>;
+  if (dtype == "complex128" && op == "product") return portable<Plain<Complex<double>>, Product>;
+  return nullptr;
+}
+
+}  // namespace
+
+std::vector<std::string_view> vector_paths() {
+  std::vector<std::string_view> paths;
+#if defined(__x86_64__)
+  if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl"))
+    paths.push_back("avx512");
+  if (__builtin_cpu_supports("avx2")) paths.push_back("avx2");
+#endif
+  paths.push_back("portable");
+  return paths;
+}
+
+Kernel find_kernel(std::string_view dtype, std::string_view op, std::string_view vector_path) {
+  if (std::ranges::count(vector_paths(), vector_path) == 0)
+    throw std::invalid_argument("this CPU has no vector path named " + std::string(vector_path));
+  if (Kernel kernel = lookup(dtype, op, vector_path)) return kernel;
+  throw std::invalid_argument("no " + std::string(op) + " of " + std::string(dtype));
+}
+
+}  // namespace shoal

@@ -1,0 +1,22 @@
+// Element-wise reductions.
+#pragma once
+
+#include <cstddef>
+#include <span>
+#include <string_view>
+#include <vector>
+
+namespace shoal {
+
+// target = ((sources[0] op sources[1]) op ...) / divisor, over `bytes` of each. The target may be one of the
+// sources. 16-bit floats are accumulated in float32 and rounded once. Only floats can be divided.
+using Kernel = void (*)(std::byte* target, std::span<const std::byte* const> sources, size_t bytes, int divisor);
+
+// The vector paths that this CPU can run, best first. All give the same bits.
+std::vector<std::string_view> vector_paths();
+
+// `dtype` is torch's name for it, and `op` one of sum, product, min, max, band, bor and bxor.
+// Throws std::invalid_argument if there is no such kernel.
+Kernel find_kernel(std::string_view dtype, std::string_view op, std::string_view vector_path);
+
+}  // namespace shoal

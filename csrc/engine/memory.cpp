@@ -1,0 +1,128 @@
+#include "memory.h"
+
+#include <fcntl.h>
+#include <pthread.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cstdlib>
+#include <cstring>
+#include <deque>
+#include <mutex>
+#include <system_error>
+#include <unordered_set>
+
+namespace shoal {
+namespace {
+
+constexpr size_t kReusedFromBytes = 32 << 10;
+constexpr size_t kSpareLimitBytes = 40 << 20;
+constexpr size_t kHugePageBytes = 2 << 20;
+
+struct Spare {
+  std::byte* data;
+  size_t capacity;
+};
+
+struct Process {
+  std::mutex mutex;  // held across fork, so that the child finds all this whole
+  std::unordered_set<int> fds;
+  std::deque<Spare> spares;  // newest first
+  size_t spare_bytes = 0;
+  uint64_t generation = 0;  // changes only in a child that has one thread
+};
+
+// Never destroyed: threads may outlive static destructors.
+Process& process = *[] {
+  pthread_atfork([] { process.mutex.lock(); }, [] { process.mutex.unlock(); },
+                 [] {
+                   for (int fd : process.fds) ::close(fd);
+                   process.fds.clear();
+                   ++process.generation;
+                   process.mutex.unlock();
+                 });
+  return new Process;
+}();
+
+size_t round_up(size_t size, size_t unit) { return (size + unit - 1) / unit * unit; }
+
+}  // namespace
+
+void throw_errno(const char* what) { throw std::system_error(errno, std::generic_category(), what); }
+
+uint64_t fork_generation() { return process.generation; }
+
+Fd::Fd(int fd, const char* what) : fd_(fd) {
+  if (fd < 0) throw_errno(what);
+  std::lock_guard lock(process.mutex);
+  process.fds.insert(fd);
+}
+
+Fd::~Fd() {
+  std::lock_guard lock(process.mutex);
+  if (process.fds.erase(fd_)) ::close(fd_);
+}
+
+int make_shared_memory(size_t bytes) {
+  int fd = memfd_create("shoal", MFD_CLOEXEC | MFD_ALLOW_SEALING);
+  if (fd < 0) throw_errno("cannot create shared memory");
+  if (ftruncate(fd, static_cast<off_t>(bytes)) || fcntl(fd, F_ADD_SEALS, F_SEAL_SHRINK)) {
+    ::close(fd);
+    throw_errno("cannot size shared memory");
+  }
+  return fd;
+}
+
+Mapping::Mapping(int fd) {
+  struct stat status;
+  if (fstat(fd, &status)) throw_errno("cannot inspect shared memory");
+  size_ = static_cast<size_t>(status.st_size);
+  void* address = mmap(nullptr, size_, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
+  if (address == MAP_FAILED) throw_errno("cannot map shared memory");
+  madvise(address, size_, MADV_DONTFORK);
+  data_ = static_cast<std::byte*>(address);
+}
+
+Mapping::~Mapping() { munmap(data_, size_); }
+
+Block::Block(size_t size) : size_(size) {
+  if (size >= kReusedFromBytes) {
+    std::lock_guard lock(process.mutex);
+    auto fits = [&](const Spare& spare) { return spare.capacity >= size && spare.capacity / 2 < size; };
+    if (auto spare = std::ranges::find_if(process.spares, fits); spare != process.spares.end()) {
+      data_ = spare->data;
+      capacity_ = spare->capacity;
+      process.spare_bytes -= capacity_;
+      process.spares.erase(spare);
+      return;
+    }
+  }
+  const bool huge = size >= 2 * kHugePageBytes;
+  const size_t alignment = huge ? kHugePageBytes : 64;
+  capacity_ = round_up(std::max<size_t>(size, 1), alignment);
+  data_ = static_cast<std::byte*>(std::aligned_alloc(alignment, capacity_));
+  if (!data_) throw std::bad_alloc();
+  if (huge) madvise(data_, capacity_, MADV_HUGEPAGE);
+}
+
+Block::Block(Bytes copied) : Block(copied.size()) {
+  if (size_) std::memcpy(data_, copied.data(), size_);
+}
+
+Block::~Block() {
+  if (capacity_ < kReusedFromBytes || capacity_ > kSpareLimitBytes) {
+    std::free(data_);
+    return;
+  }
+  std::lock_guard lock(process.mutex);
+  process.spares.push_front({data_, capacity_});
+  process.spare_bytes += capacity_;
+  for (; process.spare_bytes > kSpareLimitBytes; process.spares.pop_back()) {
+    process.spare_bytes -= process.spares.back().capacity;
+    std::free(process.spares.back().data);
+  }
+}
+
+}  // namespace shoal

@@ -1,0 +1,76 @@
+// Owners of descriptors and memory.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <span>
+#include <utility>
+
+namespace shoal {
+
+using Bytes = std::span<const std::byte>;
+
+[[noreturn]] void throw_errno(const char* what);
+
+// Grows by one in each forked child.
+uint64_t fork_generation();
+
+// A descriptor that a forked child loses at once. Otherwise the child would hide its parent's death.
+class Fd {
+ public:
+  Fd() = default;
+  Fd(int fd, const char* what);  // throws `what` with errno if fd is negative
+  Fd(Fd&& other) noexcept : fd_(std::exchange(other.fd_, -1)) {}
+  Fd& operator=(Fd&&) = delete;
+  ~Fd();
+  int get() const { return fd_; }
+
+ private:
+  int fd_ = -1;
+};
+
+// A memfd of this size, sealed so that no peer can shrink it under a mapping.
+int make_shared_memory(size_t bytes);
+
+// The whole of a memfd, mapped.
+class Mapping {
+ public:
+  explicit Mapping(int fd);
+  Mapping(const Mapping&) = delete;
+  ~Mapping();
+  std::byte* data() const { return data_; }
+  size_t size() const { return size_; }
+
+ private:
+  std::byte* data_;
+  size_t size_;
+};
+
+// Heap memory aligned to a cache line. Large blocks are reused, as fresh pages cost more than the copy into them.
+class Block {
+ public:
+  Block() = default;
+  explicit Block(size_t size);
+  explicit Block(Bytes copied);
+  Block(Block&& other) noexcept { swap(other); }
+  Block& operator=(Block&& other) noexcept {
+    swap(other);
+    return *this;
+  }
+  ~Block();
+  std::byte* data() const { return data_; }
+  size_t size() const { return size_; }
+
+ private:
+  void swap(Block& other) noexcept {
+    std::swap(data_, other.data_);
+    std::swap(size_, other.size_);
+    std::swap(capacity_, other.capacity_);
+  }
+
+  std::byte* data_ = nullptr;
+  size_t size_ = 0;
+  size_t capacity_ = 0;
+};
+
+}  // namespace shoal

@@ -1,0 +1,321 @@
+// The Python module shoal._core.engine. Its interface is documented in engine.pyi.
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/map.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/shared_ptr.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <system_error>
+
+#include "call_site.h"
+#include "engine.h"
+
+namespace nb = nanobind;
+using namespace nb::literals;
+
+namespace shoal {
+namespace {
+
+constexpr auto kSignalCheck = std::chrono::milliseconds(100);
+
+// Python's references to an engine, a plan, an op and a dtype.
+struct EngineHandle {
+  EngineHandle() = default;
+  EngineHandle(const EngineHandle&) = delete;
+  ~EngineHandle() {
+    if (!engine.inherited()) delete &engine;
+  }
+  Engine& engine = *new Engine;
+};
+struct PlanHandle {
+  std::shared_ptr<const Plan> plan;
+};
+struct OpHandle {
+  OpPtr op;
+};
+struct Dtype {
+  std::shared_ptr<const std::string> name;
+  uint64_t code;
+};
+
+struct WithoutGil {
+  ~WithoutGil() {
+    try {
+      PyEval_RestoreThread(state);
+    } catch (...) {
+      // Python is ending, and tries to unwind this daemon thread through frames that cannot be unwound.
+      for (;;) pause();
+    }
+  }
+  PyThreadState* state = PyEval_SaveThread();
+};
+
+// Calls `attempt(deadline)` without the GIL until it returns true, and runs Python's signal handlers in between.
+template <typename Attempt>
+bool wait_interruptibly(double timeout_s, Attempt attempt) {
+  auto now = Clock::now();
+  const std::chrono::duration<double> timeout(timeout_s > 0 ? std::min(timeout_s, 1e9) : 0);
+  const auto deadline = now + std::chrono::duration_cast<Clock::duration>(timeout);
+  for (bool gets_signals = true;; gets_signals = syscall(SYS_gettid) == getpid()) {
+    {
+      WithoutGil released;
+      if (attempt(gets_signals ? std::min(deadline, now + kSignalCheck) : deadline)) return true;
+    }
+    if (PyErr_CheckSignals()) throw nb::python_error();
+    if ((now = Clock::now()) >= deadline) return false;
+  }
+}
+
+// The thread must have entered the op.
+bool wait_and_leave(Engine& engine, Op& op, double timeout_s) {
+  struct Leave {
+    ~Leave() { engine.leave(op); }
+    Engine& engine;
+    Op& op;
+  } leave{engine, op};
+  return wait_interruptibly(timeout_s, [&](Clock::time_point deadline) { return engine.wait(op, deadline); });
+}
+
+OpPtr make_collective(uint64_t channel, const PlanHandle& plan, nb::tuple addresses) {
+  auto op = std::make_shared<Op>();
+  op->channel_id = channel;
+  op->description = plan.plan->description;
+  op->site = call_site();
+  op->run = std::make_unique<Run>();
+  op->run->plan = plan.plan;
+  op->run->buffers.reserve(addresses.size());
+  for (nb::handle address : addresses) op->run->buffers.push_back(reinterpret_cast<std::byte*>(nb::cast<uintptr_t>(address)));
+  if (addresses.size() < plan.plan->buffers) throw std::invalid_argument("the plan needs more buffers");
+  return op;
+}
+
+int run(EngineHandle& self, uint64_t channel, const PlanHandle& plan, nb::tuple addresses) {
+  const OpPtr op = make_collective(channel, plan, addresses);
+  self.engine.start(op, true);
+  try {
+    wait_and_leave(self.engine, *op, INFINITY);
+  } catch (...) {
+    self.engine.fail_op(op->id, Op::kInterrupted);  // the caller's buffers are about to go
+    throw;
+  }
+  return op->outcome.load(std::memory_order_acquire);
+}
+
+template <Op::Type type>
+OpHandle transfer(EngineHandle& self, uint64_t channel, int rank, int64_t tag, const Dtype& dtype, uintptr_t address,
+                  uint64_t bytes) {
+  auto op = std::make_shared<Op>();
+  op->type = type;
+  op->channel_id = channel;
+  op->description = dtype.name;
+  op->site = call_site();
+  op->rank = rank;
+  op->tag = tag;
+  op->dtype = dtype.code;
+  op->data = reinterpret_cast<std::byte*>(address);
+  op->bytes = bytes;
+  self.engine.start(op, false);
+  return {op};
+}
+
+uint64_t send_message(EngineHandle& self, int peer, uint64_t port, nb::bytes head, nb::sequence parts) {
+  struct Views : std::deque<Py_buffer> {
+    ~Views() {
+      for (Py_buffer& view : *this) PyBuffer_Release(&view);
+    }
+  } views;
+  std::vector<Bytes> spans{Bytes(static_cast<const std::byte*>(head.data()), head.size())};
+  for (nb::handle part : parts) {
+    if (nb::isinstance<nb::tuple>(part)) {
+      const auto [address, bytes] = nb::cast<std::pair<uintptr_t, size_t>>(part);
+      spans.emplace_back(reinterpret_cast<const std::byte*>(address), bytes);
+      continue;
+    }
+    Py_buffer view;
+    if (PyObject_GetBuffer(part.ptr(), &view, PyBUF_ANY_CONTIGUOUS)) throw nb::python_error();
+    views.push_back(view);
+    spans.emplace_back(static_cast<const std::byte*>(view.buf), static_cast<size_t>(view.len));
+  }
+  size_t bytes = 0;
+  for (Bytes span : spans) bytes += span.size();
+  std::optional<WithoutGil> released;  // for a small message, getting the GIL back may cost more than the send
+  if (bytes > 16 << 10) released.emplace();
+  return self.engine.send_message(peer, port, std::move(spans));
+}
+
+nb::object receive_message(EngineHandle& self, uint64_t port, double timeout_s) {
+  std::optional<Message> message = self.engine.take_message(port);
+  if (!message) {
+    wait_interruptibly(timeout_s, [&](Clock::time_point deadline) {
+      bool closed = false;
+      message = self.engine.receive_message(port, deadline, closed);
+      return message || closed;
+    });
+  }
+  if (!message) return nb::none();
+  nb::list parts;
+  for (size_t i = 1; i < message->parts.size(); ++i) parts.append(nb::cast(std::move(message->parts[i])));
+  return nb::make_tuple(message->from, nb::bytes(message->parts[0].data(), message->parts[0].size()), parts);
+}
+
+using PlaceTuple = std::tuple<int, uint32_t, uint64_t>;
+using StepTuple = std::tuple<PlaceTuple, std::vector<PlaceTuple>, uint64_t, uint32_t, int>;
+using StageTuples = std::vector<std::vector<StepTuple>>;
+
+std::vector<Stage> to_stages(const StageTuples& tuples) {
+  auto to_place = [](const PlaceTuple& place) {
+    return Place{static_cast<Place::Where>(std::get<0>(place)), std::get<1>(place), std::get<2>(place)};
+  };
+  std::vector<Stage> stages;
+  for (const auto& steps : tuples) {
+    Stage& stage = stages.emplace_back();
+    for (const auto& [target, sources, bytes, width, divisor] : steps) {
+      Step& step = stage.emplace_back(Step{to_place(target), {}, bytes, width, divisor});
+      std::ranges::transform(sources, std::back_inserter(step.sources), to_place);
+    }
+  }
+  return stages;
+}
+
+void make_plan(PlanHandle* self, std::string description, uint64_t signature, const StageTuples& opening,
+               const StageTuples& body, uint64_t stride, uint32_t lanes, bool paced, uint64_t held_bytes,
+               std::optional<std::tuple<std::string, std::string, std::string>> kernel) {
+  Plan plan{std::make_shared<const std::string>(std::move(description)), signature, to_stages(opening), to_stages(body),
+            kernel ? std::apply(find_kernel, *kernel) : nullptr, stride, lanes, paced, held_bytes};
+  plan.complete();
+  new (self) PlanHandle{std::make_shared<const Plan>(std::move(plan))};
+}
+
+int get_block_buffer(PyObject* self, Py_buffer* view, int flags) {
+  const Block& block = *nb::inst_ptr<Block>(self);
+  return PyBuffer_FillInfo(view, self, block.data(), static_cast<Py_ssize_t>(block.size()), 0, flags);
+}
+
+// A method of Engine, as a function of its handle.
+template <typename Result, typename... Args>
+auto forward(Result (Engine::*method)(Args...)) {
+  return [method](EngineHandle& self, Args... args) { return (self.engine.*method)(std::move(args)...); };
+}
+
+void bind_engine(nb::module_& m) {
+  nb::class_<EngineHandle>(m, "Engine")
+      .def(nb::init<>())
+      .def("close", forward(&Engine::close), nb::call_guard<WithoutGil>())
+      .def_prop_ro("presence_fd", [](EngineHandle& self) { return self.engine.presence_fd(); })
+      .def_prop_ro("doorbell_fd", [](EngineHandle& self) { return self.engine.doorbell_fd(); })
+      .def_prop_ro("events_fd", [](EngineHandle& self) { return self.engine.events_fd(); })
+      .def("set_crowded", forward(&Engine::set_crowded))
+      .def("add_peer", forward(&Engine::add_peer))
+      .def("attach_tcp", [](EngineHandle& self, int peer, int socket) { self.engine.attach(peer, make_tcp_link(socket)); })
+      .def("attach_shared",
+           [](EngineHandle& self, int peer, int socket, int rings, bool dialed, int presence, int doorbell) {
+             self.engine.attach(peer, make_shared_link(socket, rings, dialed, presence, doorbell));
+           })
+      .def("disconnect", forward(&Engine::disconnect))
+      .def("delivered", forward(&Engine::delivered))
+      .def("take_events", forward(&Engine::take_events))
+      .def("open_channel", forward(&Engine::open_channel))
+      .def("close_channel", forward(&Engine::close_channel))
+      .def("fail_channel", forward(&Engine::fail_channel))
+      .def("fail_op", forward(&Engine::fail_op))
+      .def("run", run)
+      .def("start",
+           [](EngineHandle& self, uint64_t channel, const PlanHandle& plan, nb::tuple addresses) {
+             OpPtr op = make_collective(channel, plan, addresses);
+             self.engine.start(op, false);
+             return OpHandle{op};
+           })
+      .def("send", transfer<Op::kSend>)
+      .def("recv", transfer<Op::kRecv>)
+      .def("wait",
+           [](EngineHandle& self, const OpHandle& op, double timeout_s) {
+             self.engine.enter(*op.op);
+             wait_and_leave(self.engine, *op.op, timeout_s);
+             return op.op->outcome.load(std::memory_order_acquire);
+           })
+      .def("poll", forward(&Engine::poll))
+      .def("take_finished", forward(&Engine::take_finished), nb::call_guard<WithoutGil>())
+      .def("send_message", send_message, "peer"_a, "port"_a, "head"_a, "parts"_a = nb::tuple())
+      .def("receive_message", receive_message, "port"_a, "timeout_s"_a)
+      .def("close_port", forward(&Engine::close_port))
+      .def("queued_bytes", forward(&Engine::queued_bytes))
+      .def("pending", forward(&Engine::pending))
+      .def("history", forward(&Engine::history))
+      .def("counts", forward(&Engine::counts))
+      .def("silences", forward(&Engine::silences))
+      .def("threads", forward(&Engine::threads))
+      .def("ops_started", forward(&Engine::ops_started));
+}
+
+void bind_values(nb::module_& m) {
+  static PyType_Slot block_slots[] = {{Py_bf_getbuffer, reinterpret_cast<void*>(get_block_buffer)}, {0, nullptr}};
+  nb::class_<Block>(m, "Block", nb::type_slots(block_slots)).def("__len__", &Block::size);
+
+  nb::class_<PlanHandle>(m, "Plan").def("__init__", make_plan, "description"_a, "signature"_a, "opening"_a, "body"_a,
+                                        "stride"_a, "lanes"_a, "paced"_a, "held_bytes"_a, "kernel"_a.none());
+  nb::class_<Dtype>(m, "Dtype").def("__init__", [](Dtype* self, std::string name, uint64_t code) {
+    new (self) Dtype{std::make_shared<const std::string>(std::move(name)), code};
+  });
+  nb::class_<OpHandle>(m, "Op")
+      .def_prop_ro("id", [](const OpHandle& self) { return self.op->id; })
+      .def_prop_ro("outcome", [](const OpHandle& self) { return self.op->outcome.load(std::memory_order_acquire); })
+      .def_prop_ro("rank", [](const OpHandle& self) { return self.op->rank; })
+      .def_prop_ro("received_bytes", [](const OpHandle& self) { return self.op->total; });
+
+  nb::class_<Event>(m, "Event")
+      .def_prop_ro("type", [](const Event& self) { return std::array{"control", "ended", "mismatch", "attention"}[self.type]; })
+      .def_ro("peer", &Event::peer)
+      .def_ro("op", &Event::op)
+      .def_ro("number", &Event::number)
+      .def_prop_ro("text", [](const Event& self) { return nb::bytes(self.text.data(), self.text.size()); });
+  nb::class_<Record>(m, "Record")
+      .def_prop_ro("type", [](const Record& self) { return std::array{"collective", "send", "recv"}[self.type]; })
+      .def_ro("id", &Record::id)
+      .def_ro("channel", &Record::channel)
+      .def_ro("number", &Record::number)
+      .def_ro("description", &Record::description)
+      .def_ro("site", &Record::site)
+      .def_ro("rank", &Record::rank)
+      .def_ro("tag", &Record::tag)
+      .def_ro("bytes", &Record::bytes)
+      .def_ro("start_ns", &Record::start_ns)
+      .def_ro("end_ns", &Record::end_ns)
+      .def_ro("outcome", &Record::outcome)
+      .def_ro("idle_s", &Record::idle_s)
+      .def_ro("waiters", &Record::waiters);
+}
+
+}  // namespace
+}  // namespace shoal
+
+NB_MODULE(engine, m) {
+  using namespace shoal;
+  nb::set_leak_warnings(false);  // a forked child keeps its parent's objects on purpose
+  nb::register_exception_translator([](const std::exception_ptr& thrown, void*) {
+    try {
+      std::rethrow_exception(thrown);
+    } catch (const std::system_error& error) {
+      PyErr_SetObject(PyExc_OSError, nb::make_tuple(error.code().value(), error.what()).ptr());
+    }
+  });
+  bind_values(m);
+  bind_engine(m);
+  m.def("make_rings", [](size_t ring_bytes) { return make_shared_memory(shared_link_bytes(ring_bytes)); });
+  m.def("call_site", [] { return *call_site(); });
+  m.def("vector_paths", vector_paths);
+  m.def("vector_path", [] { return vector_paths().front(); });
+  m.attr("MAX_MESSAGE_BYTES") = kMaxMessageBytes;
+  m.attr("ANY_RANK") = Op::kAnyRank;
+  m.attr("PENDING") = Op::kPending;
+  m.attr("INTERRUPTED") = Op::kInterrupted;
+  m.attr("CLOSED") = Op::kClosed;
+}

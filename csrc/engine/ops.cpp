@@ -1,0 +1,140 @@
+// Channels, and the life of an op: it is started once and finished once.
+#include <algorithm>
+
+#include "engine.h"
+
+namespace shoal {
+namespace {
+
+constexpr size_t kHistoryOps = 2048;
+
+int64_t wall_clock_ns() { return std::chrono::nanoseconds(std::chrono::system_clock::now().time_since_epoch()).count(); }
+
+}  // namespace
+
+void Engine::open_channel(uint64_t id, std::vector<int> peers) {
+  Lock held = lock();
+  for (int peer : peers) peer_at(peer);
+  Channel* channel = channel_for_frame(id);
+  if (!channel || !channel->peers.empty()) throw std::invalid_argument("this channel has been opened before");
+  channel->peers = std::move(peers);
+  for (size_t rank = 0; rank < channel->peers.size(); ++rank) channel->ranks[channel->peers[rank]] = static_cast<int>(rank);
+}
+
+void Engine::close_channel(uint64_t id) {
+  Lock held = lock();
+  if (auto found = channels_.find(id); found != channels_.end()) {
+    fail(found->second, Op::kClosed);
+    channels_.erase(found);
+  }
+  closed_channels_.add(id);
+}
+
+// Null if the frame should be dropped.
+Channel* Engine::channel_for_frame(uint64_t id) {
+  auto found = channels_.find(id);
+  if (found == channels_.end()) {
+    if (closed_channels_.contains(id)) return nullptr;
+    found = channels_.try_emplace(id).first;
+    found->second.id = id;
+  }
+  return found->second.error ? nullptr : &found->second;
+}
+
+void Engine::fail_channel(uint64_t id, int error) {
+  Lock held = lock();
+  if (auto found = channels_.find(id); found != channels_.end()) fail(found->second, error);
+}
+
+void Engine::fail(Channel& channel, int error) {
+  if (channel.error) return;
+  channel.error = error;
+  std::erase(running_, &channel);
+  channel.collectives.clear();
+  channel.unmatched_recvs.clear();
+  std::vector<OpPtr> doomed;
+  for (const auto& [id, op] : pending_)
+    if (op->channel == &channel) doomed.push_back(op);
+  for (const OpPtr& op : doomed) {
+    if (op->type != Op::kCollective) withdraw(op);
+    finish(op, error);
+  }
+  channel.inboxes.clear();
+  for (const ParcelPtr& send : channel.unmatched_sends) credit(*send);
+  channel.unmatched_sends.clear();
+}
+
+void Engine::fail_op(uint64_t id, int error) {
+  Lock held = lock();
+  auto found = pending_.find(id);
+  if (found == pending_.end()) return;
+  const OpPtr op = found->second;
+  if (op->type == Op::kCollective) return fail(*op->channel, error);  // the later ones could not run without it
+  withdraw(op);
+  finish(op, error);
+}
+
+void Engine::start(const OpPtr& op, bool blocking) {
+  Lock held = lock();
+  const auto found = channels_.find(op->channel_id);
+  Channel* channel = found == channels_.end() || closed_ ? nullptr : &found->second;
+  if (!channel || channel->error) {
+    op->outcome.store(channel ? channel->error : Op::kClosed, std::memory_order_release);
+    return;
+  }
+  const auto ranks = static_cast<int>(channel->peers.size());
+  if (op->run ? op->run->plan->ranks > channel->peers.size() : op->rank >= ranks || op->rank < -(op->type == Op::kRecv))
+    throw std::invalid_argument("the op names a rank outside its channel");
+
+  const int thread = note_thread();
+  if (blocking) op->waiters.push_back(thread);
+  op->channel = channel;
+  op->id = ++ops_started_;
+  op->start_ns = wall_clock_ns();
+  pending_.emplace_hint(pending_.end(), op->id, op);
+  if (history_.size() < kHistoryOps) {
+    history_.push_back(op);
+  } else {
+    history_[(op->id - 1) % kHistoryOps] = op;
+  }
+
+  if (op->type == Op::kCollective) {
+    start_collective(op);
+  } else if (op->type == Op::kSend) {
+    start_send(op);
+  } else {
+    start_recv(op);
+  }
+  if (blocking) return;
+  op->announce = true;
+  caller_was_here_ = true;
+  hand_over();
+}
+
+// Takes its own reference, as the caller's may be the one in `pending_`.
+void Engine::finish(OpPtr op, int outcome) {
+  if (op->run) reserved_bytes_ -= op->run->reserved_bytes;
+  op->run.reset();
+  op->channel = nullptr;
+  op->end_ns = wall_clock_ns();
+  op->outcome.store(outcome, std::memory_order_release);
+  pending_.erase(op->id);
+  for (Waiter* caller : callers_)
+    if (caller->op == op.get()) wake(*caller);
+  if (op->announce && op->waiters.empty()) {
+    finished_.push_back(op->id);
+    finished_changed_.notify_one();
+  }
+}
+
+void Engine::halt(Op& op, int peer, uint64_t number) {
+  if (!std::exchange(op.halted, true)) report({.type = Event::kMismatch, .peer = peer, .op = op.id, .number = number});
+}
+
+std::vector<uint64_t> Engine::take_finished() {
+  Lock held = lock();
+  finished_changed_.wait(held, [&] { return closed_ || !finished_.empty(); });
+  return std::exchange(finished_, {});
+}
+
+}  // namespace shoal

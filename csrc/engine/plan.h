@@ -1,0 +1,51 @@
+// One rank's part in a collective, as shoal/_collectives/plan.py defines it. Sizes and offsets are in bytes.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "kernels.h"
+
+namespace shoal {
+
+struct Place {
+  enum Where { kBuffer, kScratch, kPeer };
+  Where where;
+  uint32_t index;     // of the buffer, or the peer's rank
+  uint64_t position;  // the offset in a buffer or the scratch, or the label of a message
+};
+
+struct Step {
+  Place target;
+  std::vector<Place> sources;
+  uint64_t bytes;
+  uint32_t width;
+  int divisor;
+};
+
+using Stage = std::vector<Step>;
+
+struct Plan {
+  std::shared_ptr<const std::string> description;
+  uint64_t signature;
+  std::vector<Stage> opening;
+  std::vector<Stage> body;
+  Kernel kernel;
+  uint64_t stride;
+  uint32_t lanes;
+  bool paced;
+  uint64_t held_bytes;  // what one pass may keep waiting in memory
+
+  // Derived from the steps by `complete`.
+  uint64_t passes = 1;
+  uint32_t buffers = 0;
+  uint64_t scratch_bytes = 0;  // for each lane
+  uint32_t ranks = 0;
+
+  // Throws std::invalid_argument if the engine could not run the plan.
+  void complete();
+};
+
+}  // namespace shoal

@@ -1,0 +1,175 @@
+// The engine's data. Its mutex guards all of it, except where a field says otherwise.
+#pragma once
+
+#include <condition_variable>
+#include <deque>
+#include <unordered_map>
+
+#include "link.h"
+#include "plan.h"
+
+namespace shoal {
+
+struct Channel;
+
+// A pass of a plan, in progress.
+struct Lane {
+  uint64_t pass = 0;
+  size_t stage = 0;
+  std::vector<bool> done;  // for each step of the stage
+  bool begun = false;
+};
+
+// A collective in progress.
+struct Run {
+  std::shared_ptr<const Plan> plan;
+  std::vector<std::byte*> buffers;
+  std::vector<Lane> lanes;
+  Block scratch;
+  bool opened = false;
+  uint64_t reserved_bytes = 0;
+};
+
+// One call of the user's: a collective, a send or a recv.
+struct Op {
+  enum Type { kCollective, kSend, kRecv };
+  static constexpr int kAnyRank = -1;
+  static constexpr int kPending = -1;
+  static constexpr int kSucceeded = 0;  // larger outcomes name errors; all but the next two are Python's
+  static constexpr int kInterrupted = 1;
+  static constexpr int kClosed = 2;
+
+  // Stored once under the mutex, with release; loaded anywhere, with acquire. Whoever sees an outcome sees the
+  // op's buffers as the engine left them, and `rank`.
+  std::atomic<int> outcome = kPending;
+
+  Type type = kCollective;
+  uint64_t id = 0;
+  uint64_t channel_id = 0;
+  Channel* channel = nullptr;  // while pending
+  std::shared_ptr<const std::string> description;  // of a send or recv: its dtype
+  const std::string* site = nullptr;
+  int64_t start_ns = 0;
+  int64_t end_ns = 0;
+
+  uint64_t number = 0;  // of a collective: its place in the channel's order
+  std::unique_ptr<Run> run;
+
+  int rank = kAnyRank;  // of a send or recv: the other side
+  int64_t tag = 0;
+  uint64_t dtype = 0;
+  std::byte* data = nullptr;
+  uint64_t bytes = 0;
+  uint64_t total = 0;  // what the matching send holds
+  uint64_t moved_bytes = 0;
+
+  std::vector<int> waiters;  // the threads that wait for it
+  bool announce = false;     // report its end through `take_finished`, unless a waiter sees it
+  bool halted = false;       // it met a mismatch, and waits to be failed
+  bool moved = true;         // since the last tick
+  bool flagged = false;      // its present stall has been reported
+  double idle_since_s = 0;
+};
+using OpPtr = std::shared_ptr<Op>;
+
+// A group's share of the links. Frames may arrive for it before it is opened here.
+struct Channel {
+  uint64_t id = 0;
+  std::vector<int> peers;  // by rank
+  std::unordered_map<int, int> ranks;  // by peer
+  int error = 0;
+  uint64_t started = 0;  // collectives
+  uint64_t finished = 0;
+  std::deque<OpPtr> collectives;  // only the first one runs
+  std::unordered_map<int, std::vector<ParcelPtr>> inboxes;  // frames of collectives, by peer
+  std::deque<OpPtr> unmatched_recvs;
+  std::deque<ParcelPtr> unmatched_sends;
+};
+
+// On the wire a message is a table of its parts' sizes, then the parts.
+struct Message {
+  int from = 0;
+  std::vector<Block> parts;
+};
+
+struct OutgoingMessage {
+  Frame frame;  // `offset` is what has been sent
+  std::deque<Bytes> pieces;
+  Block owned;
+};
+
+struct IncomingMessage {
+  Frame frame;  // `offset` is what has been received
+  std::vector<uint64_t> sizes;
+  Message message;
+  size_t part = 0;
+  size_t filled = 0;
+};
+
+struct Peer {
+  std::unique_ptr<Link> link;  // null before it is connected, and after it is gone
+  bool gone = false;
+  bool watching_output = false;
+  double heard_at_s = 0;
+  bool flagged = false;  // its present silence has been reported
+
+  std::deque<Frame> notes;  // frames without a payload that wait for room
+  std::deque<OpPtr> sends;  // not yet offered
+  std::deque<OpPtr> streams;
+  std::unordered_map<uint64_t, OpPtr> offered;
+  std::unordered_map<uint64_t, OpPtr> accepted;
+  uint64_t eager_sent_bytes = 0;      // and not yet credited
+  uint64_t eager_received_bytes = 0;  // likewise
+
+  std::deque<std::shared_ptr<OutgoingMessage>> small_messages;
+  std::deque<std::shared_ptr<OutgoingMessage>> large_messages;
+  uint64_t queued_bytes = 0;
+  std::unique_ptr<IncomingMessage> incoming;
+
+  bool has_output() const {
+    return !notes.empty() || !sends.empty() || !streams.empty() || queued_bytes > 0;
+  }
+};
+
+// What the engine cannot decide alone, for Python to take.
+struct Event {
+  enum Type {
+    kControl,    // `text` came from `peer` on port 0
+    kEnded,      // `peer`'s link has closed; `text` says why, if it was not the peer that closed it
+    kMismatch,   // `op` disagrees with `peer`; `number` is the peer's send, if `op` is a recv
+    kAttention,  // an op has stalled, or a peer has gone silent
+  };
+  Type type;
+  int peer = 0;
+  uint64_t op = 0;
+  uint64_t number = 0;
+  std::string text = {};
+};
+
+// A copy of an op's state.
+struct Record {
+  Op::Type type;
+  uint64_t id;
+  uint64_t channel;
+  uint64_t number;
+  std::string description;
+  std::string site;
+  int rank;
+  int64_t tag;
+  uint64_t bytes;
+  int64_t start_ns;
+  int64_t end_ns;
+  int outcome;
+  double idle_s;
+  std::vector<int> waiters;
+};
+
+// A thread inside the engine that waits for something.
+struct Waiter {
+  const Op* op = nullptr;
+  uint64_t port = 0;
+  bool asleep = false;
+  std::condition_variable wakeup = {};
+};
+
+}  // namespace shoal

@@ -1,0 +1,52 @@
+"""Collectives in which each block has one sender and one receiver, and goes straight there."""
+
+from collections.abc import Sequence
+
+from shoal._collectives.all_reduce import add_barrier, open_with_barrier
+from shoal._collectives.plan import Builder, Plan, buffer, peer
+from shoal._collectives.topology import SMALL_BYTES, Topology
+
+
+def gather(topology: Topology, rank: int, nbytes: int, root: int) -> Plan:
+    """Buffer 0 is the input. On the root, buffer 1 + r is the output for rank r."""
+    builder, chunk = open_with_barrier(topology, rank), topology.chunk_bytes(topology.size)
+    if rank == root:
+        for other in range(topology.size):
+            builder.step(buffer(1 + other), [buffer(0) if other == root else peer(other)], nbytes, chunk)
+    else:
+        builder.step(peer(root), [buffer(0)], nbytes, chunk)
+    return builder.plan(chunk, topology.lanes, paced=nbytes > min(chunk, SMALL_BYTES // topology.size))
+
+
+def scatter(topology: Topology, rank: int, nbytes: int, root: int) -> Plan:
+    """Buffer 0 is the output. On the root, buffer 1 + r is the input for rank r."""
+    builder, chunk = open_with_barrier(topology, rank), topology.chunk_bytes(1)
+    if rank == root:
+        for other in _from_next(topology, rank):
+            builder.step(buffer(0) if other == root else peer(other), [buffer(1 + other)], nbytes, chunk)
+    else:
+        builder.step(buffer(0), [peer(root)], nbytes, chunk)
+    return builder.plan(chunk, topology.lanes, paced=nbytes > chunk)
+
+
+def all_to_all(topology: Topology, rank: int, sent: Sequence[int], received: Sequence[int]) -> Plan:
+    """Buffer r is the input for rank r, and buffer size + r the output from it.
+
+    No rank knows all the sizes, so they cannot be in the signature. Pacing makes both ends of each pair compare
+    them, and a barrier then keeps the other ranks from returning before all pairs have.
+    """
+    builder, chunk, size = Builder(), topology.chunk_bytes(topology.size), topology.size
+    for other in _from_next(topology, rank):
+        builder.step(
+            buffer(size + rank) if other == rank else peer(other), [buffer(other)], sent[other], chunk
+        )
+    for other in _from_next(topology, rank)[:-1]:
+        builder.step(buffer(size + other), [peer(other)], received[other], chunk)
+    if size > 2:
+        add_barrier(builder, topology, rank)
+    return builder.plan(chunk, topology.lanes, paced=True)
+
+
+def _from_next(topology: Topology, rank: int) -> list[int]:
+    """All ranks, ending with this one, so that not everybody turns to the same peer first."""
+    return [(rank + 1 + turn) % topology.size for turn in range(topology.size)]

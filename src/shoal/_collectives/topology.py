@@ -1,0 +1,54 @@
+"""Where a group's ranks are, and the sizes that follow from it."""
+
+from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from shoal._mesh.links import MAX_CHUNK_BYTES
+
+Teams = Sequence[Sequence[int]]
+
+SMALL_BYTES = (
+    128 << 10
+)  # what a rank may send in all, before it knows that the others have entered the collective
+_TEAM_HOSTS = 8
+PASS_BYTES = 4 << 20
+_MIN_CHUNK_BYTES = 4 << 10
+
+
+@dataclass(frozen=True)
+class Topology:
+    """`hosts` lists the ranks that share memory, host by host."""
+
+    hosts: tuple[tuple[int, ...], ...]
+
+    @classmethod
+    def of(cls, host_of_rank: Iterable[Hashable]) -> "Topology":
+        hosts: dict[Hashable, list[int]] = {}
+        for rank, host in enumerate(host_of_rank):
+            hosts.setdefault(host, []).append(rank)
+        return cls(tuple(map(tuple, hosts.values())))
+
+    @cached_property
+    def size(self) -> int:
+        return sum(map(len, self.hosts))
+
+    @property
+    def lanes(self) -> int:
+        """A network has more latency to hide than shared memory."""
+        return 2 if len(self.hosts) == 1 else 4
+
+    def chunk_bytes(self, chunks_per_pass: int) -> int:
+        """Chunks are small enough to stay in cache, and a pass small enough to hold in memory."""
+        most = 2 * MAX_CHUNK_BYTES if len(self.hosts) == self.size else MAX_CHUNK_BYTES  # no ring to fit
+        return max(_MIN_CHUNK_BYTES, min(most, PASS_BYTES // chunks_per_pass // 64 * 64))
+
+
+def team_of(teams: Teams, rank: int) -> Sequence[int]:
+    return next(team for team in teams if rank in team)
+
+
+def form_teams(ranks: Sequence[int]) -> Teams:
+    """Splits ranks that are on different hosts into teams of nearly one size, whose members all talk directly."""
+    count = -(-len(ranks) // _TEAM_HOSTS)
+    return [ranks[len(ranks) * team // count : len(ranks) * (team + 1) // count] for team in range(count)]

@@ -1,0 +1,94 @@
+"""A group's share of the links, and the fault that ended it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from shoal import _errors
+from shoal._core import engine
+from shoal._mesh import exits
+from shoal._mesh.peer import Peer
+
+if TYPE_CHECKING:
+    from shoal._diagnosis.monitor import Monitor
+
+FAILED = engine.CLOSED + 1  # the outcome of ops on a channel with a fault
+ABANDONED = FAILED + 1  # plus a rank: the outcome of a single send or recv, whose other side has left
+
+_KINDS = {
+    kind.__name__: kind for kind in (_errors.PeerLost, _errors.Mismatch, _errors.Deadlock, _errors.Timeout)
+}
+
+
+@dataclass(frozen=True)
+class Fault:
+    kind: str  # the name of one of shoal's errors
+    ranks: list[int]
+    text: str
+
+    def error(self) -> _errors.Error:
+        return _KINDS[self.kind](self.text, self.ranks) if self.kind in _KINDS else _errors.Error(self.text)
+
+
+@dataclass(frozen=True)
+class Leave:
+    """A member's word that it makes no more calls on a channel."""
+
+    finished: int  # collectives
+    exception: str = ""  # the one that it was leaving with
+    aborted: bool = False
+
+
+class Channel:
+    """Made by `Monitor.open`."""
+
+    def __init__(
+        self,
+        monitor: "Monitor",
+        channel_id: int,
+        job: int,
+        name: str,
+        peers: Sequence[Peer],
+        ranks: Sequence[int],
+        timeout_s: float,
+    ) -> None:
+        self.monitor = monitor
+        self.node = monitor.node
+        self.id = channel_id
+        self.job = job  # the token of the join that it comes from
+        self.name = name
+        self.peers = list(peers)
+        self.ranks = list(ranks)  # the members' global ranks
+        self.rank = self.peers.index(self.node.peers[0])
+        self.timeout_s = timeout_s
+        self.fault: Fault | None = None
+        self.left: dict[int, Leave] = {}  # by rank in the group, in the order heard
+        self.closed = False
+
+    def connect(self, rank: int) -> None:
+        self.node.connect(self.peers[rank])
+
+    def error(self, outcome: int) -> _errors.Error:
+        """A new exception for an op that did not succeed."""
+        if outcome >= ABANDONED:
+            return self.monitor.explain_absence(self, outcome - ABANDONED).error()
+        if self.fault and outcome == FAILED:
+            return self.fault.error()
+        if outcome == engine.INTERRUPTED:
+            return _errors.Error(
+                f'a collective of group "{self.name}" was interrupted, so its ranks are out of step. '
+                "Destroy the group, or call shoal.regroup()."
+            )
+        return _errors.Error(f'group "{self.name}" has been destroyed')
+
+    def abort(self, cause: BaseException | None = None) -> None:
+        """Fails what is pending here, and lets the other members know that they wait in vain."""
+        self.node.loop.call_soon(self.monitor.leave, self, exits.quote(cause), True)
+        if not self.fault and cause is None:
+            self.fault = Fault("Error", [], f'group "{self.name}" was aborted on this rank')
+        self.node.engine.fail_channel(self.id, FAILED if self.fault else engine.INTERRUPTED)
+
+    def close(self) -> None:
+        if not self.closed:
+            self.closed = True
+            self.monitor.close(self, exits.quote(exits.exception_in_flight()))

@@ -1,0 +1,79 @@
+"""Recent operations as a timeline, in the Trace Event format that Perfetto opens."""
+
+import fcntl
+import json
+import logging
+import os
+import tempfile
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from shoal._diagnosis.reports import Report
+
+RECENT_OPS = 2048
+FORMAT_VERSION = 1
+_OPENING = (
+    b'{"otherData": {"shoal_trace_version": %d}, "displayTimeUnit": "ms", "traceEvents": [\n' % FORMAT_VERSION
+)
+_CLOSING = b"\n]}\n"
+
+_log = logging.getLogger("shoal")
+
+
+def render(reports: Iterable[Report]) -> bytes:
+    return _OPENING + b",\n".join(map(_events, reports)) + _CLOSING
+
+
+def leave_behind(job: int, report: Report) -> None:
+    """Adds this rank to the job's file on this host. The first to come says where that is."""
+    path = Path(tempfile.gettempdir(), f"shoal-trace-{job:016x}.json")
+    try:
+        with open(os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600), "r+b") as file:
+            if os.fstat(file.fileno()).st_uid != os.geteuid():
+                raise PermissionError("another user owns it")
+            events = _events(report)
+            fcntl.flock(file, fcntl.LOCK_EX)
+            if first := file.seek(0, os.SEEK_END) == 0:
+                file.write(_OPENING + events + _CLOSING)
+            else:
+                file.seek(-len(_CLOSING), os.SEEK_END)
+                file.write(b",\n" + events + _CLOSING)
+    except OSError as error:
+        return _log.warning("shoal: could not write the job's last operations to %s: %s", path, error)
+    if first:
+        _log.warning("shoal: the job's last operations are in %s; open it at ui.perfetto.dev", path)
+
+
+def _events(report: Report) -> bytes:
+    """One process for the rank. Calls that overlap get tracks of their own, as a track's slices must nest."""
+    card, rpc = report["card"], report["parts"].get("rpc", {})
+    pid = int(report["id"][:7], 16)
+    who = f"rank {report['rank']}" if report["rank"] is not None else rpc.get("name", "worker")
+    events: list[dict[str, Any]] = [
+        _label("process_name", pid, 0, name=f"{who} (pid {card['pid']} on {card['hostname']})"),
+        _label("process_sort_index", pid, 0, sort_index=report["rank"] or 0),
+    ]
+    calls = list({call["id"]: call for call in (*report["history"], *report["pending"])}.values())
+    calls += [{**call, "group": None} for call in (*rpc.get("recent", ()), *rpc.get("pending", ()))]
+    tracks: list[list[Any]] = []  # each a title and the end of its last slice
+    for call in sorted(calls, key=lambda call: call["start_ns"]):
+        title = "RPC" if call["group"] is None else f"group {call['group']}"
+        start, end = call["start_ns"], call["end_ns"] or report["time_ns"]
+        tid = next(
+            (at for at, (name, busy_until) in enumerate(tracks, 1) if name == title and busy_until <= start),
+            0,
+        )
+        if not tid:
+            tracks.append([title, 0])
+            events.append(_label("thread_name", pid, tid := len(tracks), name=title))
+        tracks[tid - 1][1] = end
+        state = "pending" if call["end_ns"] is None else "failed" if call.get("failed") else "done"
+        details = {"line": call["site"], "state": state, "number": call.get("number"), "peer": call["peer"]}
+        times = {"ts": start / 1000, "dur": max(0, end - start) / 1000}
+        events.append({"ph": "X", "name": call["name"], "pid": pid, "tid": tid, **times, "args": details})
+    return json.dumps(events)[1:-1].encode()
+
+
+def _label(kind: str, pid: int, tid: int, **args: object) -> dict[str, Any]:
+    return {"ph": "M", "name": kind, "pid": pid, "tid": tid, "args": args}

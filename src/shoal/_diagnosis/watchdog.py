@@ -1,0 +1,205 @@
+"""Looks after ops that have stalled: a member may have left, the wait may be a deadlock, or its time may be up."""
+
+import asyncio
+import math
+import time
+from collections.abc import Coroutine
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from shoal import _settings
+from shoal._core.engine import Record
+from shoal._diagnosis import losses, stalls, waits
+from shoal._diagnosis.channel import ABANDONED, Channel, Fault
+from shoal._diagnosis.reports import Report, to_call
+from shoal._diagnosis.stalls import Stall
+from shoal._mesh.peer import Peer
+
+if TYPE_CHECKING:
+    from shoal._diagnosis.monitor import Monitor
+
+_STALLED_S = 0.08
+_PROBES_S = (3.0, 7.0, 11.0)  # of a wait; later ones come with each multiple of _WARN_AFTER_S
+_CONFIRM_AFTER_S = 3.0
+_BLOCKED_S = 1.0
+_WARN_AFTER_S = 30.0
+_ANSWER_S = 1.0
+_ALL_PROBE_UP_TO_RANKS = 8  # in a larger group the first ranks probe, and tell the others that they need not
+
+
+@dataclass
+class _Case:
+    """What is known about one stalled op."""
+
+    idle_s: float = 0
+    probed_at_s: float = 0
+    busy: bool = False
+    cycle: tuple[Any, ...] = ()  # as the last probe saw it
+    confirm_at_s: float = math.inf
+
+
+class Watchdog:
+    def __init__(self, monitor: "Monitor") -> None:
+        self._monitor = monitor
+        self._node = monitor.node
+        self._raises = _settings.deadlock() == "raise"
+        self._cases: dict[int, _Case] = {}
+        self._quiet_until: dict[int, float] = {}  # by channel
+        self._woken = asyncio.Event()
+        self._node.handlers.update(probing=self._on_probing)
+        self._node.loop.spawn(self._watch())
+
+    def wake(self) -> None:
+        self._woken.set()
+
+    async def explain_timeout(
+        self, channel: Channel, op: int, waited_s: float, answer_s: float
+    ) -> Fault | None:
+        """None if the op has finished meanwhile."""
+        stall = await self._examine(channel, op, answer_s, stacks=True)
+        return stall and stall.timeout(waited_s)
+
+    async def _watch(self) -> None:
+        while True:
+            pause_s = self._look()
+            try:
+                async with asyncio.timeout(pause_s):
+                    await self._woken.wait()
+            except TimeoutError:
+                pass
+            self._woken.clear()
+
+    def _look(self) -> float | None:
+        """Returns when to look again, if nothing happens before."""
+        cases, pause_s = {}, None
+        for record in self._node.engine.pending():
+            channel = self._monitor.channels.get(record.channel)
+            if not channel or record.idle_s < _STALLED_S:
+                continue
+            # A send or recv may be posted long ahead. It is late only while a thread waits for it.
+            awaited = record.type == "collective" or bool(record.waiters)
+            if (absentee := losses.find_absentee(channel, record)) is not None:
+                if awaited:
+                    self._monitor.fail(
+                        channel, losses.find_crash(channel) or losses.explain(channel, absentee)
+                    )
+                elif not losses.find_crash(channel):
+                    self._node.engine.fail_op(record.id, ABANDONED + absentee)
+            elif awaited:
+                case = self._cases.get(record.id)
+                case = cases[record.id] = case if case and case.idle_s <= record.idle_s else _Case()
+                self._pursue(channel, record, case)
+                pause_s = min(pause_s or 0.5, max(0.05, channel.timeout_s - record.idle_s))
+        self._cases = cases
+        return pause_s
+
+    def _pursue(self, channel: Channel, record: Record, case: _Case) -> None:
+        case.idle_s = record.idle_s
+        large = len(channel.peers) > _ALL_PROBE_UP_TO_RANKS
+        idle_s = record.idle_s - (0.25 * math.log2(1 + channel.rank) if large else 0)
+        if case.busy:
+            return
+        if idle_s >= channel.timeout_s:
+            return self._start(case, self._time_out(channel, record))
+        if case.idle_s >= case.confirm_at_s:
+            case.confirm_at_s = math.inf
+            return self._start(case, self._probe(channel, record, case, confirming=True))
+        due_s = max((0, *(at for at in _PROBES_S if at <= idle_s), idle_s // _WARN_AFTER_S * _WARN_AFTER_S))
+        if due_s <= case.probed_at_s:
+            return
+        case.probed_at_s = due_s
+        if large and record.type == "collective":
+            if time.monotonic() < self._quiet_until.get(channel.id, 0):
+                return
+            self._on_probing(self._node.peers[0], {"type": "probing", "channel": channel.id})
+        self._start(case, self._probe(channel, record, case, confirming=False))
+
+    def _on_probing(self, sender: Peer, fields: dict[str, Any]) -> None:
+        now = time.monotonic()
+        self._quiet_until = {channel: until for channel, until in self._quiet_until.items() if until > now}
+        if fields["channel"] not in self._quiet_until:
+            self._quiet_until[fields["channel"]] = now + _CONFIRM_AFTER_S
+            self._node.broadcast(fields)
+
+    def _start(self, case: _Case, coroutine: Coroutine[Any, Any, None]) -> None:
+        async def run() -> None:
+            try:
+                await coroutine
+            finally:
+                case.busy = False
+
+        case.busy = True
+        self._node.loop.spawn(run())
+
+    async def _time_out(self, channel: Channel, record: Record) -> None:
+        if fault := await self.explain_timeout(channel, record.id, channel.timeout_s, _ANSWER_S):
+            self._monitor.fail(channel, fault)
+
+    async def _probe(self, channel: Channel, record: Record, case: _Case, *, confirming: bool) -> None:
+        long = case.probed_at_s >= _WARN_AFTER_S
+        stall = await self._examine(channel, record.id, _ANSWER_S, stacks=long)
+        if stall is None:
+            return
+        own, reports = stall.own["id"], stall.reports
+        stuck = waits.stuck(reports, _BLOCKED_S, provably=False)
+        if own not in stuck:
+            case.cycle = ()
+            if (
+                long
+                and stall.culprits
+                and not any(member in stall.own["silent"] for member in stall.culprits)
+            ):
+                text = f"{stall.explain(case.probed_at_s)}\nIt will wait up to {channel.timeout_s:g} s."
+                self._warn(stall, "late", sorted(stall.culprits), text)
+            return
+
+        proven = waits.stuck(reports, _BLOCKED_S, provably=True)
+        certain = self._raises and own in proven
+        stuck = proven if certain else stuck
+        concerned = sorted(waits.reachable([own], stuck) & stuck.keys())
+        # Only what a cycle is made of must stand still for a warning: a thread that is free may well be busy.
+        cycle = tuple(
+            (member, certain and reports[member]["ops_started"], [wait.call["id"] for wait in stuck[member]])
+            for member in concerned
+        )
+        if cycle != case.cycle:
+            case.cycle, case.confirm_at_s = cycle, case.idle_s + _CONFIRM_AFTER_S
+            return
+        if not confirming:
+            return
+        fault = stalls.explain_deadlock(stuck, reports)
+        if certain:
+            for key in {wait.call["channel"] for found in stuck.values() for wait in found}:
+                self._monitor.spread(int(key), fault)
+        else:
+            text = f"this looks like a deadlock: {fault.text}\n{stalls.explain_doubt(concerned, reports, _BLOCKED_S)}"
+            self._warn(stall, "cycle", sorted(waits.in_cycles(stuck)), text)
+
+    def _warn(self, stall: Stall, kind: str, culprits: list[str], text: str) -> None:
+        """Every rank that sees the same event picks the same speaker, whose own wait identifies it."""
+        reports = stall.reports
+        speaker = min(
+            culprits if kind == "cycle" else stall.waiting, key=lambda member: reports[member]["rank"]
+        )
+        its_call = stall.waiting[speaker][0].call["id"]
+        self._monitor.warn(
+            self._node.find(speaker) or self._node.peers[0], f"{kind} {speaker} {its_call}", text
+        )
+
+    async def _examine(self, channel: Channel, op: int, answer_s: float, *, stacks: bool) -> Stall | None:
+        """Gathers reports from the op's group, and from the groups that its members wait in, and so on."""
+        reporter = self._monitor.reporter
+        reports: dict[str, Report] = {}
+        asked = {self._node.card.id}
+        wanted = {peer.card.id for peer in channel.peers}
+        while wanted := wanted - asked:
+            asked |= wanted
+            peers = [peer for member in wanted if (peer := self._node.find(member))]
+            fresh = await reporter.survey(peers, answer_s, stacks=stacks)
+            reports |= fresh
+            wanted = {
+                m for r in fresh.values() for group in r["groups"].values() for m in group.get("members", ())
+            }
+        own = reports[self._node.card.id] = reporter.report()
+        record = next((record for record in self._node.engine.pending() if record.id == op), None)
+        return record and Stall(channel, to_call(record, channel), own, reports)

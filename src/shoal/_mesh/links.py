@@ -1,0 +1,80 @@
+"""Brings up the link to a peer, and gives it to the engine."""
+
+import asyncio
+import contextlib
+import os
+import time
+from typing import TYPE_CHECKING, Any
+
+from shoal._core.engine import make_rings
+from shoal._mesh.connection import Connection, WrongSecret, dial, encode, explain_failure
+from shoal._mesh.peer import Card, Departure, Peer
+
+if TYPE_CHECKING:
+    from shoal._mesh.node import Node
+
+RING_BYTES = 1 << 20  # in each direction
+MAX_CHUNK_BYTES = RING_BYTES // 8
+_RETRY_S = 0.2
+
+
+async def dial_link(node: "Node", peer: Peer) -> None:
+    """Ends with the link up, or the peer departed."""
+    give_up_at = time.monotonic() + node.liveness.timeout_s
+    while peer.link == "dialing" and not peer.departure:
+        try:
+            await _offer(node, peer)
+        except ConnectionRefusedError as error:
+            # Its listener is as old as its card. So it has gone, unless a firewall answers for it.
+            peer.trouble = explain_failure(node.card, peer.card, error.strerror or error)
+            gone = Departure("died", "is no longer running")
+            local = peer.card.host == node.card.host
+            await asyncio.sleep(_RETRY_S)  # for news of how it went
+            if peer.link != "up":
+                node.liveness.record(peer, gone if local else Departure("unreachable", peer.trouble))
+        except OSError as error:
+            peer.trouble = explain_failure(node.card, peer.card, error)
+            if peer.link != "up" and (isinstance(error, WrongSecret) or time.monotonic() > give_up_at):
+                node.liveness.record(peer, Departure("unreachable", peer.trouble))
+        if peer.link != "up":
+            await asyncio.sleep(_RETRY_S)
+
+
+async def _offer(node: "Node", peer: Peer) -> None:
+    local = node.card.can_share_memory_with(peer.card)
+    # A peer that holds the GIL is slow to answer. That is no fault while somebody hears its heartbeats, and
+    # those who do not will say so. An address that swallows packets makes the kernel give up.
+    with await dial(peer.card, peer.secret, local=local) as connection, contextlib.ExitStack() as closer:
+        await connection.send({"ask": "link", "card": node.card.to_json()})
+        engine, fd = node.engine, connection.socket.fileno()
+        if local:
+            connection.send_fds([engine.presence_fd, engine.doorbell_fd])
+        if not (await connection.receive()).get("accepted"):
+            return
+        if local:
+            rings, presence, doorbell = await connection.receive_fds(3, closer)
+            engine.attach_shared(peer.index, fd, rings, True, presence, doorbell)
+        else:
+            engine.attach_tcp(peer.index, fd)
+        peer.link = "up"
+
+
+async def accept_link(node: "Node", connection: Connection, request: dict[str, Any]) -> None:
+    with contextlib.ExitStack() as closer:
+        theirs = await connection.receive_fds(2, closer) if connection.is_local else None
+        peer = node.meet(Card.from_json(request["card"]), connection.secret)
+        # When both dial at once, the call of the one with the lower id stands.
+        if peer.departure or peer.link == "up" or (peer.link == "dialing" and node.card.id < peer.card.id):
+            return await connection.send({"accepted": False})
+        engine, fd = node.engine, connection.socket.fileno()
+        # Nothing below waits, so no other attempt comes in between.
+        if theirs:
+            rings = make_rings(RING_BYTES)
+            closer.callback(os.close, rings)
+            connection.socket.sendall(encode({"accepted": True}))
+            connection.send_fds([rings, engine.presence_fd, engine.doorbell_fd])
+            engine.attach_shared(peer.index, fd, rings, False, theirs[0], theirs[1])
+        else:
+            connection.socket.sendall(encode({"accepted": True}))
+            engine.attach_tcp(peer.index, fd)
+        peer.link = "up"

@@ -1,0 +1,77 @@
+"""Accepts connections, checks them, and hands each to the service that it asks for."""
+
+import asyncio
+import contextlib
+import logging
+import socket
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from shoal._mesh.connection import UNIX_PREFIX, Connection, adopt
+from shoal._mesh.loop import Loop
+
+Service = Callable[[Connection, dict[str, Any]], Awaitable[None]]
+
+_BACKLOG = 4096
+_GREETING_TIMEOUT_S = 20
+_MAX_STRANGERS = 256  # connections that have yet to pass the trust check; the oldest makes room
+
+_log = logging.getLogger("shoal")
+
+
+class Listener:
+    def __init__(self, loop: Loop, node_id: str) -> None:
+        self.services: dict[str, Service] = {}
+        self.secrets: list[bytes] = []  # a process may be in several jobs
+        self._loop = loop
+        self._id = node_id
+        self._strangers: dict[asyncio.Task[Any], None] = {}  # oldest first
+        sock = socket.socket(socket.AF_UNIX)
+        sock.bind(f"\0{UNIX_PREFIX}{node_id}")
+        sock.listen(_BACKLOG)
+        loop.spawn(self._accept(adopt(sock)))
+
+    def listen_on_tcp(self, addresses: tuple[str, ...]) -> int:
+        """Returns the port."""
+        ipv6 = any(":" in address for address in addresses)
+        several = len(addresses) > 1
+        sock = socket.create_server(
+            ("" if several else addresses[0], 0),
+            family=socket.AF_INET6 if ipv6 else socket.AF_INET,
+            backlog=_BACKLOG,
+            dualstack_ipv6=ipv6 and several,
+        )
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        port = sock.getsockname()[1]
+        self._loop.spawn(self._accept(adopt(sock)))
+        return port
+
+    async def _accept(self, sock: socket.socket) -> None:
+        with sock:
+            while True:
+                try:
+                    accepted, _ = await asyncio.get_running_loop().sock_accept(sock)
+                except OSError as error:
+                    _log.debug("cannot accept a connection: %s", error)
+                    await asyncio.sleep(0.1)
+                    continue
+                if len(self._strangers) >= _MAX_STRANGERS:
+                    next(iter(self._strangers)).cancel()
+                self._loop.spawn(self._serve(Connection(accepted)))
+                await asyncio.sleep(0)
+
+    async def _serve(self, connection: Connection) -> None:
+        with connection, contextlib.suppress(OSError, KeyError, TypeError, ValueError, AttributeError):
+            request = await self._greet(connection)
+            await self.services[request["ask"]](connection, request)
+
+    async def _greet(self, connection: Connection) -> dict[str, Any]:
+        task = asyncio.current_task()
+        assert task is not None
+        self._strangers[task] = None
+        try:
+            async with asyncio.timeout(_GREETING_TIMEOUT_S):
+                await connection.admit(self._id, self.secrets)
+                return await connection.receive()
+        finally:
+            del self._strangers[task]
