@@ -1,0 +1,49 @@
+"""The seam on which a higher layer, such as distributed autograd, follows calls. It costs nothing unused.
+
+While `current` holds a context, every request that the thread or task makes carries it: `rpc_sync`,
+`rpc_async`, `remote`, `to_here` and the proxies. The callee runs the target with the context that arrived as
+its `current`, and the reply carries that one back, also when it is sent later (`async_execution`,
+`async def`, a value that did not exist yet). A callback of a future runs with the context that was current
+when it was added. A failed call, and the confirmation of `remote`, carry nothing back.
+"""
+
+from collections.abc import Callable
+from contextvars import ContextVar
+from typing import Any, Protocol
+
+import torch
+
+from shoal.rpc._workers import WorkerInfo
+
+
+class Arrival(Protocol):
+    """What a context becomes on its way. It is pickled, so the receiver imports its module when needed."""
+
+    def __call__(self, sender: WorkerInfo, tensors: list[torch.Tensor], /) -> "CallContext | None":
+        """Runs on the receiver before the message is unpickled, and may replace items of `tensors`.
+
+        For a request, it returns the context to serve it in. For a reply, what it returns is ignored.
+        """
+
+
+class CallContext(Protocol):
+    def sending(self, receiver: WorkerInfo, tensors: list[torch.Tensor], is_reply: bool, /) -> Arrival | None:
+        """Sees a message's tensors, each once and in the receiver's order, and may replace items.
+
+        With None, the message travels without a context.
+        """
+
+
+current: ContextVar[CallContext | None] = ContextVar("shoal.rpc.context", default=None)
+
+# `RRef.backward` with a context id: called with the RRef, the id and `retain_graph`.
+backward: Callable[[Any, int, bool], None] | None = None
+
+# Called in the pool when a worker has died or left.
+on_worker_gone: list[Callable[[WorkerInfo], None]] = []
+
+# Called when this worker's RPC has stopped. It may be started again.
+on_shutdown: list[Callable[[], None]] = []
+
+# Each adds its items to `_get_debug_info()`.
+debug_info: list[Callable[[], dict[str, str]]] = []

@@ -1,0 +1,109 @@
+"""Splits a value into a pickle and its *attachments*: the tensors, RRefs and large buffers inside it.
+
+Each attachment leaves the pickle as an out-of-band buffer would. `pickle.loads(body, buffers=attachments)`
+puts back whatever objects it is given, so the receiver builds them first and needs no unpickler of its own.
+"""
+
+import pickle
+import types
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Parameter
+
+from shoal._torch import rpc as torch_rpc
+from shoal.rpc._pickling import PROTOCOL, CodePickler
+from shoal.rpc._rref import RRef
+from shoal.rpc._tensors import travels_apart
+
+_ATOMS = frozenset((type(None), bool, int, float, str))
+_MIN_BUFFER_BYTES = 1024  # smaller ones are cheaper inside the pickle
+_MAX_REUSE_BYTES = 4096  # a pickler's memo never shrinks, and clearing it costs its size
+_MARKER = pickle.PickleBuffer(bytearray(1))
+_NOTABLE = (Tensor, RRef, torch.jit.ScriptFunction)
+
+
+def split(value: object) -> tuple[bytes, list[Any]]:
+    if type(value) in _ATOMS:
+        return pickle.dumps(value, PROTOCOL), []
+    try:
+        splitter = _spare.pop()
+    except IndexError:
+        splitter = _Splitter()
+    try:
+        body, attachments = splitter.split(value)
+    except (pickle.PicklingError, AttributeError, TypeError):
+        pass  # perhaps a lambda; if not, the slower pickler raises it again
+    else:
+        if len(body) <= _MAX_REUSE_BYTES:
+            _spare.append(splitter)
+        return body, attachments
+    return _CodeSplitter().split(value)
+
+
+class _Splitting:
+    def __init__(self) -> None:
+        # The pickler is given nothing that refers back to it, or only the garbage collector could free it.
+        chunks: list[Any] = []
+        attachments: list[Any] = []
+
+        def stays_inside(buffer: pickle.PickleBuffer) -> bool:
+            if buffer is _MARKER:
+                return False
+            if buffer.raw().nbytes < _MIN_BUFFER_BYTES:
+                return True
+            attachments.append(buffer)
+            return False
+
+        self._chunks, self._attachments = chunks, attachments
+        file = types.SimpleNamespace(write=chunks.append)
+        super().__init__(file, PROTOCOL, buffer_callback=stays_inside)  # type: ignore[call-arg]
+
+    def split(self: Any, value: object) -> tuple[bytes, list[Any]]:
+        self.dump(value)
+        self.clear_memo()
+        result = b"".join(self._chunks), self._attachments.copy()
+        self._chunks.clear()
+        self._attachments.clear()
+        return result
+
+    def _reduce(self, obj: Any) -> Any:
+        kind = type(obj)
+        if kind is Tensor or kind is Parameter:
+            if not travels_apart(obj):
+                return NotImplemented
+        elif isinstance(obj, Tensor):
+            return torch_rpc.reduce_subclass(obj) if torch_rpc.is_thin_subclass(kind) else NotImplemented
+        elif not isinstance(obj, RRef):
+            raise TypeError(
+                f"{obj.name} is a TorchScript function, which shoal's RPC does not send. Remove "
+                "`torch.jit.script`, or call it from a plain function."
+            )
+        self._attachments.append(obj)
+        if kind is Parameter and vars(obj):
+            return _attached, (_MARKER,), vars(obj), None, None, _set_attributes
+        return _attached, (_MARKER,)
+
+
+class _Splitter(_Splitting, pickle.Pickler):
+    def reducer_override(self, obj: Any) -> Any:
+        if type(obj) is types.FunctionType or not issubclass(type(obj), _NOTABLE):
+            return NotImplemented
+        return self._reduce(obj)
+
+
+class _CodeSplitter(_Splitting, CodePickler):
+    def reducer_override(self, obj: Any) -> Any:
+        return self._reduce(obj) if issubclass(type(obj), _NOTABLE) else super().reducer_override(obj)
+
+
+_spare: list[_Splitter] = []
+
+
+def _attached(attachment: Any) -> Any:
+    return attachment
+
+
+def _set_attributes(parameter: Tensor, attributes: dict[str, Any]) -> None:
+    vars(parameter).update(attributes)

@@ -1,0 +1,107 @@
+"""Who is in the job."""
+
+import dataclasses
+import numbers
+import re
+from typing import Any
+
+import torch
+
+from shoal._errors import Error, PeerLost
+from shoal._torch import rpc as torch_rpc
+from shoal.rpc._window import Window
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class WorkerInfo:
+    """A worker's name, and its id, which is its rank."""
+
+    __module__ = "shoal.rpc"
+
+    name: str
+    id: int
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.name, str):
+            raise TypeError(f"A worker's name must be a string, not {self.name!r}.")
+        if not 0 < len(self.name) < 128:
+            raise Error(f"A worker's name must be non-empty and shorter than 128 characters: {self.name!r}")
+        if not re.fullmatch(r"[A-Za-z0-9_:-]+", self.name):
+            raise Error(f"Worker name must match [A-Za-z0-9_:-]+, and {self.name!r} does not.")
+
+    def __repr__(self) -> str:
+        return f"WorkerInfo(id={self.id}, name={self.name})"
+
+
+@dataclasses.dataclass(frozen=True)
+class Profile:
+    """What a worker tells the others when it joins, as JSON."""
+
+    name: str
+    rank: int
+    port: int  # the first of its ports; random, so that nothing meant for an earlier agent reaches it
+    device_maps: dict[str, dict[str, str]]
+    devices: list[str]  # those that device maps may name
+
+
+class Worker:
+    """One worker, as this one knows it. Names and ranks can come back after a departure; serials do not."""
+
+    def __init__(self, serial: int, profile: Profile, peer: Any, me: Profile) -> None:
+        self.serial = serial
+        self.profile = profile
+        self.info = WorkerInfo(profile.name, profile.rank)
+        self.name = profile.name
+        self.peer = peer
+        self.index: int = peer.index
+        self.request_port = profile.port
+        self.reply_port = profile.port + 1
+        self.control_port = profile.port + 2
+        self.window = Window()
+        self.gone: str | None = None  # why
+        self.leaving = False
+        there, back = me.device_maps.get(profile.name, {}), profile.device_maps.get(me.name, {})
+        self.request_devices = {torch.device(ours): theirs for ours, theirs in there.items()}
+        self.reply_devices = {torch.device(ours): theirs for theirs, ours in back.items()}
+
+    def __str__(self) -> str:
+        return f'worker "{self.name}" (rank {self.info.id})'
+
+    def lost(self, consequence: str) -> PeerLost:
+        return PeerLost(f"{self} {self.gone or 'is leaving the job'}, so {consequence}.", [self.info.id])
+
+
+class Directory:
+    """Finds workers. One that is gone stays, so that a call to it can say what happened."""
+
+    def __init__(self) -> None:
+        self.by_serial: dict[int, Worker] = {}
+        self._by_address: dict[str | int, Worker] = {}
+
+    def add(self, worker: Worker) -> None:
+        self.by_serial[worker.serial] = worker
+
+    def list_publicly(self, worker: Worker) -> None:
+        """From now on the worker's name and rank lead to it."""
+        self._by_address[worker.name] = self._by_address[worker.info.id] = worker
+
+    def present(self) -> list[Worker]:
+        """All that are not gone, even those that are still joining."""
+        return [worker for worker in list(self.by_serial.values()) if not worker.gone]
+
+    def listed(self) -> list[Worker]:
+        """All that names lead to, by rank, even those that are gone."""
+        named = [worker for key, worker in self._by_address.copy().items() if isinstance(key, str)]
+        return sorted(named, key=lambda worker: worker.info.id)
+
+    def find(self, to: Any) -> Worker:
+        if type(to) is not str:
+            if isinstance(to, (WorkerInfo, torch_rpc.WORKER_INFO)):
+                to = to.name
+            elif not isinstance(to, str | numbers.Integral):
+                raise ValueError(f"A worker is given by its name, its rank or its WorkerInfo, not by {to!r}.")
+        try:
+            return self._by_address[to]
+        except KeyError:
+            names = ", ".join(worker.name for worker in self.listed() if not worker.gone)
+            raise Error(f"RPC could not find destination {to!r}. The workers are: {names}.") from None
