@@ -41,15 +41,24 @@ class Handle {
   pid_t pid_ = getpid();
 };
 
+struct Awaited {
+  Handle handle;
+  double patience_s;
+  size_t expected;
+};
+
 // Guarded by the GIL, and read at exit when Python has no threads left. Never destroyed.
-std::list<Handle>& awaited_at_exit = *new std::list<Handle>;
+std::list<Awaited>& awaited_at_exit = *new std::list<Awaited>;
 
 // This runs after Python has finished. So the exit status is known, and the process's other connections (gloo's,
 // say) have closed: no peer is kept waiting for a rank that is only still here for its store.
 void wait_for_servers(int status, void*) {
   if (status != 0) return;
-  for (const Handle& handle : awaited_at_exit) {
-    auto server = handle.server();
+  for (const Awaited& awaited : awaited_at_exit) {
+    if (auto server = awaited.handle.server()) server->retire(awaited.patience_s, awaited.expected);
+  }
+  for (const Awaited& awaited : awaited_at_exit) {
+    auto server = awaited.handle.server();
     if (!server || server->wait(10)) continue;
     std::fputs("shoal: this process is done, and stays to serve its store to the clients that still use it.\n", stderr);
     while (!server->wait(3600)) continue;
@@ -72,8 +81,14 @@ NB_MODULE(store, m) {
       .def("retire",
            [](const Handle& self, double patience_s, size_t expected) {
              self.with_server([&](Server& server) { server.retire(patience_s, expected); });
-             awaited_at_exit.remove_if([](const Handle& handle) { return !handle.server(); });
-             awaited_at_exit.push_back(self);
+           })
+      .def("retire_at_exit",
+           [](const Handle& self, double patience_s, size_t expected) {
+             auto server = self.server();
+             awaited_at_exit.remove_if([&](const Awaited& other) {
+               return !other.handle.server() || other.handle.server() == server;
+             });
+             awaited_at_exit.push_back({self, patience_s, expected});
            })
       .def("wait", [](const Handle& self, double timeout_s) {
         bool stopped = true;

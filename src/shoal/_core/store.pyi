@@ -10,10 +10,9 @@ class Server:
     def close_port(self) -> None:
         """Frees the TCP port. Connections stay, and so does the unix socket."""
     def retire(self, patience_s: float, expected: int, /) -> None:
-        """Stops once `expected` clients have come and all have gone, or none has called for `patience_s`.
-
-        It does not wait for that, but a process that exits with status 0 does.
-        """
+        """Stops later: when `expected` clients have come and all have gone, or none calls for that long."""
+    def retire_at_exit(self, patience_s: float, expected: int, /) -> None:
+        """Has a process that exits with status 0 retire the server, and wait until it has stopped."""
     def wait(self, timeout_s: float, /) -> bool:
         """Whether the server stopped within the timeout."""
 

@@ -31,7 +31,7 @@ def is_literal(host: str) -> bool:
 
 
 def is_loopback(host: str) -> bool:
-    """By its spelling alone: a name that means loopback here may mean this host's real address to the others."""
+    """By spelling alone: a name that means loopback here may mean this host's real address to others."""
     return (
         host.lower() == "localhost"
         or (is_literal(host) and host.startswith(("127.", "::ffff:127.")))
@@ -67,6 +67,19 @@ def resolve(host: str, timeout_s: float) -> list[str]:
 def is_this_host(host: str) -> bool:
     """Whether it is the name that this host calls itself, which needs no lookup."""
     return host.lower() == socket.gethostname().lower()
+
+
+def is_elsewhere(host: str) -> bool:
+    """Whether the name has addresses, and none is one of this host's."""
+    try:
+        found = [] if is_this_host(host) else resolve(host, 5)
+    except OSError:
+        return False
+    for address in found:
+        with contextlib.suppress(OSError), socket.socket(family(address), socket.SOCK_DGRAM) as probe:
+            probe.bind((address, 0))
+            return False
+    return bool(found)
 
 
 def hang_up(connection: socket.socket) -> None:

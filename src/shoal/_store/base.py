@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from datetime import timedelta
 from typing import Self
 
-from shoal._store.errors import QueueEmpty, StoreError, StoreTimeout, closed
+from shoal._store.errors import QueueEmpty, StoreError, StoreTimeout, closed, not_a_number, overflow
 
 MAX_KEY_BYTES = 8 << 10
 MAX_VALUE_BYTES = 128 << 20
@@ -30,6 +30,23 @@ def seconds(timeout: Duration) -> float:
     if not value >= 0:
         raise ValueError(f"The timeout is {timeout}. Give a positive one, or zero for none.")
     return value or math.inf
+
+
+def number(value: bytes | None) -> int | None:
+    """The count that a value spells, if it is one."""
+    if value is None or len(value) > 20 or not value.removeprefix(b"-").isdigit():
+        return None
+    return int(value) if -(1 << 63) <= int(value) < 1 << 63 else None
+
+
+def total(key: bytes, value: bytes | None, amount: int) -> int:
+    """What `add` makes of a key's value."""
+    old = 0 if value is None else number(value)
+    if old is None:
+        raise not_a_number(key)
+    if not -(1 << 63) <= old + amount < 1 << 63:
+        raise overflow(key)
+    return old + amount
 
 
 class Missing(Exception):
@@ -202,6 +219,10 @@ class Store(ABC):
     @property
     def timeout(self) -> timedelta:
         return timedelta(seconds=self.timeout_s if self.timeout_s < math.inf else 0)
+
+    @property
+    def is_closed(self) -> bool:
+        return self._closed
 
     def has_extended_api(self) -> bool:
         return True

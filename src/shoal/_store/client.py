@@ -1,6 +1,7 @@
 """The client of a `shoal://` store."""
 
 from collections.abc import Sequence
+from typing import Self
 
 from shoal import _settings
 from shoal._store import addresses, errors, wire
@@ -13,9 +14,10 @@ _JOINED = b"\xffjoined"  # hidden from lists and watches, but counted by num_key
 
 
 class Client(Store):
-    """Connects within `timeout_s`, also to a server that has yet to start. `secret` is SHOAL_SECRET by default.
+    """Connects within `timeout_s`, also to a server that has yet to start.
 
-    `nearby` lists addresses to try before `host` is looked up. A host that is done does not stay for a `guest`.
+    `secret` is SHOAL_SECRET by default. `nearby` lists addresses to try before `host` is looked up. A host
+    that is done does not stay for a `guest`.
     """
 
     def __init__(
@@ -38,9 +40,7 @@ class Client(Store):
         self._call = self._session.call
 
     @classmethod
-    def of(
-        cls, server: Server, timeout_s: Duration = DEFAULT_TIMEOUT_S, secret: bytes | None = None
-    ) -> "Client":
+    def of(cls, server: Server, timeout_s: Duration = DEFAULT_TIMEOUT_S, secret: bytes | None = None) -> Self:
         """A client of a server in this process, whether or not its host's name leads here."""
         nearby = addresses.LOOPBACK if server.address in ("::", "0.0.0.0") else [server.address]
         return cls(server.host, server.port, timeout_s, secret, nearby=nearby)

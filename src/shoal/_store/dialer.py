@@ -1,4 +1,4 @@
-"""Makes connections to one server: finds it, takes the unix socket if it is on this host, and trades proofs."""
+"""Makes connections to one server: finds it, prefers its unix socket, and trades proofs."""
 
 import hmac
 import os
@@ -8,7 +8,7 @@ import time
 from typing import NamedTuple
 
 from shoal import _settings
-from shoal._store import addresses, process, server, wire
+from shoal._store import addresses, process, wire
 from shoal._store.errors import Refused
 
 _CONNECT_S = 3.0  # for one address, so that a dead end leaves time for the others
@@ -24,7 +24,7 @@ class _Greeting(NamedTuple):
 
 
 class Dialer:
-    """`nearby` lists addresses to try before the host's name is looked up. A host does not stay for a `guest`."""
+    """See `Client` for the arguments."""
 
     def __init__(self, host: str, port: int, secret: bytes, nearby: list[str], guest: bool) -> None:
         self.url = f"shoal://{addresses.join(host, port)}"
@@ -125,7 +125,7 @@ class Dialer:
             connection.connect(address)
             if family != socket.AF_UNIX:
                 if connection.getsockname() == connection.getpeername():
-                    # Retries to a free local port can be given that very port, and would keep the server off it.
+                    # A try at a free local port can be given that very port, and keep the server off it.
                     connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
                     raise ConnectionRefusedError("connection refused")
                 wire.tune_tcp(connection, self._silence_s)
@@ -133,9 +133,7 @@ class Dialer:
             try:
                 magic = _receive(connection, len(wire.MAGIC))
             except TimeoutError:
-                raise OSError(
-                    "something listens there but is silent, as torch's own TCPStore would be"
-                ) from None
+                raise OSError("what listens there is silent, as a TCPStore of torch would be") from None
             if magic != wire.MAGIC:
                 what = "another version of shoal" if magic[:-1] == wire.MAGIC[:-1] else "something else"
                 raise Refused(f"{self.url} is not a store that this shoal can use: {what} answers there.")
@@ -148,7 +146,7 @@ class Dialer:
     def _prove(self, connection: socket.socket, greeting: _Greeting, lane: bytes, client: bytes) -> None:
         if greeting.instance != self.instance:
             raise Refused(f"{self.url} has been restarted, and the keys that it had are gone. Open it anew.")
-        holds_host = not self._guest and not server.is_hosted_here(self.instance)
+        holds_host = not self._guest and not process.is_exiting
         hello = wire.HELLO.pack(lane, client, os.urandom(16), holds_host)
         transcript = greeting.instance + greeting.challenge + hello
         connection.sendall(hello + hmac.digest(self._key, b"store client" + transcript, "sha256"))

@@ -16,9 +16,9 @@ _warned = False
 class Server:
     """Serves until it is closed, or its process ends.
 
-    For a loopback `host` it listens there alone. For any other it listens on every interface, so the name need
-    not resolve here. `secret` is SHOAL_SECRET by default; with none (or b""), a server on loopback admits its
-    own user, and any other admits everybody. It takes over `listen_fd`, a bound socket, if there is one.
+    For a loopback `host` it listens there alone. For any other it listens on every interface, so the name
+    need not resolve here. `secret` is SHOAL_SECRET by default; with none (or b""), a server on loopback
+    admits its own user, and any other admits everybody. It takes over `listen_fd`, a bound socket, if given.
     """
 
     def __init__(
@@ -73,11 +73,12 @@ class Server:
         self._native.close_port()
 
     def outstay_clients(self, patience_s: float, expected: int = 0) -> None:
-        """From now on a process that ends well first waits for other processes' clients to leave.
+        """From now on a process that ends well first waits for the clients to leave.
 
         It also waits for `expected` of them to have come. It gives up when none has called for `patience_s`.
         """
         self._patience_s, self._expected = patience_s, expected
+        self._native.retire_at_exit(patience_s, expected)
 
     def retire(self) -> None:
         """Stops when the clients have left, on the terms of `outstay_clients`. It does not wait for that."""
@@ -98,12 +99,7 @@ class Server:
         _running.pop(self.instance, None)
 
     def at_exit(self, failed: bool) -> None:
-        if self._patience_s is not None and not failed:
-            self._native.retire(self._patience_s, self._expected)
-
-
-def is_hosted_here(instance: bytes) -> bool:
-    return instance in _running
+        """The native side has an exit handler of its own, which runs later and knows the exit status."""
 
 
 def _bind(host: str, port: int) -> socket.socket:
@@ -146,10 +142,13 @@ def _warn_once(port: int) -> None:
         )
 
 
-def _wait_for_retired_servers() -> None:
-    for server in list(_running.values()):
-        while server._patience_s is not None and not server.wait(0.1):
+def _outstay_clients() -> None:
+    servers = [server for server in _running.values() if server._patience_s is not None]
+    for server in servers:
+        server.retire()
+    for server in servers:
+        while not server.wait(0.1):
             pass
 
 
-process.before_abrupt_exit.append(_wait_for_retired_servers)
+process.before_abrupt_exit.append(_outstay_clients)

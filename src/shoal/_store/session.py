@@ -47,11 +47,13 @@ class Session:
                 self._connect(lane, deadline)
                 break
             except OSError as error:
+                if process.is_from_signal_handler(error):
+                    raise
                 dialer.forget()
                 if (left_s := deadline - time.monotonic()) <= 0:
                     raise ConnectTimeout(
-                        f"Connecting to {dialer.url} timed out after {timeout_s:g} s: {_reason(error)}. Check that "
-                        "the process which hosts it has started, and that this host can reach that address."
+                        f"Connecting to {dialer.url} timed out after {timeout_s:g} s: {_reason(error)}. "
+                        "Check that its host has started it, and that this host can reach that address."
                     ) from error
                 time.sleep(min(pause_s, left_s))
                 pause_s = min(pause_s * 1.5, 0.25)
@@ -98,21 +100,25 @@ class Session:
             self._lanes.add(lane)
         return lane
 
-    def end_lane(self, lane: Lane, whole_client: bool = False) -> None:
+    def end_lane(self, lane: Lane, whole_client: bool = False) -> bool:
+        """Returns whether the server could be told."""
         with self._lock:
             lane.ended = True
             self._lanes.discard(lane)
             if lane.socket is None:
-                return
+                return False
             if lane.busy:
                 addresses.hang_up(lane.socket)
-                return
+                return False
             connection, lane.socket = lane.socket, None
         with connection, contextlib.suppress(OSError):
             if lane.descriptor >= 0:
                 connection.send(wire.REQUEST.pack(wire.LEAVE, 0, 0, whole_client, 0), socket.MSG_NOSIGNAL)
                 if whole_client and self._keeper:
+                    connection.settimeout(_SLACK_S)
                     connection.recv(1)  # the server's hanging up shows that the ephemeral keys are gone
+                return True
+        return False
 
     def keep_alive(self) -> None:
         """Has a thread reconnect at once after a drop, so that an idle client keeps its ephemeral keys."""
@@ -122,11 +128,9 @@ class Session:
                 self._keeper.start()
 
     def close(self) -> None:
-        with self._lock:
-            self._closed = True
-            lanes = list(self._lanes)
-        for lane in lanes:
-            self.end_lane(lane, whole_client=True)
+        self._closed = True
+        for lane in self._say_goodbye():
+            self.end_lane(lane)
 
     def after_fork(self) -> None:
         """The child is a new client."""
@@ -135,10 +139,21 @@ class Session:
         self._start(self._closed)
 
     def at_exit(self, failed: bool) -> None:
-        """Says goodbye, and leaves the session usable for exit handlers that run later."""
+        """Leaves daemon threads in their calls, and the session usable for exit handlers that run later."""
         if not self._closed:
-            self.close()
+            self._say_goodbye()
             self._start()
+
+    def _say_goodbye(self) -> list[Lane]:
+        """Tells the server that this client has gone. Returns the lanes that are in a call."""
+        with self._lock:
+            busy = [lane for lane in self._lanes if lane.busy]
+            idle = self._lanes.difference(busy)
+        if not sum(self.end_lane(lane, whole_client=True) for lane in idle) and (busy or idle):
+            with contextlib.suppress(OSError, StoreError):
+                self._connect(extra := Lane(), time.monotonic())
+                self.end_lane(extra, whole_client=True)
+        return busy
 
     def _start(self, is_closed: bool = False) -> None:
         self._id = os.urandom(16)
@@ -208,17 +223,8 @@ class Session:
                 f"Timeout after {timeout_s:g} s: {self.dialer.url} does not answer. "
                 f"Its process may be stopped, or its host cut off.{_doubt(op)}"
             ) from None
-        if _is_from_signal_handler(error):
+        if process.is_from_signal_handler(error):
             raise error
-
-
-def _is_from_signal_handler(error: OSError) -> bool:
-    """A handler's `raise TimeoutError` is the user's way to end a wait, and no fault of the connection."""
-    trace = error.__traceback__
-    while trace and trace.tb_next:
-        trace = trace.tb_next
-    module = trace.tb_frame.f_globals.get("__name__", "") if trace else "socket"
-    return module != "socket" and not module.startswith("shoal._store.")
 
 
 def _reason(error: OSError) -> str:

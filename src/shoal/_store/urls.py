@@ -2,13 +2,15 @@
 
 from urllib.parse import parse_qsl, unquote, urlsplit
 
-from shoal._store.base import DEFAULT_TIMEOUT_S, Duration, Store
+from shoal._store.base import DEFAULT_TIMEOUT_S, Duration, Store, seconds
 
 _FORMS = "shoal://host:port, etcd://host:port/name, file:///path or memory://"
 
 
-def open_url(url: str, timeout_s: Duration = DEFAULT_TIMEOUT_S, secret: bytes | None = None) -> Store:
-    """`secret` is for shoal:// alone, and SHOAL_SECRET by default."""
+def open_url(
+    url: str, timeout_s: Duration = DEFAULT_TIMEOUT_S, secret: bytes | None = None, *, guest: bool = False
+) -> Store:
+    """`secret` is for shoal:// alone, and SHOAL_SECRET by default. A `guest` is no part of the job."""
     if not isinstance(url, str):
         raise TypeError(f"A store's URL is a str, not {type(url).__name__}. Write {_FORMS}.")
     scheme, authority, path, options = split(url)
@@ -17,7 +19,27 @@ def open_url(url: str, timeout_s: Duration = DEFAULT_TIMEOUT_S, secret: bytes | 
             from shoal._store.client import Client
 
             check_options(url, options)
-            return Client(*host_and_port(authority, url), timeout_s, secret)
+            return Client(*host_and_port(authority, url), timeout_s, secret, guest=guest)
+        case "etcd":
+            from shoal._store.etcd.store import EtcdStore
+
+            check_options(url, options, "ttl", "cacert", "cert", "key")
+            members = [host_and_port(member, url, 2379) for member in authority.split(",")]
+            ttl_s = _positive(url, options, "ttl") or 10
+            return EtcdStore(members, path.strip("/"), timeout_s, ttl_s, options)
+        case "file" if path and authority in ("", "localhost"):
+            from shoal._store.file import FileJournal
+            from shoal._store.local import LocalStore
+
+            check_options(url, options, "world_size")
+            journal = FileJournal(path, _positive(url, options, "world_size"), seconds(timeout_s), guest)
+            return LocalStore(f"file://{path}", timeout_s, journal)
+        case "memory":
+            from shoal._store.local import LocalStore
+            from shoal._store.memory import MemoryJournal
+
+            check_options(url, options)
+            return LocalStore(url, timeout_s, MemoryJournal(authority + path))
     raise ValueError(f"{url!r} is not the URL of a store. Write {_FORMS}.")
 
 
@@ -49,3 +71,11 @@ def check_options(url: str, options: dict[str, str], *known: str) -> None:
             raise ValueError(
                 f"{url!r} has the option {name!r}. This kind of store takes {', '.join(known) or 'none'}."
             )
+
+
+def _positive(url: str, options: dict[str, str], name: str) -> int | None:
+    if name not in options:
+        return None
+    if not options[name].isdecimal() or not 0 < int(options[name]) < 1 << 31:
+        raise ValueError(f"In {url!r}, {name} must be a whole number, 1 or more.")
+    return int(options[name])

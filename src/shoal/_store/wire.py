@@ -24,7 +24,7 @@ def unix_address(instance: bytes) -> str:
 
 
 def tune_tcp(connection: socket.socket, silence_s: float) -> None:
-    """Has the kernel end a connection whose other host is silent for that long, whatever its process is doing."""
+    """Has the kernel end a connection whose other host is silent that long. A busy process is not silent."""
     probe_s = int(min(max(silence_s / 4, 1), 3600))
     connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)

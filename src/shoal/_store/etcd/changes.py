@@ -1,0 +1,87 @@
+"""Follows a range of etcd's keys from a revision on, from member to member, with no gap and no repeat."""
+
+import time
+
+from shoal._store import addresses, errors, process
+from shoal._store.etcd import messages
+from shoal._store.etcd.cluster import Cluster, Stream
+
+_SILENCE_S = 2.0  # after which the member must show that it still works
+
+
+class Compacted(errors.StoreError):
+    pass
+
+
+class Changes:
+    def __init__(self, cluster: Cluster, start: bytes, end: bytes, after_revision: int) -> None:
+        self._cluster, self._start, self._end, self._revision = cluster, start, end, after_revision
+        self._stream: Stream | None = None
+        self._heard = time.monotonic()
+        self._waiting = self._closed = False
+
+    def next(self, timeout_s: float, outage_s: float) -> list[tuple[bytes, bytes | None]]:
+        """The next changes, or none after the timeout. A cluster that is down for `outage_s` is an error."""
+        deadline = time.monotonic() + timeout_s
+        self._waiting = True
+        try:
+            while not self._closed and (left_s := deadline - time.monotonic()) > 0:
+                if self._cluster.closed:
+                    raise errors.closed(f"etcd://{self._cluster.name}")
+                try:
+                    if events := self._poll(min(left_s, 0.25)):
+                        return events
+                    if time.monotonic() - self._heard < _SILENCE_S:
+                        continue
+                except OSError as error:
+                    if process.is_from_signal_handler(error):
+                        raise
+                    self._drop()
+                    time.sleep(0.02)
+                if not self._closed:
+                    self._check_member(min(outage_s, deadline - time.monotonic()))
+            return []
+        finally:
+            self._waiting = False
+            if self._closed:
+                self._drop()
+
+    def close(self) -> None:
+        self._closed = True
+        if not self._waiting:
+            self._drop()
+        elif stream := self._stream:
+            addresses.hang_up(stream.socket)
+
+    def _poll(self, timeout_s: float) -> list[tuple[bytes, bytes | None]]:
+        if self._stream is None:
+            request = messages.span(
+                self._start, self._end, start_revision=str(self._revision + 1), progress_notify=True
+            )
+            self._stream = Stream(self._cluster, "watch", {"create_request": request})
+        if (reply := self._stream.next(timeout_s)) is None:
+            return []
+        self._heard = time.monotonic()
+        if reply.get("compact_revision"):
+            raise Compacted
+        if reply.get("canceled"):
+            raise ConnectionResetError(reply.get("cancel_reason", "etcd cancelled the watch"))
+        events: list[tuple[bytes, bytes | None]] = []
+        for event in reply.get("events", ()):
+            key, value, self._revision, _ = messages.entry(event["kv"])
+            events.append((key, None if event.get("type") == "DELETE" else value))
+        if not events and not reply.get("created"):  # a progress report
+            self._revision = max(self._revision, messages.revision(reply))
+        return events
+
+    def _check_member(self, timeout_s: float) -> None:
+        """A read needs a member in touch with the leader, and moves the cluster on to one."""
+        self._cluster.request("kv/range", messages.span(self._start, count_only=True), max(timeout_s, 0))
+        self._heard = time.monotonic()
+        if self._stream and self._stream.member != self._cluster.current:
+            self._drop()
+
+    def _drop(self) -> None:
+        stream, self._stream = self._stream, None
+        if stream:
+            stream.socket.close()

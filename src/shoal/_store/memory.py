@@ -1,0 +1,63 @@
+"""memory://, a store for the threads of one process."""
+
+import contextlib
+import threading
+import weakref
+from collections.abc import Iterator
+
+from shoal._store import errors, process
+from shoal._store.table import Kind, Record, Table
+
+
+class _Shared:
+    def __init__(self) -> None:
+        self.table = Table()
+        self.changed = threading.Condition()
+        process.enrol(self)
+
+    def after_fork(self) -> None:
+        self.changed = threading.Condition()  # another thread may have held it
+
+    def at_exit(self, failed: bool) -> None:
+        pass
+
+
+_named: weakref.WeakValueDictionary[str, _Shared] = weakref.WeakValueDictionary()
+
+
+class MemoryJournal:
+    """Clients that give the same name share a table, for as long as one of them is open."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self._shared = _named.setdefault(name, _Shared()) if name else _Shared()
+        self._is_open = True
+        with self.locked(0) as table:
+            self._client = table.last_client + 1
+            self.commit(Record(Kind.JOIN))
+
+    @contextlib.contextmanager
+    def locked(self, timeout_s: float) -> Iterator[Table]:
+        with self._shared.changed:
+            if not self._is_open:
+                raise errors.closed(f"memory://{self._name}")
+            yield self._shared.table
+
+    def commit(self, *records: Record) -> None:
+        self._shared.table.apply(self._client, list(records))
+        self._shared.changed.notify_all()
+
+    def pause(self, waited_s: float, left_s: float) -> None:
+        # Short enough to notice a Ctrl-C that the kernel gave to another thread.
+        self._shared.changed.wait(min(left_s, 0.25))
+
+    def wake(self) -> None:
+        with self._shared.changed:
+            self._shared.changed.notify_all()
+
+    def close(self) -> None:
+        with self.locked(0) as table:
+            self.commit(Record(Kind.LEAVE))
+            self._is_open = False
+            if not table.members:
+                _named.pop(self._name, None)
