@@ -50,7 +50,7 @@ void Plan::complete() {
         if (step.width > std::min<uint64_t>(stride, kMaxPayloadBytes)) throw std::invalid_argument("a step is too wide");
         passes = std::max(passes, (step.bytes + stride - 1) / stride);
         auto count = [&](const Place& place) {
-          if (place.where == Place::kBuffer) buffers = std::max(buffers, place.index + 1);
+          if (place.where == Place::kBuffer && step.bytes) buffers = std::max(buffers, place.index + 1);
           if (place.where == Place::kPeer) ranks = std::max(ranks, place.index + 1);
           if (place.where == Place::kScratch)
             scratch_bytes = std::max(scratch_bytes, (place.position + chunk_size(step, 0) + 63) / 64 * 64);

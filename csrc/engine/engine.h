@@ -51,6 +51,7 @@ class Engine {
   void start(const OpPtr& op, bool blocking);
   // Blocks until an announced op has ended, and returns the ids of all that have. Empty once the engine is closed.
   std::vector<uint64_t> take_finished();
+  void interrupt_take_finished();  // makes it return the id 0, which no op has
 
   // Waiting: waiting.cpp. A thread counts as blocked from `enter` to `leave`, across calls of `wait`.
   void enter(Op& op);

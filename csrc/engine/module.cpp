@@ -244,6 +244,7 @@ void bind_engine(nb::module_& m) {
            })
       .def("poll", forward(&Engine::poll))
       .def("take_finished", forward(&Engine::take_finished), nb::call_guard<WithoutGil>())
+      .def("interrupt_take_finished", forward(&Engine::interrupt_take_finished))
       .def("send_message", send_message, "peer"_a, "port"_a, "head"_a, "parts"_a = nb::tuple())
       .def("receive_message", receive_message, "port"_a, "timeout_s"_a)
       .def("close_port", forward(&Engine::close_port))

@@ -131,6 +131,12 @@ void Engine::halt(Op& op, int peer, uint64_t number) {
   if (!std::exchange(op.halted, true)) report({.type = Event::kMismatch, .peer = peer, .op = op.id, .number = number});
 }
 
+void Engine::interrupt_take_finished() {
+  Lock held = lock();
+  finished_.push_back(0);
+  finished_changed_.notify_one();
+}
+
 std::vector<uint64_t> Engine::take_finished() {
   Lock held = lock();
   finished_changed_.wait(held, [&] { return closed_ || !finished_.empty(); });

@@ -24,7 +24,9 @@ def on_torch_import() -> None:
         import torch.distributed as dist
 
         if dist.is_available():
-            dist.Backend.register_backend("shoal", _create_group, extended_api=True, devices=["cpu", "cuda"])
+            from shoal._torch.registration import register_backend
+
+            register_backend(_create_group)
     except Exception as error:
         warnings.warn(f"shoal could not register with torch.distributed: {error!r}", stacklevel=1)
 

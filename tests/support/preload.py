@@ -9,3 +9,5 @@ import torch._dynamo
 import torch.distributed.checkpoint
 import torch.distributed.fsdp
 import torch.distributed.tensor.parallel  # noqa: F401
+
+import shoal._backend.create  # noqa: F401

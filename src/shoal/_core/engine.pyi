@@ -99,6 +99,7 @@ class Engine:
     def poll(self) -> None: ...
     def take_finished(self) -> list[int]:
         """Blocks for the ids of ops that ended after their start had returned, and while no thread waited."""
+    def interrupt_take_finished(self) -> None: ...
 
     # Messages. A port is a mailbox with a 64-bit name; 0 is the mesh's own. Messages wait in it until a thread
     # takes them. Those under 32 KiB keep their order; a larger one may be overtaken.

@@ -65,7 +65,8 @@ def join(
         raise kinds[answer["error"]](answer["text"], answer["ranks"])
     peers = [node.meet(Card.from_json(card), attempt.secret) for card in answer["cards"]]
     for peer, global_rank in zip(peers, names, strict=True):
-        peer.rank = global_rank
+        if global_ranks or peer.rank is None:  # RPC may number the same processes in another way
+            peer.rank = global_rank
     node.note_crowding()
     attempt.link([peers[other] for other in neighbours(rank, size)])
     return Roster(node, attempt.token, peers, answer["infos"])

@@ -1,0 +1,1 @@
+"""The torch.distributed process group. Start reading at group.py."""

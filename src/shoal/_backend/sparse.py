@@ -1,0 +1,77 @@
+"""all_reduce of a sparse tensor: every rank gathers all entries, and adds them up in rank order."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from shoal._backend import arguments
+from shoal._backend.arguments import ArgumentError
+from shoal._backend.calls import Prepared
+from shoal._collectives.communicator import Call
+from shoal._torch import process_group as private
+
+_ALIGNMENT = 16  # of the largest element
+
+
+class SparseSum:
+    """The ranks first trade their numbers of entries, which blocks; the entries then travel as any collective."""
+
+    def __init__(
+        self, tensor: torch.Tensor, opts: Any, size: int, run: Callable[[Call, tuple[int, ...]], None]
+    ) -> None:
+        self._op = arguments.reduction(opts, tensor.dtype).op
+        if self._op not in ("sum", "avg"):
+            raise ArgumentError(
+                f"a sparse all_reduce takes SUM or AVG, not {self._op.upper()}. Use a dense tensor."
+            )
+        self._tensor = tensor
+        own = tensor.detach().cpu().coalesce()
+        self._sparse_dim = own.sparse_dim()
+        self._row_shape = own.values().shape[1:]
+        dtype = arguments.dtype_name(own.dtype)
+        shapes = f"of {dtype}{list(own.shape)} sparse_dim={self._sparse_dim} {self._op.upper()}"
+
+        entries, counts = (
+            torch.tensor([len(own.values())], device="cpu"),
+            torch.empty(size, dtype=torch.int64, device="cpu"),
+        )
+        call = Call("sparse all_reduce", "int64", 8, (1,) * size, shapes=shapes)
+        run(call, (entries.data_ptr(), *(count.data_ptr() for count in counts)))
+        self._counts: list[int] = counts.tolist()
+
+        self._packs = [self._new_pack(count) for count in self._counts]
+        self._own = self._new_pack(len(own.values()))
+        for part, content in zip(
+            self._unpack(self._own, len(own.values())), (own.indices(), own.values()), strict=True
+        ):
+            part.copy_(content)
+        call = Call("sparse all_reduce", "uint8", 1, tuple(map(len, self._packs)), shapes=shapes)
+        self.prepared: Prepared = call, (self._own.data_ptr(), *(pack.data_ptr() for pack in self._packs))
+
+    def finish(self) -> None:
+        tensor = self._tensor
+        indices, values = zip(*map(self._unpack, self._packs, self._counts), strict=True)
+        with torch.no_grad():
+            # As for dense tensors, 16-bit floats are summed in float32.
+            wide = torch.float32 if tensor.dtype in (torch.float16, torch.bfloat16) else tensor.dtype
+            entries = torch.cat(indices, 1), torch.cat(values).to(wide)
+            total = torch.sparse_coo_tensor(
+                *entries, tensor.shape, device="cpu", check_invariants=False
+            ).coalesce()
+            if self._op == "avg":
+                total = total / len(self._packs)
+            private.replace_sparse(tensor, total.to(tensor.device, tensor.dtype))
+
+    def _index_bytes(self, count: int) -> int:
+        return -(-count * self._sparse_dim * 8 // _ALIGNMENT) * _ALIGNMENT
+
+    def _new_pack(self, count: int) -> torch.Tensor:
+        value_bytes = count * self._row_shape.numel() * self._tensor.itemsize
+        return torch.zeros(self._index_bytes(count) + value_bytes, dtype=torch.uint8, device="cpu")
+
+    def _unpack(self, pack: torch.Tensor, count: int) -> tuple[torch.Tensor, torch.Tensor]:
+        indices = pack[: count * self._sparse_dim * 8].view(torch.int64).view(self._sparse_dim, count)
+        return indices, pack[self._index_bytes(count) :].view(self._tensor.dtype).view(
+            count, *self._row_shape
+        )

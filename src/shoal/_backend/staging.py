@@ -1,0 +1,113 @@
+"""Gives the engine plain host memory for any tensor.
+
+A contiguous CPU tensor is used where it lies. Any other goes through a copy, and is written only after success.
+"""
+
+from collections.abc import Sequence
+
+import torch
+
+from shoal._backend.arguments import ArgumentError
+from shoal._torch import process_group as private
+
+_PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
+
+
+def is_plain(tensor: torch.Tensor) -> bool:
+    """Whether the tensor's memory is simply its elements, in order."""
+    return (
+        type(tensor) in _PLAIN_TYPES
+        and tensor.is_cpu
+        and tensor.layout is torch.strided
+        and tensor.is_contiguous()
+        and not (tensor.is_neg() or tensor.is_conj() or tensor.is_quantized)
+    )
+
+
+class Staging:
+    """The memory of one call. It keeps the tensors alive, and `finish` delivers what went through a copy."""
+
+    __slots__ = ("_copies", "_kept", "_written")
+
+    def __init__(self) -> None:
+        self._kept: list[torch.Tensor] = []
+        self._copies: list[tuple[torch.Tensor, torch.Tensor]] = []
+        self._written: list[tuple[int, int]] = []  # each an address and a length in bytes
+
+    def output(
+        self, tensor: torch.Tensor, *, is_input: bool = False, factor: float | torch.Tensor | None = None
+    ) -> int:
+        """The address to write to. With `is_input` it starts with the tensor's values, times the factor."""
+        if factor is None and is_plain(tensor):
+            address = self._keep(tensor)
+            self._written.append((address, tensor.nbytes))
+            return address
+        tensor = _dense(tensor)
+        if tensor.numel() and any(
+            step == 0 and n > 1 for step, n in zip(tensor.stride(), tensor.shape, strict=True)
+        ):
+            raise ArgumentError(
+                "cannot write to an expanded tensor, whose elements share memory. Pass its clone()."
+            )
+        copy = _copy_of(tensor, factor) if is_input else _empty_like(tensor)
+        self._copies.append((tensor, copy))
+        return self._keep(copy)
+
+    def input(
+        self, tensor: torch.Tensor, *, factor: float | torch.Tensor | None = None, may_lie_at: int = 0
+    ) -> int:
+        """The address to read from. Give the outputs first: an input that overlaps one is copied.
+
+        `may_lie_at` is the address at which it overlaps one output in just the way that the call allows.
+        """
+        if factor is None and is_plain(tensor):
+            start = tensor.data_ptr()
+            end = start + tensor.nbytes
+            overlaps = 0
+            for at, size in self._written:
+                overlaps += at < end and start < at + size
+            if overlaps <= (start == may_lie_at):
+                return self._keep(tensor)
+        return self._keep(_copy_of(_dense(tensor), factor))
+
+    def outputs(self, tensors: Sequence[torch.Tensor]) -> list[int]:
+        return [self.output(tensor) for tensor in tensors]
+
+    def finish(self) -> None:
+        if self._copies:
+            with torch.inference_mode():
+                for tensor, copy in self._copies:
+                    tensor.data.copy_(copy)  # through `data`, since a collective bumps no version counter
+                    if tensor.is_cuda:
+                        torch.cuda.current_stream(tensor.device).synchronize()
+
+    def _keep(self, tensor: torch.Tensor) -> int:
+        address = tensor.data_ptr()
+        if not address and tensor.numel():
+            raise ArgumentError("the tensor has no memory: its storage has been freed.")
+        self._kept.append(tensor)
+        return address
+
+
+def _dense(tensor: torch.Tensor) -> torch.Tensor:
+    if not isinstance(tensor, torch.Tensor):
+        raise TypeError(f"expected a tensor, and got {type(tensor).__name__}.")
+    tensor = private.awaited(tensor)
+    if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized:
+        kind = "nested" if tensor.is_nested else "quantized" if tensor.is_quantized else str(tensor.layout)
+        raise ArgumentError(f"this call takes dense tensors, and got a {kind} one. Convert it first.")
+    if tensor.numel() and (tensor.is_meta or not tensor.data_ptr()):
+        raise ArgumentError(
+            f"this {type(tensor).__name__} on {tensor.device} has no memory of its own. "
+            "Pass the tensor that holds the values, such as a DTensor's to_local()."
+        )
+    return tensor
+
+
+def _empty_like(tensor: torch.Tensor) -> torch.Tensor:
+    return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
+
+
+def _copy_of(tensor: torch.Tensor, factor: float | torch.Tensor | None) -> torch.Tensor:
+    with torch.no_grad():
+        return _empty_like(tensor).copy_(tensor if factor is None else tensor * factor)

@@ -1,0 +1,213 @@
+"""Work, and its contract: it finishes exactly once, with a result or an error, and that wakes every waiter and
+callback. `Work.settle` is the one place where that happens. Whoever first sees the op's outcome calls it: a waiter,
+a poller, or the completing thread in runtime.py.
+"""
+
+import copy
+import math
+import sys
+import threading
+from collections.abc import Sequence
+from datetime import timedelta
+from typing import Any, Protocol
+
+import torch
+from torch.autograd.profiler import record_function
+
+from shoal import _errors
+from shoal._backend import arguments
+from shoal._core.engine import PENDING, Op
+from shoal._diagnosis.channel import Channel
+from shoal._torch import process_group as private
+
+_EXPLAIN_TIMEOUT_S = 0.25
+
+
+class Memory(Protocol):
+    """What an op reads and writes. It must outlive the op."""
+
+    def finish(self) -> None: ...
+
+
+class Work(private.WorkBase):
+    _error: Exception | None = None
+    _settled = False
+    _future: "Future | None" = None
+    span: record_function | None = None  # in torch.profiler
+    limit_s: float | None = None  # the call's own timeout: running past it fails the group
+    is_recv = False
+
+    def __init__(
+        self,
+        channel: Channel,
+        op: Op,
+        memory: Memory,
+        outputs: Sequence[torch.Tensor],
+        unsettled: dict[int, "Work"],
+    ) -> None:
+        super().__init__()
+        self.channel = channel
+        self.op = op
+        self._memory: Memory | None = memory
+        self._outputs = outputs
+        self._unsettled = unsettled
+        self._lock = threading.Lock()
+
+    def settle(self) -> None:
+        """Does nothing unless the op has an outcome, and this is the first call since."""
+        outcome = self.op.outcome
+        if outcome == PENDING:
+            return
+        with self._lock:
+            if self._memory is None:
+                return
+            try:
+                if outcome:
+                    self._error = self.channel.error(outcome)
+                else:
+                    self._memory.finish()
+            except Exception as error:
+                self._error = error
+            self._memory = None
+            self._settled = True
+            future = self._future
+        self._unsettled.pop(self.op.id, None)
+        if self.span:
+            self.span.__exit__(None, None, None)
+        if future is not None:
+            future.complete(self._outputs, self._error)
+
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        """A timeout given here leaves the op running, so that it can be awaited again."""
+        if not self._settled:
+            seconds = arguments.timeout_s(timeout) or self.limit_s
+            try:
+                if self.channel.node.engine.wait(self.op, seconds or math.inf) == PENDING:
+                    self._time_out(seconds or 0, for_good=seconds == self.limit_s)
+            finally:
+                self.settle()
+        if self._error is not None:
+            raise _fresh(self._error)
+        return True
+
+    def is_completed(self) -> bool:
+        if not self._settled:
+            if self.op.outcome == PENDING:
+                self.channel.node.engine.poll()
+            self.settle()
+        return self._settled
+
+    def is_success(self) -> bool:
+        return self.is_completed() and self._error is None
+
+    def exception(self) -> Any:
+        return self._error if self.is_completed() else None
+
+    def result(self) -> list[torch.Tensor]:
+        self.wait()
+        return list(self._outputs)
+
+    def source_rank(self) -> int:
+        if not self.is_recv:
+            raise RuntimeError("only the work of a recv has a source rank")
+        self.wait()
+        return self.op.rank
+
+    def get_future(self) -> torch.futures.Future:
+        if private.is_in_backward():
+            # DDP's reducer would report a failure without its type. Wait ahead of it, so that backward raises ours.
+            if private.is_after_backward():
+                self.wait()
+            else:
+                private.call_after_backward(self.wait)
+        with self._lock:
+            future = self._future
+            if future is None:
+                future = self._future = Future(self)
+                if self._settled:  # it has no callbacks yet
+                    future.complete(self._outputs, self._error)
+        # C++ callers use only the native future inside, and would take an exception set on it for a result.
+        caller = sys._getframe().f_back
+        return future if caller and "get_future" in caller.f_code.co_names else future.native
+
+    def _time_out(self, seconds: float, *, for_good: bool) -> None:
+        channel = self.channel
+        explaining = channel.monitor.watchdog.explain_timeout(
+            channel, self.op.id, seconds, _EXPLAIN_TIMEOUT_S
+        )
+        if (fault := channel.node.loop.run(explaining)) is None:
+            return
+        if not for_good:
+            raise fault.error()
+        channel.node.loop.call(channel.monitor.fail, channel, fault)
+
+
+class Future(torch.futures.Future):
+    """A future whose `wait` helps the op along, ends on Ctrl-C, and raises shoal's own error."""
+
+    def __init__(self, work: Work) -> None:
+        super().__init__()
+        self._work: Work | None = work
+        self._trigger: torch.futures.Future = torch.futures.Future()
+        # Only a callback that raises puts a future in the failed state that C++ knows.
+        self.native = self._trigger.then(_unwrap)
+
+    def complete(self, outputs: Sequence[torch.Tensor], error: Exception | None) -> None:
+        self._work = None
+        if error is None:
+            self.set_result(list(outputs))
+        else:
+            self.set_exception(error)
+        self._trigger.set_result((list(outputs), error))
+
+    def wait(self) -> Any:
+        if (work := self._work) is not None:
+            work.wait()
+        return super().wait()
+
+
+class Done(private.WorkBase):
+    """What a blocking call returns."""
+
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        return True
+
+    def is_completed(self) -> bool:
+        return True
+
+    def get_future(self) -> torch.futures.Future:
+        future: torch.futures.Future = torch.futures.Future()
+        future.set_result([])
+        return future
+
+
+class Batch(private.WorkBase):
+    """The works of a `_coalescing_manager` block, as one."""
+
+    def __init__(self, works: Sequence[Work]) -> None:
+        super().__init__()
+        self._works = works
+
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        return all(work.wait(timeout) for work in self._works)
+
+    def is_completed(self) -> bool:
+        return all(work.is_completed() for work in self._works)
+
+    def get_future(self) -> torch.futures.Future:
+        futures = [work.get_future() for work in self._works]
+        return torch.futures.collect_all(futures).then(
+            lambda _: [t for future in futures for t in future.value()]
+        )
+
+
+def _unwrap(trigger: torch.futures.Future) -> list[torch.Tensor]:
+    outputs, error = trigger.value()
+    if error is not None:
+        raise _fresh(error)
+    return outputs
+
+
+def _fresh(error: Exception) -> Exception:
+    """Raising one exception in many places would pile their tracebacks up on it."""
+    return copy.copy(error) if isinstance(error, _errors.Error) else error

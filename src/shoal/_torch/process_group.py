@@ -1,0 +1,130 @@
+"""What a process group needs of torch's private names, and offers under them."""
+
+import inspect
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.autograd import profiler
+
+_graph_task = torch._C._current_graph_task_id
+
+
+def requested_backends() -> dict[str, str]:
+    """The backend for each device, in the group that torch is making. A creator is not told, so ask its caller."""
+    frame = inspect.currentframe()
+    while frame and frame.f_code.co_name != "_new_process_group_helper":
+        frame = frame.f_back
+    config = frame.f_locals.get("backend_config") if frame else None
+    return config.get_device_backend_map() if config else {}
+
+
+def is_profiling() -> bool:
+    return profiler._is_profiler_enabled
+
+
+def is_in_backward() -> bool:
+    return _graph_task() != -1
+
+
+def is_after_backward() -> bool:
+    """Within a backward call: whether the graph has been run, and its final callbacks are being called."""
+    return torch._C._current_autograd_node() is None
+
+
+def call_after_backward(callback: Any) -> None:
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def awaited(tensor: torch.Tensor) -> torch.Tensor:
+    """The plain tensor inside the result of a functional collective; any other tensor as it is."""
+    trigger_wait = getattr(tensor, "trigger_wait", None)
+    return trigger_wait() if trigger_wait else tensor
+
+
+def replace_sparse(tensor: torch.Tensor, content: torch.Tensor) -> None:
+    tensor.copy_(content)
+    tensor._coalesced_(content.is_coalesced())
+
+
+class WorkBase(dist.Work):
+    def _source_rank(self) -> int:
+        return self.source_rank()
+
+
+class GroupBase(dist.ProcessGroup):
+    """A Python group has no C++ backend, so it answers for one."""
+
+    supports_coalescing = False
+    supports_splitting = False
+
+    def __init__(self, store: dist.Store, rank: int, size: int, backend: str, name: str) -> None:
+        super().__init__(rank, size)  # type: ignore[call-arg,arg-type]
+        self._store = store
+        self._backend = backend
+        self._name = name
+        self._desc = "undefined"
+
+    def collectives_started(self) -> int:
+        raise NotImplementedError
+
+    def get_group_store(self) -> dist.Store:
+        return self._store
+
+    def getBackendName(self) -> str:
+        return self._backend
+
+    def getGroupName(self) -> str:
+        return self._name
+
+    def setGroupName(self, name: str) -> None:
+        self._name = name
+
+    def getGroupDesc(self) -> str:
+        return self._desc
+
+    def setGroupDesc(self, desc: str) -> None:
+        self._desc = desc
+
+    @property
+    def _device_types(self) -> list[torch.device]:
+        return [torch.device("cpu"), *([torch.device("cuda")] if torch.cuda.is_available() else [])]
+
+    def _get_backend(self, device: torch.device) -> Any:
+        return self
+
+    def _get_backend_name(self) -> str:
+        return self._backend
+
+    def _get_sequence_number_for_group(self) -> int:
+        return self.collectives_started()
+
+    def _set_sequence_number_for_group(self) -> None:
+        """Every member counts from 0."""
+
+    def _set_default_timeout(self, timeout: timedelta) -> None:
+        self.set_timeout(timeout)
+
+    def _has_hooks(self) -> bool:
+        return False
+
+    def _start_coalescing(self, device: torch.device) -> None:
+        self.begin_batch()
+
+    def _end_coalescing(self, device: torch.device) -> dist.Work:
+        return self.end_batch()
+
+    def begin_batch(self) -> None:
+        raise NotImplementedError
+
+    def end_batch(self) -> dist.Work:
+        raise NotImplementedError
+
+    # torch before 2.13 calls these.
+
+    def _allgather_base(self, *args: Any, **kwargs: Any) -> dist.Work:
+        return self.all_gather_single(*args, **kwargs)
+
+    def _reduce_scatter_base(self, *args: Any, **kwargs: Any) -> dist.Work:
+        return self.reduce_scatter_single(*args, **kwargs)
