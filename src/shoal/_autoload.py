@@ -24,9 +24,11 @@ def on_torch_import() -> None:
         import torch.distributed as dist
 
         if dist.is_available():
+            from shoal._store import schemes
             from shoal._torch.registration import register_backend
 
             register_backend(_create_group)
+            schemes.register()
     except Exception as error:
         warnings.warn(f"shoal could not register with torch.distributed: {error!r}", stacklevel=1)
 

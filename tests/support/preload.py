@@ -10,4 +10,5 @@ import torch.distributed.checkpoint
 import torch.distributed.fsdp
 import torch.distributed.tensor.parallel  # noqa: F401
 
-import shoal._backend.create  # noqa: F401
+import shoal._backend.create
+import shoal.rpc  # noqa: F401
