@@ -11,6 +11,8 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
+from shoal import _settings
+
 _registered = False
 
 
@@ -29,6 +31,10 @@ def on_torch_import() -> None:
 
             register_backend(_create_group)
             schemes.register()
+            if port := _settings.run_port():
+                from shoal._torch.agent_client import skip_name_lookup
+
+                skip_name_lookup(port)
     except Exception as error:
         warnings.warn(f"shoal could not register with torch.distributed: {error!r}", stacklevel=1)
 

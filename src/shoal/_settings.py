@@ -43,6 +43,12 @@ def drop_in() -> bool:
     return _choice("SHOAL_DROP_IN", ("0", "1")) == "1"
 
 
+def run_port() -> int | None:
+    """SHOAL_RUN_PORT: how `shoal run` tells the ranks of a job on one host that the store there is its own."""
+    text = _text("SHOAL_RUN_PORT")
+    return int(text) if text and text.isdecimal() else None
+
+
 def check() -> None:
     """Raises ValueError for the first setting with a bad value."""
     transport()
