@@ -4,7 +4,6 @@ Ranks fork from a server that has imported torch once, so a fresh job costs mill
 """
 
 import contextlib
-import ctypes
 import multiprocessing
 import os
 import signal
@@ -18,9 +17,10 @@ from multiprocessing.connection import wait
 
 import cloudpickle
 
+from shoal._bench.hosts import enter
+
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(["tests.support.preload"])
-_CLONE_NEWNET = 0x40000000
 
 
 @dataclass
@@ -131,7 +131,7 @@ def _main(pipe, payload, rank, size, group, variables, host):
     os.register_at_fork(after_in_child=pipe.close)  # or a rank's child would hide the rank's death
     try:
         if host:
-            _enter_namespace(host)
+            enter(host)
         if group:
             import torch.distributed as dist
 
@@ -145,9 +145,3 @@ def _main(pipe, payload, rank, size, group, variables, host):
             report.error = cloudpickle.loads(cloudpickle.dumps(error))
         pipe.send_bytes(cloudpickle.dumps(report))
         raise SystemExit(1) from error
-
-
-def _enter_namespace(name):
-    with open(f"/run/netns/{name}") as namespace:
-        if ctypes.CDLL(None, use_errno=True).setns(namespace.fileno(), _CLONE_NEWNET):
-            raise OSError(ctypes.get_errno(), f"cannot enter the network namespace {name}")

@@ -1,0 +1,106 @@
+"""Real work on two ranks beside gloo: a DDP step and an FSDP2 step of the demo's model, and token generation."""
+
+import statistics
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import fully_shard
+from torch.nn.parallel import DistributedDataParallel
+
+from shoal._bench import Options, Row, generation
+from shoal._bench.ranks import run_ranks
+from shoal._bench.stopwatch import Spent, Stopwatch
+from shoal._demo.model import new_model, new_optimizer, train_step
+from shoal._errors import Error
+
+BACKENDS = ("shoal", "gloo")
+_WARM_UP_STEPS = 3
+
+Step = Callable[
+    [int], float
+]  # does the step with this number, and returns a value that both backends must agree on
+
+
+def run(options: Options) -> Iterator[Row]:
+    steps = 3 if options.quick else 40
+    if options.only in (name := "DDP step"):
+        yield from _rows(name, run_ranks(2, _compare, ddp, steps)[0], {"gloo": 1})
+    if options.only in (name := "FSDP2 step"):
+        yield from _rows(name, run_ranks(2, _compare, fsdp, steps)[0], {})
+    if options.only in (name := "distilgpt2 token, tensor parallel"):
+        try:
+            work = generation.Workload(_WARM_UP_STEPS + steps)
+        except (ImportError, OSError) as error:
+            yield Row(
+                name, 0, {}, note=f"not measured: it needs shoal[bench], and the model's download ({error})"
+            )
+        else:
+            yield from _rows(name, run_ranks(2, _compare, work, steps)[0], {})
+
+
+def ddp(group: dist.ProcessGroup) -> Step:
+    return _training(DistributedDataParallel(new_model(), process_group=group))
+
+
+def fsdp(group: dist.ProcessGroup) -> Step:
+    model, mesh = new_model(), DeviceMesh.from_group(group, "cpu")
+    for module in (*model.blocks, model):
+        fully_shard(module, mesh=mesh)
+    return _training(model)
+
+
+def time_in_communication(
+    workload: Callable[[dist.ProcessGroup], Step], group: dist.ProcessGroup, steps: int
+) -> Spent:
+    """The median step's."""
+    stopwatch = Stopwatch.around(group)
+    step = workload(stopwatch)
+    spent = []
+    for number in range(_WARM_UP_STEPS + steps):
+        step(number)
+        spent.append(stopwatch.read())
+    return Spent(*map(statistics.median, zip(*spent[_WARM_UP_STEPS:], strict=True)))
+
+
+def _training(model: torch.nn.Module) -> Step:
+    optimizer = new_optimizer(model)
+    return lambda number: train_step(model, optimizer, number, dist.get_rank())
+
+
+def _compare(workload: Callable[[dist.ProcessGroup], Step], steps: int) -> dict[str, tuple[float, Spent]]:
+    groups = {backend: dist.new_group(backend=backend) for backend in BACKENDS}
+    work = {backend: workload(group) for backend, group in groups.items()}
+    seconds: dict[str, list[float]] = {backend: [] for backend in BACKENDS}
+    for number in range(_WARM_UP_STEPS + steps):
+        values = []
+        for backend, step in work.items():  # in turns, so that both meet the same noise
+            dist.barrier()
+            start = time.perf_counter()
+            values.append(step(number))
+            seconds[backend].append(time.perf_counter() - start)
+        if abs(values[0] - values[1]) > 1e-3:
+            raise Error(f"the backends disagree at step {number}: {values}")
+    return {
+        backend: (
+            statistics.median(seconds[backend][_WARM_UP_STEPS:]),
+            time_in_communication(workload, group, steps),
+        )
+        for backend, group in groups.items()
+    }
+
+
+def _rows(name: str, results: dict[str, Any], targets: dict[str, float]) -> Iterator[Row]:
+    (whole, spent), (gloo_whole, gloo_spent) = results["shoal"], results["gloo"]
+    yield Row(name, whole, {"gloo": gloo_whole}, targets)
+    note = f"waiting for the slower rank, counted apart: {spent.waiting * 1e3:.2f} ms, gloo {gloo_spent.waiting * 1e3:.2f} ms"
+    yield Row(
+        f"{name}, in communication",
+        spent.communicating,
+        {"gloo": gloo_spent.communicating},
+        {"gloo": 5},
+        note,
+    )
