@@ -106,6 +106,8 @@ def test_bad_arguments_are_named_and_cost_nothing():
                 call(0.5, int)
             with pytest.raises(TypeError, match="callable"):
                 call("w1", 3)
+            with pytest.raises(TypeError, match="args must be a tuple"):
+                call("w1", echo, torch.ones(1, 3))
             with pytest.raises(TypeError, match="timeout"):
                 call("w1", int, timeout="1")
             with pytest.raises(ValueError, match="timeout"):

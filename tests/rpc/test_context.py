@@ -20,6 +20,10 @@ class Marking:
         tensors[:] = [tensor + 1 for tensor in tensors]
         return self
 
+    def serve(self, function, args, kwargs):
+        with torch.no_grad():
+            return function(*args, **kwargs)
+
     def __call__(self, sender, tensors):
         tensors[:] = [tensor + 10 for tensor in tensors]
         return self
@@ -56,11 +60,22 @@ def test_a_context_travels_with_every_kind_of_call_and_replaces_the_tensors():
             rpc.rpc_sync("w1", later, (zero,)),
         ]
         inside = rpc.rpc_async("w1", context_name).then(lambda f: (f.wait(), context_name())).wait()
+        assert not rpc.rpc_sync("w1", torch.is_grad_enabled)
         _context.current.reset(token)
         outside = rpc.rpc_sync("w1", context_name), rpc.rpc_sync("w1", echo, (zero,)).item()
         return [tensor.item() // 11 for tensor in results], inside, outside
 
     assert on_first(3, main, num_worker_threads=2) == ([2, 2, 2, 2, 4, 4, 6], ("m", "m"), (None, 0))
+
+
+def test_a_worker_can_be_told_something_with_no_reply():
+    def main():
+        agent = rpc._get_current_rpc_agent()
+        agent.calls.tell(agent.directory.find("w1"), signal, ("told",))
+        assert not agent.calls.pending
+        return rpc.rpc_sync("w1", wait_for, ("told", 1))
+
+    assert on_first(2, main) == 1
 
 
 def test_backward_in_a_context_is_left_to_the_layer():

@@ -3,7 +3,39 @@
 from tests.torch_suites.harness import Suite
 from tests.torch_suites.rpc_support import load_rpc_test
 
-EXCLUSIONS = {}
+EXCLUSIONS = {
+    "TorchScript is deprecated, and out of scope": [
+        "test_async_record_function_cbs_jit_call",
+        "test_rref_get_future",
+        "test_stress_heavy_rpc_torchscript",
+        "test_wait_all_exit_early_script_function",
+    ],
+    "expects the error of TorchScript's schema matching; shoal raises the operator's own TypeError": [
+        "test_op_with_invalid_args",
+    ],
+    "expects a RuntimeError in place of an exception that does not unpickle; shoal keeps its type": [
+        "test_custom_exception_throw_during_reconstruction",
+    ],
+    "reads the events that torch's C++ agent feeds to the deprecated legacy profiler": [
+        "test_profiler_*",
+        "test_rpc_profiling_*",
+        "test_rref_type_blocking",
+        "test_rref_type_non_blocking",
+        "test_server_process_global_profiler",
+    ],
+    "calls or patches a private part of torch's agent; tests/rpc covers the behaviour around it": [
+        "test_disable_gil_profiling",  # enable_gil_profiling
+        "test_duplicate_name",  # _init_rpc_backend; test_duplicate_name_2 checks the same through init_rpc
+        "test_rref_leak",  # _delete_all_user_and_unforked_owner_rrefs
+        "test_shutdown_errors",  # _broadcast_to_followers
+        "test_use_rpc_pickler",  # _use_rpc_pickler
+        "test_use_rref_after_shutdown",  # internal.serialize
+    ],
+    "plugs another backend into torch's C++ RPC, which shoal replaces": [
+        "test_register_rpc_backend_and_set_and_start_rpc_backend",
+    ],
+    "needs two GPUs": ["*_cuda"],
+}
 
 suite = Suite(load_rpc_test, EXCLUSIONS)
 test_torchs_test_passes, test_excluded_test_still_fails, test_each_exclusion_names_a_test = suite.tests()

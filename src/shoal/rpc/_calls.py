@@ -8,7 +8,7 @@ import numbers
 import pickle
 import time
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
 from shoal._core.engine import call_site
@@ -105,7 +105,7 @@ class Calls:
                 self._abandoned[port] = worker
                 self._agent.control.set_alarm(time.monotonic() + _SWEEP_S)
         if message is None:
-            raise self._timeout(call)()
+            raise (call.error or self._timeout(call))()
         kind, _, _, _, _, body, manifest, rider = pickle.loads(message[1])
         reply = self._read(worker, body, manifest, rider, message[2])
         if kind == FAILURE:
@@ -148,6 +148,13 @@ class Calls:
         rref._creation = creation
         self._send(call, worker.request_port, kind, order, packed)
         return rref
+
+    def tell(self, worker: Worker, function: Callable[..., object], args: tuple[Any, ...]) -> None:
+        """An internal call with no reply and no record. Its errors are logged by the callee."""
+        packed = self._wire.pack(worker, CALL, (function, args, None), None)
+        if not worker.gone:
+            self.last_number = next(self._numbers)
+            self._wire.send(worker, worker.reply_port, CALL, 0, 0, None, packed)
 
     def on_reply(
         self, worker: Worker, kind: int, number: int, body: Any, manifest: Any, rider: Any, parts: list[Any]

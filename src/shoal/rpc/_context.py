@@ -33,6 +33,9 @@ class CallContext(Protocol):
         With None, the message travels without a context.
         """
 
+    def serve(self, function: Callable[..., Any], args: Any, kwargs: Any, /) -> Any:
+        """Calls the target of a request that arrived with this context."""
+
 
 current: ContextVar[CallContext | None] = ContextVar("shoal.rpc.context", default=None)
 

@@ -88,7 +88,9 @@ class References:
     def close(self) -> None:
         with self._lock:
             slots = [entry.slot for entry in self._ledger.entries.values()]
-            self._ledger = Ledger(self._ledger.me, (), Slot)
+            slots += self._ledger.released
+            self._ledger.entries.clear()
+            self._ledger.released.clear()
         for slot in slots:
             slot.fill(None, functools.partial(Error, "RPC was shut down before this RRef had a value."))
 

@@ -31,7 +31,7 @@ class Request:
 
     def __init__(self, caller: Worker, number: int, port: int) -> None:
         self.caller = caller
-        self.number = number
+        self.number = number  # 0 if nobody waits for an answer
         self.port = port
         self.slot: Slot | None = None  # for `remote`: where the result stays
         self.context: _context.CallContext | None = None
@@ -89,9 +89,13 @@ class Server:
                 self._run(request, method, args, kwargs)
 
     def _run(self, request: Request, function: Callable[..., Any], args: Any, kwargs: Any) -> None:
-        token = None if request.context is None else _context.current.set(request.context)
+        context = request.context
+        token = None if context is None else _context.current.set(context)
         try:
-            result = function(*args, **kwargs) if kwargs else function(*args)
+            if context is not None:
+                result = context.serve(function, args, kwargs or {})
+            else:
+                result = function(*args, **kwargs) if kwargs else function(*args)
             if type(result) is CoroutineType:
                 self.loop.run(self._finish_coroutine(request, result))
                 return
@@ -143,7 +147,7 @@ class Server:
                 self._confirmations.append(request)
                 self._agent.control.flush_soon()
                 return
-        if caller.gone:
+        if caller.gone or not request.number:
             return
         kind = REPLY
         if error:

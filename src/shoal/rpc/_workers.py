@@ -95,7 +95,7 @@ class Directory:
         return sorted(named, key=lambda worker: worker.info.id)
 
     def find(self, to: Any) -> Worker:
-        if type(to) is not str:
+        if type(to) is not str and type(to) is not int:
             if isinstance(to, (WorkerInfo, torch_rpc.WORKER_INFO)):
                 to = to.name
             elif not isinstance(to, str | numbers.Integral):

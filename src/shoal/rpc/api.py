@@ -97,7 +97,7 @@ def rpc_sync(
 ) -> Any:
     """Runs `func(*args, **kwargs)` on a worker, and returns the result. A `timeout` of 0 is no limit."""
     agent = _state.agent or _state.require_agent()
-    request = func, () if args is None else args, kwargs
+    request = func, args if type(args) is tuple else _as_tuple(args), kwargs
     return agent.calls.call(agent.directory.find(to), CALL, _name(func), request, timeout)
 
 
@@ -110,7 +110,7 @@ def rpc_async(
 ) -> Future[Any]:
     """As `rpc_sync`, but returns a future. The arguments have been sent or copied by then."""
     agent = _state.agent or _state.require_agent()
-    request = func, () if args is None else args, kwargs
+    request = func, args if type(args) is tuple else _as_tuple(args), kwargs
     future = agent.calls.start(agent.directory.find(to), CALL, _name(func), request, timeout)
     if _thread_local_var.__dict__:
         _thread_local_var.future_list.append(future)
@@ -126,7 +126,7 @@ def remote(
 ) -> RRef[Any]:
     """As `rpc_async`, but the result stays on that worker, and this returns a reference to it."""
     agent = _state.agent or _state.require_agent()
-    request = func, () if args is None else args, kwargs
+    request = func, args if type(args) is tuple else _as_tuple(args), kwargs
     return agent.calls.order(agent.directory.find(to), CALL, _name(func), request, timeout)
 
 
@@ -202,6 +202,14 @@ def _get_debug_info() -> dict[str, str]:
     for more in _context.debug_info:
         info |= more()
     return info
+
+
+def _as_tuple(args: Any) -> tuple[Any, ...]:
+    if args is None:
+        return ()
+    if isinstance(args, torch.Tensor) or not isinstance(args, Iterable):
+        raise TypeError(f"args must be a tuple, not a {type(args).__name__}. For one argument, write (x,).")
+    return tuple(args)
 
 
 def _name(func: Any) -> str:
