@@ -1,0 +1,161 @@
+"""Calls between two workers: shoal's RPC beside torch's, and beside Ray's actors where Ray is installed."""
+
+import functools
+import importlib
+import importlib.util
+import logging
+import multiprocessing
+import os
+import statistics
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from multiprocessing.connection import Connection
+from typing import Any
+
+import torch
+
+from shoal._bench import Options, Row
+
+_BURST = 500
+_EMPTY, _SMALL, _LARGE = "rpc_sync, empty", "rpc_sync, echo 1 KiB", "rpc_sync, echo 16 MiB"
+_ASYNC, _REMOTE = f"rpc_async, burst of {_BURST}", "remote().to_here()"
+_TARGETS = {_EMPTY: 3.0, _SMALL: 3.0, _LARGE: 2.0, _ASYNC: 3.0, _REMOTE: 3.0}
+
+# For each case: what to time, and the result that it must give.
+Cases = dict[str, tuple[Callable[[], Any], Any]]
+
+
+def run(options: Options) -> Iterator[Row]:
+    names = [name for name in _TARGETS if options.only in name]
+    if not names:
+        return
+    ours = _in_processes(2, _rpc_worker, "shoal.rpc", names, options)
+    peers = {"torch": _in_processes(2, _rpc_worker, "torch.distributed.rpc", names, options)}
+    if importlib.util.find_spec("ray") and not options.quick:
+        peers["Ray"] = _in_processes(1, _ray_driver, "ray", names, options)
+    for name in names:
+        yield Row(
+            name, ours[name], {peer: times[name] for peer, times in peers.items()}, {"torch": _TARGETS[name]}
+        )
+
+
+def _nothing() -> None:
+    pass
+
+
+def _echo(value: Any) -> Any:
+    return value
+
+
+def _tensors() -> tuple[torch.Tensor, torch.Tensor]:
+    return torch.rand(256), torch.rand(4 << 20)
+
+
+def _rpc_worker(rank: int, module: str, folder: str, names: list[str], options: Options) -> dict[str, float]:
+    rpc = importlib.import_module(module)
+    settings = rpc.TensorPipeRpcBackendOptions(init_method=f"file://{folder}/store")
+    rpc.init_rpc(f"worker{rank}", rank=rank, world_size=2, rpc_backend_options=settings)
+    times = {}
+    if rank == 0:
+        small, large = _tensors()
+
+        def burst() -> list[int]:
+            return torch.futures.wait_all([rpc.rpc_async("worker1", _echo, (i,)) for i in range(_BURST)])
+
+        cases: Cases = {
+            _EMPTY: (lambda: rpc.rpc_sync("worker1", _nothing), None),
+            _SMALL: (lambda: rpc.rpc_sync("worker1", _echo, (small,)), small),
+            _LARGE: (lambda: rpc.rpc_sync("worker1", _echo, (large,)), large),
+            _ASYNC: (burst, list(range(_BURST))),
+            _REMOTE: (lambda: rpc.remote("worker1", _echo, (7,)).to_here(), 7),
+        }
+        times = {name: _median(*cases[name], options) for name in names}
+    rpc.shutdown()
+    return times
+
+
+def _ray_driver(rank: int, module: str, folder: str, names: list[str], options: Options) -> dict[str, float]:
+    os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+    ray = importlib.import_module(module)
+    ray.init(
+        address="local",
+        num_cpus=1,
+        include_dashboard=False,
+        logging_level=logging.ERROR,
+        object_store_memory=512 << 20,
+        _node_ip_address="127.0.0.1",
+    )
+
+    class Actor:
+        def nothing(self) -> None:
+            pass
+
+        def echo(self, value: Any) -> Any:
+            return value
+
+    try:
+        actor, (small, large) = ray.remote(Actor).remote(), _tensors()
+
+        def call(value: Any) -> Any:
+            return ray.get(actor.echo.remote(value))
+
+        cases: Cases = {
+            _EMPTY: (lambda: ray.get(actor.nothing.remote()), None),
+            _SMALL: (functools.partial(call, small), small),
+            _LARGE: (functools.partial(call, large), large),
+            _ASYNC: (lambda: ray.get([actor.echo.remote(i) for i in range(_BURST)]), list(range(_BURST))),
+            _REMOTE: (functools.partial(call, 7), 7),  # every call of Ray's makes a reference
+        }
+        return {name: _median(*cases[name], options) for name in names}
+    finally:
+        ray.shutdown()
+
+
+def _median(call: Callable[[], Any], expected: Any, options: Options) -> float:
+    """Of the calls that fit in a second, after a fifth of that to warm up."""
+    samples: list[float] = []
+    for seconds in (0.0, 0.02) if options.quick else (0.2, 1.0):
+        samples.clear()
+        end = time.perf_counter() + seconds
+        while len(samples) < 3 or time.perf_counter() < end:
+            if options.rewrite and isinstance(expected, torch.Tensor):
+                expected.add_(1)
+            start = time.perf_counter()
+            result = call()
+            samples.append(time.perf_counter() - start)
+        if not (torch.equal(result, expected) if isinstance(expected, torch.Tensor) else result == expected):
+            raise AssertionError(f"a call gave {result!r}, and should give {expected!r}")
+    return statistics.median(samples)
+
+
+def _in_processes(
+    size: int, work: Callable[..., dict[str, float]], module: str, *rest: Any
+) -> dict[str, float]:
+    """What the first of `size` fresh processes returns."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload([__name__])
+    ours, theirs = context.Pipe(duplex=False)
+    with tempfile.TemporaryDirectory(prefix="shoal-bench-") as folder:
+        processes = [
+            context.Process(target=_main, args=(None if rank else theirs, work, rank, module, folder, *rest))
+            for rank in range(size)
+        ]
+        for process in processes:
+            process.start()
+        theirs.close()
+        try:
+            return ours.recv()
+        except EOFError:
+            raise RuntimeError(f"the benchmark of {module} failed: see the error above") from None
+        finally:
+            for process in processes:
+                process.join(5)
+                process.kill()
+
+
+def _main(pipe: Connection | None, work: Callable[..., dict[str, float]], *arguments: Any) -> None:
+    torch.set_num_threads(1)
+    times = work(*arguments)
+    if pipe:
+        pipe.send(times)
