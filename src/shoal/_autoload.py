@@ -13,7 +13,11 @@ from typing import Any
 
 from shoal import _settings
 
+# Drop-in imports these, so it has to wait while one of them is importing torch.
+_REPLACEMENTS = ("shoal.rpc", "shoal.autograd", "shoal.optim", "shoal.nn")
+
 _registered = False
+_imports_under_way = 0
 
 
 def on_torch_import() -> None:
@@ -37,6 +41,7 @@ def on_torch_import() -> None:
                 skip_name_lookup(port)
     except Exception as error:
         warnings.warn(f"shoal could not register with torch.distributed: {error!r}", stacklevel=1)
+    _drop_in_if_asked()
 
 
 def on_shoal_import() -> None:
@@ -45,6 +50,16 @@ def on_shoal_import() -> None:
         on_torch_import()
     else:
         sys.meta_path.insert(0, _AfterTorch())
+
+
+def _drop_in_if_asked() -> None:
+    try:
+        if not _imports_under_way and _settings.drop_in():
+            importlib.import_module("shoal._drop_in").install()
+    except Exception as error:
+        warnings.warn(
+            f"shoal could not drop in, so this process runs on torch's own: {error!r}", stacklevel=1
+        )
 
 
 def _create_group(options: Any, backend_options: Any) -> Any:
@@ -62,7 +77,8 @@ class _AfterTorch:
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
-        if name != "torch" or self._searching:
+        brings_torch = name == "torch" or (name in _REPLACEMENTS and "torch" not in sys.modules)
+        if not brings_torch or self._searching:
             return None
         self._searching = True
         try:
@@ -74,9 +90,16 @@ class _AfterTorch:
         load = spec.loader.exec_module
 
         def load_and_register(module: ModuleType) -> None:
-            load(module)
-            if module.__name__ == "torch":
-                on_torch_import()
+            global _imports_under_way
+            _imports_under_way += 1
+            try:
+                load(module)
+                if module.__name__ == "torch":
+                    on_torch_import()
+            finally:
+                _imports_under_way -= 1
+            if module.__name__ == name:
+                _drop_in_if_asked()
 
         spec.loader.exec_module = load_and_register  # type: ignore[method-assign]
         return spec

@@ -1,0 +1,100 @@
+"""Makes "gloo" and torch's RPC modules resolve to shoal. The launcher imports this, so torch comes late."""
+
+import logging
+import os
+import sys
+from types import ModuleType
+from typing import Any
+
+from shoal import _settings
+from shoal._errors import Error
+
+_log = logging.getLogger("shoal")
+
+# The parts of torch that programs import the replaced classes from.
+_REEXPORTERS = ("torch.distributed.optim", "torch.distributed.nn", "torch.distributed.nn.api")
+
+_installed = False
+
+
+def drop_in() -> None:
+    """From now on gloo, `torch.distributed.rpc`, `torch.distributed.autograd`, `DistributedOptimizer` and
+    `RemoteModule` are shoal's, in this process and in those that it starts. Calling it again is harmless."""
+    import torch  # noqa: F401 (in a process that has inherited drop-in, this installs it)
+
+    if not _installed:
+        from shoal._torch import drop_in as private
+
+        if private.gloo_is_in_use() or private.rpc_is_in_use():
+            raise Error(
+                "shoal.drop_in() came too late: this process already runs on gloo or on torch's RPC. Call it "
+                "before init_process_group and init_rpc."
+            )
+        _rebind(install())
+    announce()
+
+
+def announce(launching: bool = False) -> None:
+    """Passes drop-in on to the processes that this one starts. Only the first in that line says so."""
+    if launching and os.environ.get("TORCH_DEVICE_BACKEND_AUTOLOAD", "1") != "1":
+        raise ValueError(
+            "--drop-in needs torch to load its plug-ins, which TORCH_DEVICE_BACKEND_AUTOLOAD has turned off. "
+            "Unset that variable, or call shoal.drop_in() in the script."
+        )
+    if not _settings.drop_in():
+        os.environ["SHOAL_DROP_IN"] = "1"
+        print("shoal: drop-in is on: gloo and torch's RPC now run on shoal", file=sys.stderr, flush=True)
+
+
+def install() -> list[tuple[ModuleType, ModuleType]]:
+    """Returns each module of torch's that had been imported, with the one that has taken its name."""
+    global _installed
+    if _installed:
+        return []
+    _installed = True
+
+    from shoal import autograd, nn, optim
+    from shoal._torch import drop_in as private
+    from shoal.rpc import _aliases
+
+    # Their packages are slow to import and stay torch's: only the modules that define the classes give way.
+    inner = {private.OPTIMIZER_MODULE: optim, private.REMOTE_MODULE_MODULE: nn}
+    outer = {"torch.distributed.autograd": autograd}
+    table = _aliases.module_table() | outer | inner
+    replaced = [
+        (sys.modules[name], ours) for name, ours in table.items() if sys.modules.get(name, ours) is not ours
+    ]
+    _aliases.install(outer)
+    sys.modules.update(inner)
+    private.replace_gloo(_warn_of_mixture)
+    return replaced
+
+
+def _rebind(replaced: list[tuple[ModuleType, ModuleType]]) -> None:
+    """Imports usually stand above the call to `drop_in`, so the names that they have bound must follow."""
+    successors: dict[int, tuple[Any, Any]] = {}  # each keeps the old object alive, and so its id unique
+    for theirs, ours in replaced:
+        successors[id(theirs)] = theirs, ours
+        for name, old in vars(theirs).items():
+            home = str(getattr(old, "__module__", "")) if callable(old) else ""
+            if home.startswith(("torch.distributed.", "torch._C._distributed")) and hasattr(ours, name):
+                successors[id(old)] = old, getattr(ours, name)
+    for name, module in list(sys.modules.items()):
+        if isinstance(module, ModuleType) and not _stays(name):
+            namespace = object.__getattribute__(module, "__dict__")  # a lazy module is not made to load
+            for key, value in list(namespace.items()):
+                if id(value) in successors:
+                    namespace[key] = successors[id(value)][1]
+
+
+def _stays(module: str) -> bool:
+    package = module.partition(".")[0]
+    return package == "shoal" or (package == "torch" and module not in _REEXPORTERS)
+
+
+def _warn_of_mixture(backends: str) -> None:
+    _log.warning(
+        'Drop-in leaves the group "%s" to torch, as shoal cannot share a group with another backend. For CPU '
+        'work on shoal, add new_group(backend="gloo").',
+        backends,
+    )

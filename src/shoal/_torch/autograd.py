@@ -1,0 +1,118 @@
+"""The private torch names that distributed autograd and its optimizer need."""
+
+import functools
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils._pytree import tree_map_only
+
+# The class of the node at which the gradient of a leaf ends.
+AccumulateGrad: Any = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
+
+_run_engine = torch.autograd._engine_run_backward
+
+
+def run_engine(roots: Sequence[Tensor], gradients: Sequence[Tensor], retain_graph: bool) -> None:
+    """A whole local backward, all of it on this thread, even the nodes of a GPU."""
+    with torch.autograd.set_multithreading_enabled(False):
+        _run_engine(
+            tuple(roots),
+            tuple(gradients),
+            retain_graph,
+            False,
+            (),
+            allow_unreachable=True,
+            accumulate_grad=True,
+        )
+
+
+def intercept_engine(interceptor: Callable[..., Any]) -> None:
+    """`torch.autograd.backward` and `grad` call `interceptor(engine, roots, gradients, retain_graph, ...)`."""
+    torch.autograd._engine_run_backward = functools.partial(interceptor, _run_engine)
+
+
+def node_class(function: Any) -> Any:
+    """The class of the nodes that an `autograd.Function` records."""
+    return function._backward_cls
+
+
+def run_last(node: Any) -> None:
+    """Of the nodes that are ready, the engine takes the one with the highest sequence number."""
+    node._set_sequence_nr(0)
+
+
+def run_before_the_last(node: Any) -> None:
+    """The first node that a thread makes has number 0 as well."""
+    if not node._sequence_nr():
+        node._set_sequence_nr(1)
+
+
+def post_accumulate_hooks(leaf: Tensor) -> list[Callable[[Tensor], None]]:
+    hooks = leaf._post_accumulate_grad_hooks
+    return list(hooks.values()) if hooks else []
+
+
+def is_sole_owner(tensor: Tensor) -> bool:
+    """Whether no other tensor shares its memory."""
+    storage = tensor.untyped_storage()
+    return torch._C._storage_Use_Count(storage._cdata) == 2  # the tensor, and `storage`
+
+
+def watch_ddp() -> "weakref.WeakSet[DistributedDataParallel]":
+    """A set that each DDP model joins with its forward. Python cannot see DDP's hooks on a parameter."""
+    models: weakref.WeakSet[DistributedDataParallel] = weakref.WeakSet()
+    pre_forward = DistributedDataParallel._pre_forward
+
+    @functools.wraps(pre_forward)
+    def noting(self: DistributedDataParallel, /, *args: Any, **kwargs: Any) -> Any:
+        models.add(self)
+        return pre_forward(self, *args, **kwargs)
+
+    DistributedDataParallel._pre_forward = noting  # type: ignore[method-assign]
+    return models
+
+
+def averaged_parameters(model: DistributedDataParallel) -> list[Tensor]:
+    return [*model._module_parameters, *model._delay_all_reduce_params]
+
+
+def parse_remote_device(text: str) -> tuple[str | int | None, torch.device]:
+    """The worker's name or rank, and the device."""
+    parsed = torch.distributed._remote_device(text)  # type: ignore[attr-defined]
+    return parsed.worker_name() or parsed.rank(), parsed.device()
+
+
+def map_tensors(function: Callable[[Tensor], Tensor], value: Any) -> Any:
+    return tree_map_only(Tensor, function, value)
+
+
+class OptimizerBase(torch.optim.Optimizer):
+    """Runs the hooks that users register around `state_dict` and `load_state_dict`."""
+
+    def collect_state(self) -> dict[str, Any]:
+        raise NotImplementedError
+
+    def spread_state(self, state: dict[str, Any]) -> None:
+        raise NotImplementedError
+
+    def state_dict(self) -> dict[str, Any]:
+        """The state of all workers, as a local optimizer of the same parameters would give it."""
+        for before in self._optimizer_state_dict_pre_hooks.values():
+            before(self)
+        state = self.collect_state()
+        for after in self._optimizer_state_dict_post_hooks.values():
+            state = after(self, state) or state
+        return state
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Takes the state of a distributed or a local optimizer, wherever its parameters were."""
+        state = dict(state_dict)
+        for before in self._optimizer_load_state_dict_pre_hooks.values():
+            state = before(self, state) or state
+        self.spread_state(state)
+        for after in self._optimizer_load_state_dict_post_hooks.values():
+            after(self)
