@@ -1,0 +1,34 @@
+"""Sharded checkpoints that are whole or absent, and load on any number of ranks.
+
+Each name is loaded on first use, so that `shoal ckpt` can read the format without importing torch.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from shoal.checkpoint._dcp_plugins import Reader, Writer
+    from shoal.checkpoint._load import load
+    from shoal.checkpoint._manager import Manager
+    from shoal.checkpoint._save import async_save, save
+
+__all__ = ["Manager", "Reader", "Writer", "async_save", "load", "save"]
+
+_HOMES = {
+    "Manager": "_manager",
+    "Reader": "_dcp_plugins",
+    "Writer": "_dcp_plugins",
+    "async_save": "_save",
+    "load": "_load",
+    "save": "_save",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name in _HOMES:
+        return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,82 @@
+"""What `shoal ckpt ls`, `show` and `verify` report. torch is imported only for a checkpoint of DCP's."""
+
+import json
+from collections.abc import Callable, Iterator
+
+from shoal._errors import CorruptCheckpoint, Error
+from shoal.checkpoint._find import Found, find
+from shoal.checkpoint._manifest import Entry, Piece, save_id_of, size_of
+from shoal.checkpoint._shards import ShardReader
+from shoal.checkpoint._storage import Folder
+
+Progress = Callable[[int], object]  # is told of each number of bytes that is done
+
+
+def checkpoints(root: Folder) -> Iterator[tuple[Folder, Found | Error | None]]:
+    """The root if it is a checkpoint, and otherwise those in it. None stands for a save that has not finished."""
+    for folder in [root, *map(root.child, sorted(root.folders()))]:
+        try:
+            found: Found | Error | None = find(folder)
+        except Error as error:
+            found = error
+        if found or any(map(save_id_of, folder.sizes())):
+            yield folder, found
+            if folder is root:
+                return
+
+
+def entries_of(folder: Folder, found: Found, allow_pickle: bool = False) -> list[Entry]:
+    if not found.by_dcp:
+        return found.manifest(folder).entries
+    from shoal.checkpoint._dcp_source import open_source
+
+    return open_source(folder, found, allow_pickle).entries
+
+
+def value_text(entry: Entry) -> str:
+    """A plain value of shoal's format as the manifest has it, cut to a line."""
+    text = json.dumps(entry.value)
+    return text if len(text) <= 60 else f"{text[:57]}..."
+
+
+def damage(folder: Folder, found: Found, progress: Progress, allow_pickle: bool = False) -> list[str]:
+    """Reads every byte of a checkpoint, and returns all that is wrong with it."""
+    problems: dict[str, None] = {}
+
+    def attempt(check: Callable[..., object], *arguments: object) -> None:
+        try:
+            check(*arguments)
+        except CorruptCheckpoint as error:
+            problems[str(error)] = None
+
+    if found.by_dcp:
+        from shoal.checkpoint._dcp_source import DcpSource
+
+        source = DcpSource(folder, found.content, allow_pickle)
+        for entry in source.entries:
+            for piece in entry.pieces if entry.dtype else [entry.value]:
+                attempt(source.check, entry.key, piece)
+            progress(entry.size)
+        return list(problems)
+    manifest = found.manifest(folder)
+    pieces = [
+        (piece, entry.label, size_of(entry.dtype, piece.box[1]))
+        for entry in manifest.entries
+        if entry.dtype
+        for piece in entry.pieces
+    ]
+    scratch = memoryview(bytearray())
+    with ShardReader(folder, manifest.shards) as reader:
+
+        def read(piece: Piece, key: str, size: int) -> None:
+            nonlocal scratch
+            reader.file(piece.shard, key)  # first, so that a false size in the manifest takes no memory
+            scratch = scratch if len(scratch) >= size else memoryview(bytearray(size))
+            reader.read_into(key, piece, scratch[:size])
+
+        for piece, key, size in sorted(pieces, key=lambda item: item[0][1:3]):
+            attempt(read, piece, key, size)
+            progress(size)
+        for unread in set(range(len(manifest.shards))) - {piece.shard for piece, _, _ in pieces}:
+            attempt(reader.file, unread)
+    return list(problems)

@@ -1,0 +1,122 @@
+"""`load`."""
+
+import logging
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+
+from shoal.checkpoint import _background
+from shoal.checkpoint._arguments import folder_from
+from shoal.checkpoint._dcp_source import open_source
+from shoal.checkpoint._find import Found, require
+from shoal.checkpoint._flatten import Keys, key_list
+from shoal.checkpoint._match import Match, Misfits
+from shoal.checkpoint._saved import OnResize, Saved, check_on_resize
+from shoal.checkpoint._storage import Folder, Location
+from shoal.checkpoint._team import Team, team_of
+
+_log = logging.getLogger("shoal")
+
+
+class NotLoaded(NamedTuple):
+    """The keys that a load passed over, on any rank."""
+
+    missing: list[str]  # in the state, not in the checkpoint
+    unexpected: list[str]  # in the checkpoint, not in the state
+    mismatched: list[str]  # in both, but they do not fit
+
+
+def load(
+    state_dict: Any,
+    *,
+    checkpoint_id: Location | None = None,
+    storage_reader: Any = None,
+    planner: None = None,
+    process_group: dist.ProcessGroup | None = None,
+    no_dist: bool = False,
+    strict: bool = True,
+    only: Keys | None = None,
+    on_resize: OnResize = "error",
+    allow_pickle: bool = False,
+    storage_options: Mapping[str, Any] | None = None,
+) -> NotLoaded:
+    """Fills a state in place from a checkpoint that shoal or DCP wrote, on any number of ranks.
+
+    Every rank of the group calls this. Keys that are missing, left over or of another shape raise one error
+    before anything changes; with `strict=False` they are returned instead. `only` limits the load to some keys
+    and those below them. `on_resize` says what per-rank values do on another number of ranks: raise an "error",
+    "keep" their present value, or "wrap", where rank r takes that of the saved rank r % N.
+    """
+    folder = folder_from(checkpoint_id, storage_reader, planner, storage_options)
+    loader = Load(strict, only, on_resize, allow_pickle)
+    _background.wait()
+    with team_of(process_group, no_dist) as team:
+        return loader.run(state_dict, folder, team.leader(lambda: require(folder)), team)
+
+
+@dataclass
+class Load:
+    """The choices of a load, and its rounds: match, read, assign."""
+
+    strict: bool
+    only: Keys | None
+    on_resize: OnResize
+    allow_pickle: bool
+    check_first: bool = False
+
+    def __post_init__(self) -> None:
+        check_on_resize(self.on_resize)
+        self._only = None if self.only is None else key_list(self.only, "only")
+
+    def run(self, state: Any, folder: Folder, found: Found, team: Team) -> NotLoaded:
+        match: Match
+
+        def compare() -> Misfits:
+            nonlocal match
+            source = open_source(folder, found, self.allow_pickle)
+            saved = Saved(source, team.rank, team.size, self.on_resize, self._only)
+            match = Match(state, saved, self.allow_pickle, self._only)
+            return match.misfits
+
+        def read() -> None:
+            match.saved.source.fill(match.requests, self.check_first)
+            torch.autograd.graph.increment_version([tensor for _, _, tensor in match.requests])
+
+        def assign() -> None:
+            for assignment in match.assignments:
+                assignment()
+
+        not_loaded = team.round(compare, lambda misfits: [self._judge(misfits, match.saved)] * team.size)
+        team.everyone(read)
+        team.everyone(assign)
+        return not_loaded
+
+    def _judge(self, ranks: list[Misfits], saved: Saved) -> NotLoaded:
+        missing = list(dict.fromkeys(key for rank in ranks for key in rank.missing))
+        unused = set.intersection(*(set(rank.unused_shared) for rank in ranks))
+        own = [key for rank in ranks for key in rank.unused_own]
+        unexpected = list(dict.fromkeys([key for key in ranks[0].unused_shared if key in unused] + own))
+        mismatched = {key: reason for rank in ranks for key, reason in rank.mismatched.items()}
+        resized = list(dict.fromkeys(key for rank in ranks for key in rank.resized))
+        sizes = f"saved per rank by {saved.source.world_size} ranks, and loaded by {len(ranks)}"
+        if self.on_resize == "error":
+            mismatched |= dict.fromkeys(resized, f'{sizes}. Choose on_resize="keep" or on_resize="wrap"')
+        else:
+            unexpected = [key for key in unexpected if key not in saved.foreign]
+            if resized:
+                _log.warning(
+                    "these keys keep their present values, as they were %s: %s", sizes, ", ".join(resized)
+                )
+        if self.strict and (missing or unexpected or mismatched):
+            lines = [
+                f"nothing was loaded, because the state does not fit the checkpoint in {saved.source.folder}",
+                *(f"  {key}: missing from the checkpoint" for key in missing),
+                *(f"  {key}: left over in the checkpoint" for key in unexpected),
+                *(f"  {key}: {reason}" for key, reason in mismatched.items()),
+                'Pass strict=False to load what fits, or name the part that you want, as in only="model".',
+            ]
+            raise ValueError("\n".join(lines))
+        return NotLoaded(missing, unexpected, list(mismatched))

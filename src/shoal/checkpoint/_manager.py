@@ -1,0 +1,198 @@
+"""`Manager`: a run's series of checkpoints."""
+
+import functools
+import logging
+import operator
+from collections.abc import Mapping, Sequence
+from concurrent.futures import Future
+from typing import Any, SupportsFloat, SupportsIndex
+
+import torch
+import torch.distributed as dist
+
+from shoal._errors import CorruptCheckpoint, Error, Mismatch
+from shoal.checkpoint import _background, _commit, _steps
+from shoal.checkpoint._find import find
+from shoal.checkpoint._flatten import Keys, key_list
+from shoal.checkpoint._load import Load
+from shoal.checkpoint._save import Save
+from shoal.checkpoint._saved import OnResize, check_on_resize
+from shoal.checkpoint._steps import Mode, step_folder
+from shoal.checkpoint._storage import Location, open_folder
+from shoal.checkpoint._team import CorruptCheckpointError, team_of
+
+_log = logging.getLogger("shoal")
+
+
+class Manager:
+    """Saves a checkpoint for each step under `root`, restores the latest, and deletes the old.
+
+    It keeps the `keep_last` latest and the `keep_best` with the best metric, which is the lowest or the highest
+    by `mode`. With neither, it keeps all. The other arguments are those of `save` and `load`.
+    """
+
+    def __init__(
+        self,
+        root: Location,
+        keep_last: int | None = None,
+        keep_best: int | None = None,
+        *,
+        mode: Mode = "min",
+        per_rank: Keys = (),
+        on_resize: OnResize = "error",
+        allow_pickle: bool = False,
+        process_group: dist.ProcessGroup | None = None,
+        storage_options: Mapping[str, Any] | None = None,
+    ) -> None:
+        for name, count, least in (("keep_last", keep_last, 1), ("keep_best", keep_best, 0)):
+            if count is not None and (type(count) is not int or count < least):
+                raise ValueError(f"{name} must be None or a whole number, {least} or more, not {count!r}")
+        if mode not in ("min", "max"):
+            raise ValueError(f'mode must be "min" or "max", not {mode!r}')
+        check_on_resize(on_resize)
+        self._root = open_folder(root, storage_options)
+        self._keep = None if keep_last is None and not keep_best else (keep_last or 1, keep_best or 0)
+        self._mode = mode
+        self._per_rank = key_list(per_rank, "per_rank")
+        self._on_resize = on_resize
+        self._allow_pickle = allow_pickle
+        self._group = process_group
+        self._damaged: set[int] = set()
+        self._tidy = False  # whether the root is known to hold nothing from a crashed save
+
+    def save(self, step: SupportsIndex, state: Any, metric: SupportsFloat | None = None) -> None:
+        """Saves the state as that of `step`, and then deletes the checkpoints that are no longer kept."""
+        _ManagedSave(self, step, metric).now(state, self._group)
+
+    def async_save(
+        self, step: SupportsIndex, state: Any, metric: SupportsFloat | None = None
+    ) -> Future[None]:
+        """As `save`, but returns once it has a copy of the state."""
+        return _ManagedSave(self, step, metric).in_background(state, self._group)
+
+    def restore(
+        self, state: Any, *, best: bool = False, strict: bool = True, only: Keys | None = None
+    ) -> int | None:
+        """Loads the latest checkpoint, or the best, and returns its step. Returns None if there is none.
+
+        It passes over a damaged checkpoint with a warning, and raises CorruptCheckpoint if all are damaged.
+        """
+        # A strict load overwrites all that a failed one touched. Any other must not let damage in at all.
+        loader = Load(strict, only, self._on_resize, self._allow_pickle, check_first=not strict)
+        _background.wait()
+        damage = []
+        with team_of(self._group) as team:
+            for step in team.leader(self._best_first if best else lambda: _steps.list_steps(self._root)):
+                folder = step_folder(self._root, step)
+                try:
+                    if (found := team.leader(functools.partial(find, folder))) is None:
+                        continue
+                    skipped = loader.run(state, folder, found, team)
+                except CorruptCheckpoint as error:
+                    self._damaged.add(step)
+                    damage.append(str(error))
+                    if team.rank == 0:
+                        _log.warning("passing over the damaged checkpoint of step %d: %s", step, error)
+                    continue
+                if any(skipped) and team.rank == 0:
+                    _log.warning("restored step %d without some keys: %s", step, skipped)
+                return step
+        if damage:
+            raise CorruptCheckpointError(
+                "\n".join([f"no checkpoint in {self._root} can be restored", *damage])
+            )
+        return None
+
+    def _best_first(self) -> list[int]:
+        metrics, unreadable = {}, []
+        for step in _steps.list_steps(self._root):
+            try:
+                if manifest := _commit.read_manifest(step_folder(self._root, step)):
+                    metrics[step] = manifest.metric
+            except CorruptCheckpoint:
+                unreadable.append(step)  # tried first, so that it is reported: it may have been the best
+        ranked = _steps.best_first(metrics, self._mode)
+        if metrics and not ranked:
+            raise ValueError(
+                f"no checkpoint in {self._root} has a metric. Pass metric= to save, or drop best=True."
+            )
+        return unreadable + ranked
+
+    def _prepare(self, step: int) -> None:
+        folder = step_folder(self._root, step)
+        try:
+            found = find(folder)
+            foreign = found is not None and (found.by_dcp or found.manifest(folder).step is None)
+        except CorruptCheckpoint:
+            foreign = False
+        if foreign:
+            raise FileExistsError(f"{folder} holds a checkpoint that no Manager wrote. Move it away first.")
+        if not self._tidy:
+            _steps.clear_crashed_saves(self._root)
+            later = [s for s in _steps.list_steps(self._root) if s > step and s not in self._damaged]
+            if later:
+                _log.warning(
+                    "saving step %d, but %s has step %d, which restore prefers", step, self._root, later[0]
+                )
+        self._tidy = False
+
+    def _prune(self, saved_step: int) -> None:
+        self._tidy = True
+        self._damaged.discard(saved_step)
+        if self._keep is None:
+            return
+        metrics = {}
+        # Later steps are from a run that went further. They neither count nor go until this run passes them.
+        for step in [step for step in _steps.list_steps(self._root) if step <= saved_step]:
+            folder = step_folder(self._root, step)
+            try:
+                manifest = _commit.read_manifest(folder)
+            except Error:
+                continue  # who wrote it is unknown
+            if manifest and manifest.step == step:
+                metrics[step] = manifest.metric
+                sizes = folder.sizes()
+                if step != saved_step and any(
+                    sizes.get(shard.name) != shard.size for shard in manifest.shards
+                ):
+                    self._damaged.add(step)
+        for step in _steps.doomed(metrics, self._damaged, *self._keep, self._mode):
+            _commit.delete(step_folder(self._root, step))
+
+
+class _ManagedSave(Save):
+    def __init__(self, manager: Manager, step: SupportsIndex, metric: SupportsFloat | None) -> None:
+        self._manager = manager
+        self._step = operator.index(step)
+        if not 0 <= self._step < 1 << 63:
+            raise ValueError(f"a step must be 0 or more, and below 2**63, not {step}")
+        super().__init__(step_folder(manager._root, self._step), manager._per_rank)
+        if isinstance(metric, torch.Tensor):
+            metric = metric.detach()
+        self.label = {"step": self._step, "metric": None if metric is None else float(metric)}
+
+    def before(self, labels: list[dict[str, Any]], members: Sequence[int]) -> None:
+        for name, cure in (
+            ("step", "Save on all ranks at once"),
+            ("metric", "Average it over the ranks first"),
+        ):
+            given = {
+                rank: label[name]
+                for rank, label in zip(members, labels, strict=True)
+                if label[name] is not None
+            }
+            first = self.label[name] = next(iter(given.values()), None)
+            others = [
+                rank for rank, value in given.items() if repr(value) != repr(first)
+            ]  # NaN equals NaN here
+            if others:
+                found = f"rank {others[0]} has the {name} {given[others[0]]}, and rank {next(iter(given))} has {first}"
+                raise Mismatch(f"nothing was saved, because {found}. {cure}.", others)
+        self._manager._prepare(self._step)
+
+    def after(self) -> None:
+        try:
+            self._manager._prune(self._step)
+        except Exception as error:
+            self._manager._tidy = False
+            _log.warning("saved step %d, but could not delete the old checkpoints: %s", self._step, error)

@@ -1,0 +1,249 @@
+"""The manifest: what a checkpoint holds and where. docs/checkpoint-format.md is its specification.
+
+An *entry* is one tensor or plain value of the state. A tensor is stored in *pieces*, each a box of it with a
+checksum. A *shard* is the file of the pieces that one rank wrote.
+"""
+
+import json
+import math
+import re
+import secrets
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import xxhash
+
+from shoal._errors import CorruptCheckpoint, Error
+from shoal.checkpoint._boxes import Box, Shape, tile
+
+NAME = "shoal-manifest.json"
+FORMAT = "shoal-checkpoint"
+VERSION = 1
+PIECE_BYTES = 16 << 20
+
+# For each dtype, the bytes of an element and its name in safetensors, if it has one there.
+DTYPES: dict[str, tuple[int, str | None]] = {
+    "bool": (1, "BOOL"),
+    **{f"int{bits}": (bits // 8, f"I{bits}") for bits in (8, 16, 32, 64)},
+    **{f"uint{bits}": (bits // 8, f"U{bits}") for bits in (8, 16, 32, 64)},
+    **{f"float{bits}": (bits // 8, f"F{bits}") for bits in (16, 32, 64)},
+    "bfloat16": (2, "BF16"),
+    "complex32": (4, None),
+    "complex64": (8, "C64"),
+    "complex128": (16, None),
+    "float8_e4m3fn": (1, "F8_E4M3"),
+    "float8_e5m2": (1, "F8_E5M2"),
+    "float8_e4m3fnuz": (1, None),
+    "float8_e5m2fnuz": (1, None),
+    "float8_e8m0fnu": (1, None),
+    "float4_e2m1fn_x2": (1, None),
+}
+
+_SAVE_FILE = re.compile(r"shoal-([0-9a-f]{16})-(?:[0-9]{5,}\.safetensors|manifest\.tmp)")
+_SEAL = b'"checksum":"%s"}\n'
+_SEAL_BYTES = len(_SEAL % bytes(16))
+
+checksum = xxhash.xxh3_64_hexdigest
+
+# The way from the top of the state to an entry. A step is a dict's key (str or int), or else one of
+# ("list", index), ("tuple", index) and ("key", the encoded form of any other dict key, its text).
+Path = tuple[Any, ...]
+
+
+class Piece(NamedTuple):
+    box: Box
+    shard: int
+    offset: int
+    checksum: str
+
+
+class Shard(NamedTuple):
+    name: str
+    size: int
+    header_size: int
+    header_checksum: str
+
+
+@dataclass(slots=True)
+class Entry:
+    key: str
+    path: Path
+    rank: int | None = None  # whose it is, if each rank keeps its own
+    dtype: str = ""  # empty for a plain value
+    shape: Shape = ()
+    pieces: list[Piece] = field(default_factory=list)
+    numpy: bool = False
+    value: Any = None  # in its encoded form
+
+    @property
+    def label(self) -> str:
+        return self.key if self.rank is None else f"{self.key}@rank{self.rank}"
+
+    @property
+    def size(self) -> int:
+        return size_of(self.dtype, self.shape) if self.dtype else 0
+
+    def summary(self) -> str:
+        return f"{self.dtype}{list(self.shape)}" if self.dtype else "a plain value"
+
+
+@dataclass
+class Manifest:
+    id: str
+    created: str
+    world_size: int
+    shards: list[Shard]
+    entries: list[Entry]
+    step: int | None = None  # set by a Manager, and only by one
+    metric: float | None = None
+    supersedes: str | None = None  # the checksum of the DCP metadata that was in the folder
+
+
+def size_of(dtype: str, shape: Shape) -> int:
+    return DTYPES[dtype][0] * math.prod(shape)
+
+
+def step_text(step: Any) -> str:
+    return step if type(step) is str else str(step[-1] if isinstance(step, tuple | list) else step)
+
+
+def step_kind(step: Any) -> str:
+    return "key" if type(step) in (str, int) else step[0]
+
+
+def key_of(path: Path) -> str:
+    return ".".join(map(step_text, path))
+
+
+def is_within(key: str, root: str) -> bool:
+    return key == root or key.startswith(root + ".")
+
+
+def new_id() -> str:
+    return secrets.token_hex(8)
+
+
+def shard_name(save_id: str, rank: int) -> str:
+    return f"shoal-{save_id}-{rank:05}.safetensors"
+
+
+def draft_name(save_id: str) -> str:
+    return f"shoal-{save_id}-manifest.tmp"
+
+
+def save_id_of(name: str) -> str | None:
+    """Which save wrote a shard or draft. None for any other file."""
+    match = _SAVE_FILE.fullmatch(name)
+    return match and match[1]
+
+
+def dump(manifest: Manifest) -> bytes:
+    document = {
+        "format": FORMAT,
+        "version": VERSION,
+        "id": manifest.id,
+        "created": manifest.created,
+        "world_size": manifest.world_size,
+        "step": manifest.step,
+        "metric": None if manifest.metric is None else repr(manifest.metric),
+        "supersedes": manifest.supersedes,
+        "shards": [shard._asdict() for shard in manifest.shards],
+        "entries": [_dump_entry(entry) for entry in manifest.entries],
+    }
+    return seal(document)
+
+
+def seal(document: dict[str, Any]) -> bytes:
+    """A JSON object whose last line is the checksum of all before it."""
+    text = json.dumps(document, separators=(",", ":"), allow_nan=False, check_circular=False)
+    body = f"{text[:-1]},\n".encode()
+    return body + _SEAL % checksum(body).encode()
+
+
+def _dump_entry(entry: Entry) -> dict[str, Any]:
+    record: dict[str, Any] = {"path": entry.path}
+    if entry.rank is not None:
+        record["rank"] = entry.rank
+    if not entry.dtype:
+        record["value"] = entry.value
+        return record
+    record["dtype"] = entry.dtype
+    record["shape"] = entry.shape
+    record["pieces"] = [(*box, shard, offset, digest) for box, shard, offset, digest in entry.pieces]
+    if entry.numpy:
+        record["numpy"] = True
+    return record
+
+
+def parse(content: bytes, where: str) -> Manifest:
+    """Checks a manifest in full, so that nothing after this need doubt it."""
+    try:
+        document = json.loads(content)
+        _require(document["format"] == FORMAT, "it is not the manifest of a checkpoint")
+        version = document["version"]
+        _require(_is_count(version) and version > 0, f"its version is {version!r}")
+        newer = f"has format version {version}, and this shoal reads versions up to {VERSION}"
+        if content[-_SEAL_BYTES:] != _SEAL % checksum(content[:-_SEAL_BYTES]).encode():
+            raise ValueError(
+                "its checksum does not match" + (f". It also {newer}" if version > VERSION else "")
+            )
+        if version > VERSION:
+            raise Error(f"{where} {newer}. Upgrade shoal to read it.")
+        return _parse_version_1(document)
+    except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
+        reason = f"it lacks {error}" if isinstance(error, KeyError) else error
+        raise CorruptCheckpoint(f"{where} is damaged: {reason}") from None
+
+
+def _parse_version_1(document: dict[str, Any]) -> Manifest:
+    save_id, world_size, step, metric = (document[name] for name in ("id", "world_size", "step", "metric"))
+    shards = [Shard(*(record[name] for name in Shard._fields)) for record in document["shards"]]
+    _require(_is_count(world_size) and world_size == len(shards), "it does not list one shard for each rank")
+    _require(step is None or _is_count(step), f"its step is {step!r}")
+    for rank, shard in enumerate(shards):
+        is_own = shard.name == shard_name(save_id, rank) and save_id_of(shard.name) is not None
+        _require(is_own, f"it names the file {shard.name!r}, which is not a shard in its own folder")
+        sized = _is_count(shard.size) and _is_count(shard.header_size) and shard.header_size <= shard.size
+        _require(sized, f"it gives {shard.name} an impossible size")
+    entries = [_parse_entry(record, shards) for record in document["entries"]]
+    _require(len({(entry.key, entry.rank) for entry in entries}) == len(entries), "it lists a key twice")
+    metric = None if metric is None else float(metric)
+    created = str(document["created"])
+    return Manifest(save_id, created, world_size, shards, entries, step, metric, document["supersedes"])
+
+
+def _parse_entry(record: dict[str, Any], shards: list[Shard]) -> Entry:
+    path, rank = tuple(record["path"]), record.get("rank")
+    key = key_of(path)
+    if not (path and all(map(_is_step, path)) and (rank is None or (_is_count(rank) and rank < len(shards)))):
+        raise ValueError(f"key {key!r} has a bad path or rank")
+    if "value" in record:
+        return Entry(key, path, rank, value=record["value"])
+    dtype, shape = record["dtype"], tuple(record["shape"])
+    if dtype not in DTYPES or not all(map(_is_count, shape)):
+        raise ValueError(f"key {key!r} has a bad dtype or shape")
+    pieces = []
+    for start, sizes, shard, offset, digest in record["pieces"]:
+        if not all(map(_is_count, (*start, *sizes, shard, offset))) or shard >= len(shards):
+            raise ValueError(f"key {key!r} has a bad piece")
+        if not shards[shard].header_size <= offset <= shards[shard].size - size_of(dtype, sizes):
+            raise ValueError(f"a piece of key {key!r} lies outside {shards[shard].name}")
+        pieces.append(Piece((tuple(start), tuple(sizes)), shard, offset, digest))
+    if not tile(tuple([piece.box for piece in pieces]), shape):
+        raise ValueError(f"the pieces of key {key!r} do not make up its shape")
+    return Entry(key, path, rank, dtype, shape, pieces, record.get("numpy") is True)
+
+
+def _is_count(value: Any) -> bool:
+    return type(value) is int and 0 <= value < 1 << 63
+
+
+def _is_step(step: Any) -> bool:
+    if type(step) is not list:
+        return type(step) in (str, int)
+    return len(step) == 3 if step[0] == "key" else step[0] in ("list", "tuple") and _is_count(step[1])
+
+
+def _require(condition: bool, otherwise: str) -> None:
+    if not condition:
+        raise ValueError(otherwise)

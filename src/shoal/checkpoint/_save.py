@@ -1,0 +1,142 @@
+"""`save` and `async_save`."""
+
+import contextlib
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future
+from typing import Any
+
+import torch.distributed as dist
+
+from shoal.checkpoint import _background, _commit, _manifest
+from shoal.checkpoint._arguments import folder_from
+from shoal.checkpoint._flatten import FlatState, Keys, flatten
+from shoal.checkpoint._pieces import LocalPiece, cut, write_pieces
+from shoal.checkpoint._plan import Holdings, Plan, make_plan
+from shoal.checkpoint._storage import Folder, Location
+from shoal.checkpoint._team import CheckpointError, Team, background_team, team_of
+
+
+def save(
+    state_dict: Any,
+    *,
+    checkpoint_id: Location | None = None,
+    storage_writer: Any = None,
+    planner: None = None,
+    process_group: dist.ProcessGroup | None = None,
+    no_dist: bool = False,
+    per_rank: Keys = (),
+    storage_options: Mapping[str, Any] | None = None,
+) -> None:
+    """Saves a state to the folder or URL `checkpoint_id`, which then holds it whole or is as it was.
+
+    Every rank of the group calls this. Values that differ between ranks are refused, unless `per_rank` names
+    their key or one above it. `storage_options` go to fsspec.
+    """
+    folder = folder_from(checkpoint_id, storage_writer, planner, storage_options)
+    Save(folder, per_rank).now(state_dict, process_group, no_dist)
+
+
+def async_save(
+    state_dict: Any,
+    *,
+    checkpoint_id: Location | None = None,
+    storage_writer: Any = None,
+    planner: None = None,
+    process_group: dist.ProcessGroup | None = None,
+    no_dist: bool = False,
+    per_rank: Keys = (),
+    storage_options: Mapping[str, Any] | None = None,
+) -> Future[None]:
+    """As `save`, but returns once it has a copy of the state. The future is done when the checkpoint is whole.
+
+    The next save or load, and the exit of the process, wait for this one.
+    """
+    folder = folder_from(checkpoint_id, storage_writer, planner, storage_options)
+    return Save(folder, per_rank).in_background(state_dict, process_group, no_dist)
+
+
+class Save:
+    """One save, as one rank takes part in it: plan, write, commit. A Manager overrides the leader's hooks."""
+
+    def __init__(self, folder: Folder, per_rank: Keys) -> None:
+        self.folder = folder
+        self.label: dict[str, Any] = {}  # goes into the manifest
+        self._per_rank = per_rank
+        self._pieces: list[LocalPiece] = []
+
+    def before(self, labels: list[dict[str, Any]], members: Sequence[int]) -> None:
+        """Runs on the leader before anything is written, with the label of each rank."""
+
+    def after(self) -> None:
+        """Runs on the leader once the checkpoint is whole. It must not raise."""
+
+    def now(self, state: Any, group: dist.ProcessGroup | None, alone: bool = False) -> None:
+        _background.wait()
+        with team_of(group, alone) as team:
+            self._run(team, lambda: flatten(state, self._per_rank))
+
+    def in_background(self, state: Any, group: dist.ProcessGroup | None, alone: bool = False) -> Future[None]:
+        _background.wait()
+        team, end_team = background_team(group, alone)
+        taken: Future[FlatState] = Future()
+        try:
+            flat = flatten(state, self._per_rank)
+            _background.snapshot(flat)
+            taken.set_result(flat)
+        except Exception as error:  # raised here, it would leave the other ranks waiting
+            taken.set_exception(error)
+
+        def finish() -> None:
+            try:
+                self._run(team, taken.result)
+            finally:
+                end_team()
+
+        return _background.start(finish, str(self.folder))
+
+    def _run(self, team: Team, flat_state: Callable[[], FlatState]) -> None:
+        with contextlib.ExitStack() as self._leader_holds:
+            save_id, duty = team.round(
+                lambda: self._offer(flat_state(), team), lambda holdings: self._assign(holdings, team)
+            )
+            shard = _manifest.shard_name(save_id, team.rank)
+            try:
+                team.round(lambda: self._write(shard, duty), lambda written: self._commit(save_id, written))
+            except CheckpointError:  # all ranks are here. After a lost rank, the next save clears up instead
+                _withdraw(self.folder, save_id, shard, team)
+                raise
+
+    def _offer(self, flat: FlatState, team: Team) -> Holdings:
+        items, self._pieces = cut(flat, compare=team.size > 1)
+        return Holdings(items, flat.outlines, self.label)
+
+    def _assign(self, holdings: list[Holdings], team: Team) -> list[tuple[str, list[int]]]:
+        self._plan: Plan = make_plan(holdings, team.members)
+        self.before([held.label for held in holdings], team.members)
+        self.folder.create()
+        self._leader_holds.enter_context(self.folder.lock())
+        _commit.clear_crashed_saves(self.folder)
+        save_id = _manifest.new_id()
+        return [(save_id, duty) for duty in self._plan.duties]
+
+    def _write(self, shard: str, duty: list[int]) -> Any:
+        self.folder.create()
+        return write_pieces(self.folder, shard, self._pieces, duty)
+
+    def _commit(self, save_id: str, written: list[Any]) -> list[None]:
+        shards, places = zip(*written, strict=True)
+        _commit.commit(self.folder, save_id, list(shards), self._plan.finished(places), **self.label)
+        self.after()
+        return [None] * len(written)
+
+
+def _withdraw(folder: Folder, save_id: str, shard: str, team: Team) -> None:
+    """Frees the space of a failed save. A commit can fail after it took effect, so look before deleting."""
+
+    def took_effect() -> bool:
+        manifest = _commit.read_manifest(folder)
+        return manifest is not None and manifest.id == save_id
+
+    with contextlib.suppress(CheckpointError):
+        if not team.leader(took_effect):
+            team.everyone(lambda: folder.remove([shard]))

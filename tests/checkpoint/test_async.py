@@ -1,0 +1,91 @@
+import os
+import signal
+import threading
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import shoal
+from shoal import checkpoint
+from tests.checkpoint.support import assert_same, both_backends, contents, error_of, gathered, train, trainer
+from tests.support.ranks import Job, run_ranks
+
+
+def hold_background_writes():
+    """Stops other threads at their first fsync, until the event that this returns is set."""
+    go = threading.Event()
+    threading.setprofile(lambda _, event, function: event == "c_call" and function is os.fsync and go.wait())
+    return go
+
+
+@both_backends
+@pytest.mark.parametrize("layout", ["ddp", "fsdp"])
+def test_training_goes_on_beside_a_save_and_does_not_change_it(tmp_path, backend, layout):
+    def rank_main(rank):
+        state = train(trainer(0, layout))
+        before, go = gathered(state), hold_background_writes()
+        future = checkpoint.async_save(state, checkpoint_id=tmp_path)
+        train(state, 3)
+        assert not future.done()
+        go.set()
+        train(state, 10)
+        future.result()
+        return before
+
+    before = run_ranks(2, rank_main, backend=backend)[0]
+    assert_same(gathered(contents(tmp_path)), before)
+
+
+def test_saves_in_a_row_each_keep_their_own_snapshot_and_a_load_waits(tmp_path):
+    sizes = [1000, 1000, 5000, 10, 0]
+    weights = torch.zeros(5000)
+    for number, size in enumerate(sizes):
+        checkpoint.async_save({"w": weights.fill_(number)[:size]}, checkpoint_id=tmp_path / str(number))
+    for number, size in reversed(list(enumerate(sizes))):
+        assert_same(contents(tmp_path / str(number)), {"w": torch.full((size,), float(number))})
+
+
+@both_backends
+def test_exit_waits_for_the_save_even_after_the_default_group_is_destroyed(tmp_path, backend):
+    def rank_main(rank):
+        go = hold_background_writes()
+        checkpoint.async_save({f"w{rank}": torch.ones(9)}, checkpoint_id=tmp_path)
+        dist.destroy_process_group()
+        threading._register_atexit(go.set)
+
+    run_ranks(2, rank_main, backend=backend)
+    assert list(contents(tmp_path)) == ["w0", "w1"]
+
+
+def test_a_failure_on_one_rank_reaches_every_future(tmp_path):
+    def rank_main(rank):
+        return error_of(
+            checkpoint.async_save({"f": (lambda: 1) if rank else 1}, checkpoint_id=tmp_path).result
+        )
+
+    for error in run_ranks(2, rank_main, backend="gloo"):
+        assert "rank 1: key 'f' cannot be saved" in str(error)
+
+
+def test_a_failure_is_logged_even_if_nobody_asks(tmp_path, caplog):
+    (tmp_path / "file").touch()
+    future = checkpoint.async_save({"n": 1}, checkpoint_id=tmp_path / "file" / "ckpt")
+    assert isinstance(future.exception(), OSError) and "background save" in caplog.text
+
+
+def test_a_rank_that_dies_in_mid_save_is_named(tmp_path):
+    def rank_main(rank):
+        if rank == 1:
+            hold_background_writes()
+        future = checkpoint.async_save({"w": torch.ones(9)}, checkpoint_id=tmp_path)
+        dist.barrier()
+        if rank == 1:
+            os.kill(os.getpid(), signal.SIGKILL)
+        return error_of(future.result)
+
+    with Job(2, rank_main, backend="gloo") as job:
+        (error,) = job.results([0])
+    assert isinstance(error, shoal.PeerLost) and error.ranks == [1]
+    with pytest.raises(FileNotFoundError):
+        contents(tmp_path)
