@@ -6,6 +6,7 @@ import os
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import fsspec
 import pytest
@@ -46,8 +47,9 @@ class Server:
         command += ["-filer.localSocket=filer.sock", "-s3.localSocket=s3.sock", "-volume.max=100"]
         command += ["-master.volumeSizeLimitMB=256", "-master.electionTimeout=200ms", "-master.heartbeatInterval=50ms"]
         command += [f"-{name}={port}" for name, port in self._ports.items()]
+        environment = os.environ | {"WEED_MASTER_VOLUME_GROWTH_COPY_1": "1"}
         with open(self._folder / "log", "ab") as log:
-            self.process = subprocess.Popen(command, cwd=self._folder, stdout=log, stderr=log)
+            self.process = subprocess.Popen(command, cwd=self._folder, env=environment, stdout=log, stderr=log)
         wait_until(self._stores, timeout=60)
 
     def _stores(self):
@@ -61,6 +63,8 @@ class Server:
     def kill(self):
         self.process.kill()
         self.process.wait()
+        for name, port in self._ports.items():  # it puts these outside its folder, whatever it is told
+            Path(f"/tmp/seaweedfs-{name.split('.')[0]}-grpc-{port}.sock").unlink(missing_ok=True)
 
 
 @pytest.fixture(scope="module")

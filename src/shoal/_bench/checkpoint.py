@@ -73,7 +73,7 @@ class _Suite:
         path = self._folder / "memory"
         save_peak = _peak(lambda: checkpoint.save(state, checkpoint_id=path))
         load_peak = _peak(lambda: checkpoint.load(state, checkpoint_id=path))
-        async_peak = _peak(lambda: checkpoint.async_save(state, checkpoint_id=path).result())
+        async_peak = self._wanted(stalling) and _peak(lambda: checkpoint.async_save(state, checkpoint_id=path).result())
         if self._wanted(saving):
             ours, peers = self._race(
                 _savers(state, "save") | {"write+fsync": lambda to: _plain_write(state, to)}

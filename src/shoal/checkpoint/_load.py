@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
-from shoal.checkpoint import _background
+from shoal.checkpoint import _background, _collector
 from shoal.checkpoint._arguments import folder_from
 from shoal.checkpoint._dcp_source import open_source
 from shoal.checkpoint._find import Found, require
@@ -89,7 +89,8 @@ class Load:
             for assignment in match.assignments:
                 assignment()
 
-        not_loaded = team.round(compare, lambda misfits: [self._judge(misfits, match.saved)] * team.size)
+        with _collector.paused():
+            not_loaded = team.round(compare, lambda misfits: [self._judge(misfits, match.saved)] * team.size)
         team.everyone(read)
         team.everyone(assign)
         return not_loaded

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from shoal.checkpoint import _background, _commit, _manifest
+from shoal.checkpoint import _background, _collector, _commit, _manifest
 from shoal.checkpoint._arguments import folder_from
 from shoal.checkpoint._flatten import FlatState, Keys, flatten
 from shoal.checkpoint._pieces import LocalPiece, cut, write_pieces
@@ -80,8 +80,9 @@ class Save:
         team, end_team = background_team(group, alone)
         taken: Future[FlatState] = Future()
         try:
-            flat = flatten(state, self._per_rank)
-            _background.snapshot(flat)
+            with _collector.paused():
+                flat = flatten(state, self._per_rank)
+                _background.snapshot(flat)
             taken.set_result(flat)
         except Exception as error:  # raised here, it would leave the other ranks waiting
             taken.set_exception(error)
@@ -96,9 +97,10 @@ class Save:
 
     def _run(self, team: Team, flat_state: Callable[[], FlatState]) -> None:
         with contextlib.ExitStack() as self._leader_holds:
-            save_id, duty = team.round(
-                lambda: self._offer(flat_state(), team), lambda holdings: self._assign(holdings, team)
-            )
+            with _collector.paused():
+                save_id, duty = team.round(
+                    lambda: self._offer(flat_state(), team), lambda holdings: self._assign(holdings, team)
+                )
             shard = _manifest.shard_name(save_id, team.rank)
             try:
                 team.round(lambda: self._write(shard, duty), lambda written: self._commit(save_id, written))
