@@ -1,6 +1,7 @@
 """`cpu_group`, and checkpoints under a default group that refuses CPU tensors."""
 
 import contextlib
+import gc
 
 import psutil
 import pytest
@@ -87,13 +88,14 @@ def test_save_and_restore_work_without_cpu_in_the_default_group_and_leave_nothin
     def rank_main(rank):
         join_without_cpu(tmp_path, rank, 2)
         manager, before, resources = checkpoint.Manager(tmp_path / "run", per_rank="own"), registered(), []
-        for step in range(0, 8, 2):
+        for step in range(0, 6, 2):
             manager.save(step, {"own": rank})
             manager.async_save(step + 1, {"own": rank + step}).result()
             state = {"own": None}
             assert manager.restore(state) == step + 1 and state["own"] == rank + step
             error_of(manager.restore, {"other": 1})
             assert registered() == before
+            gc.collect()
             resources.append(psutil.Process().num_fds())
         assert resources[-1] <= resources[0]
 

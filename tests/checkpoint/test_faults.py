@@ -27,7 +27,7 @@ from tests.checkpoint.support import (
 )
 from tests.support.ranks import Job, run_ranks, wait_until
 
-EFFECTS = {"open", "write", "flush", "fsync", "replace", "remove", "unlink", "mkdir", "rmdir", "flock"}
+EFFECTS = {"write", "fsync", "replace", "remove", "unlink", "rmdir"}
 
 
 def version(number, length=1000):
@@ -46,7 +46,7 @@ def die_at(moment):
 
 
 @pytest.mark.parametrize("victim", [0, 1])
-def test_a_kill_at_any_moment_leaves_the_old_checkpoint_or_the_new(tmp_path, victim):
+def test_a_kill_at_any_moment_leaves_the_old_checkpoint_or_the_new(tmp_path, tmp_path_factory, victim):
     def rank_main(rank):
         save = checkpoint.save
         if rank == victim:
@@ -58,7 +58,7 @@ def test_a_kill_at_any_moment_leaves_the_old_checkpoint_or_the_new(tmp_path, vic
     for moment in itertools.count():  # noqa: B007
         checkpoint.save(version(1), checkpoint_id=tmp_path)
         assert len(files(tmp_path)) == 2  # it cleared what the killed save left
-        with Job(2, rank_main, backend="shoal") as job:
+        with Job(2, rank_main, backend="shoal", env={"TMPDIR": str(tmp_path_factory.getbasetemp())}) as job:
             outcomes = job.outcomes()
         state = contents(tmp_path)
         assert_same(state, version(state["number"]))

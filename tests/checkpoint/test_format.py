@@ -35,7 +35,10 @@ def sample_state(rank):
     tied = torch.tensor([1.5, -2.0], dtype=torch.bfloat16)
     return {
         "model": {"layer.weight": torch.arange(15.0).reshape(3, 5), "in": tied, "out": tied},
-        "steps": {0: [torch.tensor(7), (torch.zeros(0, 2), np.arange(3))], 0.5: torch.tensor([1 + 2j]).cdouble()},
+        "steps": {
+            0: [torch.tensor(7), (torch.zeros(0, 2), np.arange(3))],
+            0.5: torch.tensor([1 + 2j]).cdouble(),
+        },
         "own": {"rng": torch.tensor([rank], dtype=torch.uint8), "at": rank},
         "plain": (
             [None, True, "é", 1, -0.0, -(2**53), float("nan"), 1j, range(3), b"a", bytearray(b"b"), {1}],
@@ -150,7 +153,9 @@ def test_a_wrong_field_is_an_error_of_shoals_own_or_leaves_the_weights_right(tmp
     try:
         rest = checkpoint.load(state, checkpoint_id=folder, strict=False, allow_pickle=True)
     except shoal.Error as error:
-        assert isinstance(error, shoal.CorruptCheckpoint) or "Upgrade" in str(error) or "unpickle" in str(error)
+        assert (
+            isinstance(error, shoal.CorruptCheckpoint) or "Upgrade" in str(error) or "unpickle" in str(error)
+        )
     else:
         skipped = "model.layer.weight" in rest.missing + rest.mismatched
         assert skipped or torch.equal(state["model"]["layer.weight"], torch.arange(15.0).reshape(3, 5))

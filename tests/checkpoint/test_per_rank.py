@@ -67,6 +67,7 @@ def test_on_another_world_size_a_per_rank_value_is_an_error_or_is_kept(saved_by_
     assert_same(state, own_state(0))
     assert "rng" in rest.mismatched
     assert_same(loaded(saved_by_two, on_resize="keep")[0], own_state(0))
+    assert list(contents(saved_by_two, on_resize="keep")) == ["w"]
     assert "keep their present values" in caplog.text and "rng" in caplog.text
 
 

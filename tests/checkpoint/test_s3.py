@@ -24,12 +24,18 @@ KEY, SECRET = "test-key", "test-secret"
 class Server:
     def __init__(self, folder):
         self._folder = folder
-        names = [f"{part}.port{kind}" for part in ("master", "volume", "filer", "s3") for kind in ("", ".grpc")]
+        names = [
+            f"{part}.port{kind}" for part in ("master", "volume", "filer", "s3") for kind in ("", ".grpc")
+        ]
         ports = set()
         while len(ports) < len(names):
             ports.add(free_port())
         self._ports = dict(zip(names, ports, strict=True))
-        identity = {"name": "test", "credentials": [{"accessKey": KEY, "secretKey": SECRET}], "actions": ["Admin"]}
+        identity = {
+            "name": "test",
+            "credentials": [{"accessKey": KEY, "secretKey": SECRET}],
+            "actions": ["Admin"],
+        }
         (folder / "s3.json").write_text(json.dumps({"identities": [identity]}))
         self.options = {
             "key": KEY,
@@ -38,18 +44,33 @@ class Server:
             "client_kwargs": {"region_name": "us-east-1"},
             "config_kwargs": {"retries": {"total_max_attempts": 1}, "proxies": {}},
         }
-        self.system = fsspec.filesystem("s3", **self.options, skip_instance_cache=True, use_listings_cache=False)
+        self.system = fsspec.filesystem(
+            "s3", **self.options, skip_instance_cache=True, use_listings_cache=False
+        )
         self.system.retries = 1
 
     def start(self):
-        command = [program("weed"), "server", "-s3", "-dir=.", "-s3.config=s3.json", "-master.telemetry=false"]
+        command = [
+            program("weed"),
+            "server",
+            "-s3",
+            "-dir=.",
+            "-s3.config=s3.json",
+            "-master.telemetry=false",
+        ]
         command += ["-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-s3.ip.bind=127.0.0.1", "-s3.port.iceberg=0"]
         command += ["-filer.localSocket=filer.sock", "-s3.localSocket=s3.sock", "-volume.max=100"]
-        command += ["-master.volumeSizeLimitMB=256", "-master.electionTimeout=200ms", "-master.heartbeatInterval=50ms"]
+        command += [
+            "-master.volumeSizeLimitMB=256",
+            "-master.electionTimeout=200ms",
+            "-master.heartbeatInterval=50ms",
+        ]
         command += [f"-{name}={port}" for name, port in self._ports.items()]
         environment = os.environ | {"WEED_MASTER_VOLUME_GROWTH_COPY_1": "1"}
         with open(self._folder / "log", "ab") as log:
-            self.process = subprocess.Popen(command, cwd=self._folder, env=environment, stdout=log, stderr=log)
+            self.process = subprocess.Popen(
+                command, cwd=self._folder, env=environment, stdout=log, stderr=log
+            )
         wait_until(self._stores, timeout=60)
 
     def _stores(self):
@@ -70,7 +91,9 @@ class Server:
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
-        for name in [name for name in os.environ if name.startswith("AWS_") or name.lower().endswith("_proxy")]:
+        for name in [
+            name for name in os.environ if name.startswith("AWS_") or name.lower().endswith("_proxy")
+        ]:
             patch.delenv(name)
         patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
         patch.setenv("AWS_CONFIG_FILE", os.devnull)
@@ -97,7 +120,9 @@ def test_a_manager_saves_prunes_reshards_and_falls_back_in_s3(server):
         return history
 
     history = run_ranks(2, rank_main, backend="gloo")[0]
-    assert [name.split("/")[2] for name in server.system.find("bucket/run")] == 3 * ["step-00000001"] + 3 * ["step-00000002"]
+    assert [name.split("/")[2] for name in server.system.find("bucket/run")] == 3 * ["step-00000001"] + 3 * [
+        "step-00000002"
+    ]
     manager, state = checkpoint.Manager("s3://bucket/run", storage_options=options), trainer(1)
     assert manager.restore(state) == 2
     assert_same(gathered(state), history[2])
@@ -108,7 +133,9 @@ def test_a_manager_saves_prunes_reshards_and_falls_back_in_s3(server):
 
 def test_wrong_credentials_are_not_taken_for_a_first_run(server):
     with pytest.raises(PermissionError):
-        checkpoint.Manager("s3://bucket/run", storage_options=server.options | {"secret": "wrong"}).restore({})
+        checkpoint.Manager("s3://bucket/run", storage_options=server.options | {"secret": "wrong"}).restore(
+            {}
+        )
 
 
 def test_losing_the_server_in_mid_save_fails_on_all_ranks_and_keeps_the_old_checkpoint(server):

@@ -1,7 +1,7 @@
 """Checkpoints beside torch.distributed.checkpoint (DCP), on two ranks.
 
-Both run on a gloo group and fsync what they write, to a new folder under TMPDIR each time. They take turns, so
-that a disk's changes of pace hit both. Loads read from the page cache. A time is that of the slower rank.
+Both run on a gloo group and fsync what they write, to a new folder under TMPDIR each time. They take turns,
+so that a disk's changes of pace hit both. Loads read from the page cache. A time is that of the slower rank.
 """
 
 import os
@@ -73,7 +73,9 @@ class _Suite:
         path = self._folder / "memory"
         save_peak = _peak(lambda: checkpoint.save(state, checkpoint_id=path))
         load_peak = _peak(lambda: checkpoint.load(state, checkpoint_id=path))
-        async_peak = self._wanted(stalling) and _peak(lambda: checkpoint.async_save(state, checkpoint_id=path).result())
+        async_peak = self._wanted(stalling) and _peak(
+            lambda: checkpoint.async_save(state, checkpoint_id=path).result()
+        )
         if self._wanted(saving):
             ours, peers = self._race(
                 _savers(state, "save") | {"write+fsync": lambda to: _plain_write(state, to)}

@@ -21,7 +21,7 @@ def folder_from(
         FileSystemWriter,
     ):
         raise ValueError(
-            "shoal.checkpoint plans and stores in its own way. To use a planner or a storage class of yours, call "
+            "shoal.checkpoint plans and stores in its own way. For a planner or storage of yours, call "
             "torch.distributed.checkpoint, to which shoal.checkpoint.Writer and Reader can be passed."
         )
     if checkpoint_id is None and storage is not None:

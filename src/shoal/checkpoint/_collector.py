@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 @contextlib.contextmanager
 def paused() -> Iterator[None]:
-    """The many small records hold no cycles, yet they set off full collections, which cost more than the work.
+    """The many small records hold no cycles, yet set off full collections that cost more than the work.
 
     The switch is the whole process's, so a background thread leaves it alone.
     """

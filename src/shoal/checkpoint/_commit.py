@@ -33,8 +33,8 @@ def commit(
     ]
     if unseen:
         raise Error(
-            f"rank 0 cannot see what ranks {unseen} wrote to {folder}. All ranks must save to the same folder "
-            "on the same storage: a shared file system, or a URL such as s3://bucket/folder."
+            f"rank 0 cannot see what ranks {unseen} wrote to {folder}. All ranks must save to the same "
+            "folder on the same storage: a shared file system, or a URL such as s3://bucket/folder."
         )
     dcp_metadata = folder.read(DCP_METADATA) if DCP_METADATA in sizes else None
     supersedes = None if dcp_metadata is None else _manifest.checksum(dcp_metadata)

@@ -1,4 +1,4 @@
-"""What `shoal ckpt diff`, `export` and `import` do. Each streams, so a checkpoint may be larger than memory."""
+"""What `shoal ckpt diff`, `export` and `import` do. They stream, so a checkpoint need not fit in memory."""
 
 import json
 from collections.abc import Iterator

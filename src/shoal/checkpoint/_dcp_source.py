@@ -32,14 +32,14 @@ def open_source(folder: Folder, found: Found, allow_pickle: bool = False) -> Sou
 def path_from_dcp(key: str, metadata: Metadata) -> Path:
     """DCP keeps a list's index as an int and turns every dict key into text."""
     steps = metadata.planner_data.get(key, ()) if isinstance(metadata.planner_data, Mapping) else ()
-    path = [("list", step) if type(step) is int else str(step) for step in steps]
+    path: list[Any] = [("list", step) if type(step) is int else str(step) for step in steps]
     for at in range(1, len(path)):  # an optimizer would not know its state under "0" for 0
         step = path[at]
         if path[at - 1] == "state" and isinstance(step, str) and step.isdecimal():
             is_optimizer = (
                 key_of((*path[: at - 1], "param_groups", 0, "params")) in metadata.state_dict_metadata
             )
-            path[at] = int(step) if is_optimizer else step  # type: ignore[call-overload]
+            path[at] = int(step) if is_optimizer else step
     return tuple(path) if path and key_of(tuple(path)) == key else (key,)
 
 
@@ -52,8 +52,8 @@ class _MetadataUnpickler(pickle.Unpickler):
         if module == "torch" and name in DTYPES:
             return dtype_of(name)
         raise Error(
-            f"DCP's metadata refers to {module}.{name}, which is not one of DCP's own classes, and unpickling can "
-            "run any code. If you trust the checkpoint, pass allow_pickle=True."
+            f"DCP's metadata refers to {module}.{name}, which is not one of DCP's own classes, and "
+            "unpickling can run any code. If you trust the checkpoint, pass allow_pickle=True."
         )
 
 

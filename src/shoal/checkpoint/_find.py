@@ -39,7 +39,8 @@ def require(folder: Folder) -> Found:
         names = []
     hint = ""
     if steps := [name for name in names if name.startswith("step-")]:
-        hint = f" It looks like a Manager's root: use Manager.restore, or name a step, as in {folder.child(steps[-1])}."
+        latest = folder.child(steps[-1])
+        hint = f" It looks like a Manager's root: use Manager.restore, or name a step, as in {latest}."
     elif any(map(_manifest.save_id_of, names)):
         hint = " A save to it has not finished."
     raise FileNotFoundError(f"there is no checkpoint in {folder}: it has no {_manifest.NAME}.{hint}")

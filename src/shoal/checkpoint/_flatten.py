@@ -53,16 +53,16 @@ def join(key: str | None, name: str) -> str:
     return name if key is None else f"{key}.{name}"
 
 
-def unwrap(module: nn.Module) -> tuple[nn.Module, bool]:
-    """The model inside DDP and `torch.compile`, and whether DDP overwrites its buffers with those of one rank."""
-    synced = False
+def unwrap(module: nn.Module) -> tuple[nn.Module, DistributedDataParallel | None]:
+    """The model inside DDP and `torch.compile`, and its DDP wrapper if it has one."""
+    ddp = None
     while True:
         if isinstance(module, DistributedDataParallel):
-            synced, module = module.broadcast_buffers, module.module
+            ddp, module = module, module.module
         elif (inner := internals.uncompiled(module)) is not module:
             module = inner
         else:
-            return module, synced
+            return module, ddp
 
 
 def key_list(keys: Keys, argument: str) -> list[str]:
@@ -135,14 +135,12 @@ class _Flattener:
         return tensors
 
     def _module(self, wrapped: nn.Module, key: str | None, path: Path, own: bool) -> None:
-        module, synced = unwrap(wrapped)
-        # DDP's next forward pass overwrites all buffers with those of its first rank, so only these count.
-        follows = synced and _ddp_rank(wrapped) != 0
-        stale = {name for name, _ in module.named_buffers(remove_duplicate=False)} if follows else ()
+        module, ddp = unwrap(wrapped)
+        stale = _stale_buffers(ddp)
         for raw_name, child in module.state_dict().items():
             name = internals.without_compile_marks(raw_name)
             self.visit(child, join(key, name), (*path, name), own)
-            leaf = self.flat.leaves.get(join(key, name)) if raw_name in stale else None
+            leaf = self.flat.leaves.get(join(key, name)) if name in stale else None
             if leaf and leaf.tensor and not (leaf.own or leaf.tensor.distributed):
                 leaf.tensor = leaf.tensor._replace(stale=True)
 
@@ -151,8 +149,12 @@ class _Flattener:
             raise ValueError(f"two values of the state have the key {leaf.key!r}. Rename one.")
 
 
-def _ddp_rank(module: nn.Module) -> int:
-    return next(m for m in module.modules() if isinstance(m, DistributedDataParallel)).process_group.rank()
+def _stale_buffers(ddp: DistributedDataParallel | None) -> set[str]:
+    """The buffers that DDP's next forward pass will overwrite with those of its first rank."""
+    if ddp is None or not ddp.broadcast_buffers or ddp.process_group.rank() == 0:
+        return set()
+    names = {name for name, _ in ddp.module.named_buffers(remove_duplicate=False)}
+    return set(map(internals.without_compile_marks, names - set(ddp.parameters_to_ignore)))
 
 
 def _children(node: Any) -> list[tuple[Any, Any]]:

@@ -13,7 +13,7 @@ Progress = Callable[[int], object]  # is told of each number of bytes that is do
 
 
 def checkpoints(root: Folder) -> Iterator[tuple[Folder, Found | Error | None]]:
-    """The root if it is a checkpoint, and otherwise those in it. None stands for a save that has not finished."""
+    """The root if it is a checkpoint, and otherwise those in it. None stands for an unfinished save."""
     for folder in [root, *map(root.child, sorted(root.folders()))]:
         try:
             found: Found | Error | None = find(folder)

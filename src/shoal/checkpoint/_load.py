@@ -46,9 +46,9 @@ def load(
     """Fills a state in place from a checkpoint that shoal or DCP wrote, on any number of ranks.
 
     Every rank of the group calls this. Keys that are missing, left over or of another shape raise one error
-    before anything changes; with `strict=False` they are returned instead. `only` limits the load to some keys
-    and those below them. `on_resize` says what per-rank values do on another number of ranks: raise an "error",
-    "keep" their present value, or "wrap", where rank r takes that of the saved rank r % N.
+    before anything changes; with `strict=False` they are returned instead. `only` limits the load to some
+    keys and those below them. `on_resize` says what per-rank values do on another number of ranks: raise an
+    "error", "keep" their present value, or "wrap", where rank r takes that of the saved rank r % N.
     """
     folder = folder_from(checkpoint_id, storage_reader, planner, storage_options)
     loader = Load(strict, only, on_resize, allow_pickle)

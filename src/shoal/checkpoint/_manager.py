@@ -27,8 +27,8 @@ _log = logging.getLogger("shoal")
 class Manager:
     """Saves a checkpoint for each step under `root`, restores the latest, and deletes the old.
 
-    It keeps the `keep_last` latest and the `keep_best` with the best metric, which is the lowest or the highest
-    by `mode`. With neither, it keeps all. The other arguments are those of `save` and `load`.
+    It keeps the `keep_last` latest and the `keep_best` with the best metric, which is the lowest or the
+    highest by `mode`. With neither, it keeps all. The other arguments are those of `save` and `load`.
     """
 
     def __init__(
@@ -56,7 +56,7 @@ class Manager:
         self._per_rank = key_list(per_rank, "per_rank")
         self._on_resize = on_resize
         self._allow_pickle = allow_pickle
-        self._group = process_group
+        self._group = None if process_group is dist.group.WORLD else process_group  # it may be replaced
         self._damaged: set[int] = set()
         self._tidy = False  # whether the root is known to hold nothing from a crashed save
 
@@ -186,7 +186,7 @@ class _ManagedSave(Save):
                 rank for rank, value in given.items() if repr(value) != repr(first)
             ]  # NaN equals NaN here
             if others:
-                found = f"rank {others[0]} has the {name} {given[others[0]]}, and rank {next(iter(given))} has {first}"
+                found = f"rank {others[0]} has the {name} {given[others[0]]}, and another has {first}"
                 raise Mismatch(f"nothing was saved, because {found}. {cure}.", others)
         self._manager._prepare(self._step)
 

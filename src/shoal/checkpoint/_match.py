@@ -125,17 +125,24 @@ class Match:
     def _plain(self, node: Any, key: str | None, where: int) -> Any:
         """A value with no tensor in it takes whatever was saved at its key, however that is nested."""
         entries = self.saved.at(key)
-        if not entries and key is not None and not (isinstance(node, Mapping) and not node):
+        is_empty_dict = isinstance(node, Mapping) and not node
+        if not entries and key is not None and not is_empty_dict:
             self.misfits.missing.append(key)
-        if not entries or not self.use(entries):
+        if not self.use(entries):  # only an empty dict can take a part without mixing two states
+            entries = [entry for entry in entries if is_empty_dict and entry.key not in self.saved.foreign]
+        if not entries:
             return node
-        if key and f"{key.removesuffix('state')}param_groups.0.params" in self.saved.entries:
-            self._bare_optimizer_states += [key] if key.endswith("state") else []
+        if key is not None and self._is_optimizer_state(key):
+            self._bare_optimizer_states.append(key)
         loaded = like(node, self.saved.rebuild(key, entries, self.fresh))
         if where == _CALLERS and isinstance(node, MutableMapping) and isinstance(loaded, Mapping):
             self.assignments.append(functools.partial(node.update, loaded))
             return node
         return loaded
+
+    def _is_optimizer_state(self, key: str) -> bool:
+        parent, dot, name = key.rpartition(".")
+        return name == "state" and f"{parent}{dot}param_groups.0.params" in self.saved.entries
 
     def _container(self, node: Any, children: list[tuple[Any, Any]], key: str | None, where: int) -> Any:
         entry = None if key is None else self.saved.entries.get(key)
@@ -184,14 +191,14 @@ class Match:
                 child_key = wrapped_keys.get(child_key, child_key)
             if (loaded := self.visit(child, child_key)) is not child:
                 changes[name] = loaded
-        # `load_state_dict` takes quadratic time in the number of submodules, so skip it if it has nothing to do.
+        # `load_state_dict` takes quadratic time in the submodules, so skip it if it has nothing to do.
         if changes or not internals.loads_by_copy_alone(module):
             self.assignments.append(
                 functools.partial(module.load_state_dict, self._with(present, changes, False))
             )
 
     def _wrapped_keys(self, key: str | None) -> dict[str, str]:
-        """The keys that were saved from the `state_dict` of a DDP or compiled wrapper, by their plain form."""
+        """The keys saved from the `state_dict` of a DDP or compiled wrapper, by their plain form."""
         prefix = join(key, "")
         names = {
             e.key: internals.without_compile_marks(e.key.removeprefix(prefix)) for e in self.saved.at(key)

@@ -1,6 +1,5 @@
-"""Matches an optimizer with its saved state, which it need not have yet: one that has not stepped has none."""
+"""Matches an optimizer with its saved state. One that has not stepped has no tensors yet to load into."""
 
-import functools
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -88,7 +87,6 @@ def _state_of(match: "Match", optimizer: Optimizer, parameter: torch.Tensor, key
     return match.saved.rebuild(key, entries, leaf)
 
 
-@functools.cache
 def _is_elementwise(kind: type) -> bool:
     """Whether all its tensors, scalars aside, are known to have the shape of their parameter."""
     return kind.__module__.startswith("torch.optim") and kind not in (

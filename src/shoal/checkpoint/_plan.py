@@ -58,8 +58,8 @@ def make_plan(holdings: Sequence[Holdings], members: Sequence[int]) -> Plan:
             differences[key] = dissenters
         elif dtype and not tile(tuple(holders), shape):
             raise ValueError(
-                f"the ranks that save do not hold each element of key {key!r} in one way. Save with a process "
-                "group that covers its device mesh, and place it alike on all ranks."
+                f"the ranks that save do not hold each element of key {key!r} in one way. Save with a "
+                "process group that covers its device mesh, and place it alike on all ranks."
             )
         entries.append(Entry(key, path, owner, dtype, shape, [], numpy, None if dtype else content))
         choices.append(holders)
@@ -109,7 +109,7 @@ def _mismatch(differences: dict[str, list[int]], members: Sequence[int]) -> Mism
     if len(lines) > _MOST_KEYS_SHOWN:
         lines[_MOST_KEYS_SHOWN:] = [f"  and {len(lines) - _MOST_KEYS_SHOWN} more keys"]
     return Mismatch(
-        "nothing was saved, because these keys differ between ranks. Each is listed with the ranks that stand out.\n"
+        "nothing was saved, because these keys differ between ranks (shown with those that stand out):\n"
         + "\n".join(lines)
         + f"\nMake them equal, or keep a copy for each rank with per_rank=[{next(iter(ranks))!r}, ...].",
         [rank for found in ranks.values() for rank in found],

@@ -47,7 +47,7 @@ def async_save(
     per_rank: Keys = (),
     storage_options: Mapping[str, Any] | None = None,
 ) -> Future[None]:
-    """As `save`, but returns once it has a copy of the state. The future is done when the checkpoint is whole.
+    """As `save`, but returns once it has a copy of the state. The future is done once it is stored.
 
     The next save or load, and the exit of the process, wait for this one.
     """

@@ -19,7 +19,7 @@ def check_on_resize(on_resize: str) -> None:
 
 
 class Saved:
-    """`foreign` are the keys that were saved per rank by another number of ranks, and are not to be loaded."""
+    """`foreign` are the keys saved per rank by another number of ranks, which are not to be loaded."""
 
     def __init__(
         self,
@@ -82,7 +82,7 @@ class Saved:
 
 
 def _below(path: Path, key: str | None) -> Path:
-    """What is left of a path after its first part, `key`. The dots of a key need not be the steps of the path."""
+    """What is left of a path after `key`, which may end at a dot inside a step."""
     left = 0 if key is None else len(key) + 1
     for at, step in enumerate(path):
         text = step_text(step)
@@ -93,7 +93,7 @@ def _below(path: Path, key: str | None) -> Path:
 
 
 def like(present: Any, loaded: Any) -> Any:
-    """A loaded value with the container types and key types of the present one, which storage does not keep."""
+    """A loaded value with the present one's types of containers and keys, which storage may lose."""
     if isinstance(present, MutableMapping) and isinstance(loaded, Mapping):
         names = {str(name): name for name in present}
         result = copy.copy(present) if isinstance(present, dict) else {}

@@ -38,7 +38,7 @@ def open_folder(location: Location, options: Mapping[str, Any] | None = None) ->
 
 
 class Folder:
-    """Only FileNotFoundError means that a file is absent. Storage that cannot be reached raises another error."""
+    """An absent file reads as None. Storage that cannot be reached raises, and is never taken for empty."""
 
     def __init__(self, system: fsspec.AbstractFileSystem, path: str, url: str) -> None:
         self._system = system
@@ -81,7 +81,7 @@ class Folder:
         self._system.invalidate_cache()
         try:
             return self._system.cat_file(self._at(name))
-        except FileNotFoundError:
+        except (FileNotFoundError, IsADirectoryError):
             return None
 
     def open(self, name: str) -> BinaryIO:

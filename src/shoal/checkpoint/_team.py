@@ -90,7 +90,7 @@ class Team:
         self.size = len(self.members)
 
     def round(self, work: Callable[[], Any], answer: Callable[[list[Any]], Sequence[Any]]) -> Any:
-        """Each rank runs `work`. The leader turns their results into an answer for each, which is returned."""
+        """Each rank runs `work`. The leader turns their results into an answer for each rank."""
         cause = None
         try:
             result = work()
@@ -150,7 +150,7 @@ class Team:
         return answers[0] if self.rank == 0 else pickle.loads(bytes_of(incoming))
 
     def _padded(self, messages: list[bytes]) -> list[torch.Tensor]:
-        """The messages as tensors, each as long as the longest on any rank. A pickle ignores what follows it."""
+        """The messages as tensors, as long as the longest on any rank. A pickle ignores what follows it."""
         assert self._group is not None
         longest = torch.tensor([max(map(len, messages))], device="cpu")
         options = dist.AllreduceOptions()

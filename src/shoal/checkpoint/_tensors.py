@@ -123,8 +123,8 @@ class Locator:
         local = internals.local_tensor(tensor)
         if boxes and local.shape != local_shape:
             raise ValueError(
-                f"key {key!r} has the local shape {list(local.shape)}, but its placements {tensor.placements} "
-                f"imply {list(local_shape)}. Give `DTensor.from_local` the `shape` and `stride` of the whole."
+                f"key {key!r} has the local shape {list(local.shape)}, but {tensor.placements} "
+                f"implies {list(local_shape)}. Give `DTensor.from_local` the whole's `shape` and `stride`."
             )
         if len(boxes) == 1:
             return [(boxes[0][0], local)], True, replicated
@@ -133,7 +133,7 @@ class Locator:
 
 
 def _layout(key: str, tensor: DTensor, shape: Shape) -> tuple[Shape, list[tuple[Box, Box]], bool]:
-    """The local shape; each box held, with its place in the local tensor; and whether others hold them too."""
+    """The local shape; each box, with its place in the local tensor; and whether others hold them too."""
     mesh = tensor.device_mesh
     coordinate = mesh.get_coordinate()
     if coordinate is None:
