@@ -37,7 +37,7 @@ struct Frame {
   uint64_t label = 0;
   uint64_t total = 0;
   uint64_t offset = 0;
-  uint64_t reserved = 0;
+  uint64_t slot = 0;  // within a host: where a large payload lies
 };
 static_assert(sizeof(Frame) == 64);
 

@@ -12,7 +12,7 @@ namespace shoal {
 
 class Link;
 
-// A frame that has arrived. Its payload is either its own, or still lies in the ring of the link that lent it.
+// A frame that has arrived. Its payload is either its own, or still lies in the memory of the link that lent it.
 struct Parcel {
   Parcel(const Frame& header, Block payload) : frame(header), owned(std::move(payload)), data(owned.data()) {}
   Parcel(const Parcel&) = delete;
@@ -67,10 +67,12 @@ struct Presence {
 // Adds one to an eventfd.
 void ring_doorbell(int fd);
 
-// The size of the memfd for two rings of this size, which must be a power of two.
-size_t shared_link_bytes(size_t ring_bytes);
+constexpr uint32_t kSharedPayloadBytes = 128 << 10;
+
+// A new memfd, for the two ends of one link.
+int make_link_memory();
 // `side` is 0 at one end and 1 at the other. The link keeps copies of the descriptors that it needs.
-std::unique_ptr<Link> make_shared_link(int socket, int rings, int side, int peer_presence, int peer_doorbell);
+std::unique_ptr<Link> make_shared_link(int socket, int memory, int side, int peer_presence, int peer_doorbell);
 std::unique_ptr<Link> make_tcp_link(int socket);
 std::unique_ptr<Link> make_link_to_self();
 

@@ -217,8 +217,8 @@ void bind_engine(nb::module_& m) {
       .def("add_peer", forward(&Engine::add_peer))
       .def("attach_tcp", [](EngineHandle& self, int peer, int socket) { self.engine.attach(peer, make_tcp_link(socket)); })
       .def("attach_shared",
-           [](EngineHandle& self, int peer, int socket, int rings, bool dialed, int presence, int doorbell) {
-             self.engine.attach(peer, make_shared_link(socket, rings, dialed, presence, doorbell));
+           [](EngineHandle& self, int peer, int socket, int memory, bool dialed, int presence, int doorbell) {
+             self.engine.attach(peer, make_shared_link(socket, memory, dialed, presence, doorbell));
            })
       .def("disconnect", forward(&Engine::disconnect))
       .def("delivered", forward(&Engine::delivered))
@@ -310,7 +310,8 @@ NB_MODULE(engine, m) {
   });
   bind_values(m);
   bind_engine(m);
-  m.def("make_rings", [](size_t ring_bytes) { return make_shared_memory(shared_link_bytes(ring_bytes)); });
+  m.def("make_link_memory", make_link_memory);
+  m.attr("SHARED_CHUNK_BYTES") = kSharedPayloadBytes;
   m.def("call_site", [] { return *call_site(); });
   m.def("vector_paths", vector_paths);
   m.def("vector_path", [] { return vector_paths().front(); });

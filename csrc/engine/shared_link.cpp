@@ -1,99 +1,123 @@
-// A link within a host: a ring in shared memory for each direction, and a unix socket whose close reports a death.
+// A link within a host: shared memory, and a unix socket whose close reports a death.
 //
-// A receiver reduces straight out of the ring, so frames are lent in place and come back in any order.
+// Each direction has a ring for headers and small payloads. A larger payload travels in a slot, out of which the
+// receiver reduces. The slot then belongs to the receiver, which fills it for its own next frame: the lines are in
+// its cache already, where those of a ring would first have to be taken back from the other core. Slots go back
+// empty only when traffic is one-way.
 #include <fcntl.h>
 #include <sys/eventfd.h>
-#include <sys/socket.h>
 
 #include <algorithm>
 #include <cstring>
+#include <deque>
 
 #include "link.h"
 
 namespace shoal {
 namespace {
 
-constexpr size_t kCountersBytes = 4096;
-constexpr size_t kLentFromBytes = 256;           // smaller payloads are copied, so that they pin nothing
+constexpr size_t kRingBytes = 128 << 10;
+constexpr size_t kMaxInlineBytes = 4 << 10;
+constexpr size_t kSlots = 20;
+// A side keeps no more free slots, and lends no more for long, than these. Together they leave its peer some.
+constexpr size_t kMaxKeptSlots = kSlots / 2;
+constexpr size_t kMaxLentSlots = 4;
+static_assert(kMaxKeptSlots + 2 * kMaxLentSlots < kSlots);
 constexpr Kind kWrap = static_cast<Kind>(0xff);  // the next frame is at the start of the ring
 
-// Positions count bytes since the link was made. See Presence::asleep for why accesses are sequentially consistent.
-struct Counters {
-  // Stored by the sender, loaded by the receiver: the frames below it are complete.
+// One direction. Positions count bytes since the link was made. All accesses are sequentially consistent: see
+// Presence::asleep.
+struct Ring {
+  // Stored by the sender, loaded by the receiver: the frames below it, and their slots, are complete.
   alignas(128) std::atomic<uint64_t> written;
   // Stored by the receiver, loaded by the sender: the bytes below it may be written again.
   alignas(128) std::atomic<uint64_t> freed;
+  // A bit for each slot that the receiver has given back, and reads no more. The sender takes them all at once.
+  alignas(128) std::atomic<uint32_t> returned;
   // Set by a sender that found no room; cleared by the receiver, which then wakes it.
   alignas(128) std::atomic<uint32_t> starved;
+  alignas(4096) std::byte bytes[kRingBytes];
 };
 
-size_t footprint(const Frame& frame) { return sizeof(Frame) + (size_t{frame.bytes} + 63) / 64 * 64; }
+struct Shared {
+  Ring rings[2];
+  std::byte slots[kSlots][kSharedPayloadBytes];
+};
+
+bool needs_slot(const Frame& frame) { return frame.bytes > kMaxInlineBytes; }
+
+size_t footprint(const Frame& frame) {
+  return sizeof(Frame) + (needs_slot(frame) ? 0 : (size_t{frame.bytes} + 63) / 64 * 64);
+}
+
+template <typename T>
+T& view(const Mapping& mapping) {
+  if (mapping.size() < sizeof(T)) throw ProtocolError("shared memory of the wrong size");
+  return *reinterpret_cast<T*>(mapping.data());
+}
 
 class SharedLink final : public Link {
  public:
-  SharedLink(int socket, int rings, int side, int peer_presence, int peer_doorbell)
+  SharedLink(int socket, int memory, int side, int peer_presence, int peer_doorbell)
       : socket_(fcntl(socket, F_DUPFD_CLOEXEC, 0), "cannot keep a link's socket"),
         doorbell_(fcntl(peer_doorbell, F_DUPFD_CLOEXEC, 0), "cannot keep a peer's doorbell"),
-        rings_(rings),
+        memory_(memory),
         presence_page_(peer_presence),
-        ring_bytes_((rings_.size() - kCountersBytes) / 2),
-        presence_(*reinterpret_cast<Presence*>(presence_page_.data())),
-        out_(reinterpret_cast<Counters*>(rings_.data())[side]),
-        in_(reinterpret_cast<Counters*>(rings_.data())[1 - side]),
-        out_ring_(rings_.data() + kCountersBytes + side * ring_bytes_),
-        in_ring_(rings_.data() + kCountersBytes + (1 - side) * ring_bytes_) {
-    if (rings_.size() < shared_link_bytes(4096) || !std::has_single_bit(ring_bytes_) ||
-        presence_page_.size() < sizeof(Presence))
-      throw ProtocolError("shared memory of the wrong size");
+        presence_(view<Presence>(presence_page_)),
+        shared_(view<Shared>(memory_)),
+        out_(shared_.rings[side]),
+        in_(shared_.rings[1 - side]) {
+    for (uint32_t slot = side; slot < kSlots; slot += 2) free_slots_.push_back(slot);
   }
 
   ~SharedLink() override { recall_loans(); }
 
   bool write(const Frame& frame, const std::byte* payload) override {
-    const size_t size = footprint(frame);
-    const size_t until_end = ring_bytes_ - index(written_);
-    const size_t skipped = size > until_end ? until_end : 0;
-    if (!has_room(skipped + size)) return false;
+    if (frame.bytes > kSharedPayloadBytes) throw std::length_error("a frame is too long for shared memory");
+    const size_t until_end = kRingBytes - written_ % kRingBytes;
+    const size_t skipped = footprint(frame) > until_end ? until_end : 0;
+    if (!has_room(skipped + footprint(frame), needs_slot(frame))) return false;
     if (skipped) {
-      std::memcpy(out_ring_ + index(written_), &kWrap, sizeof kWrap);
+      std::memcpy(out_.bytes + written_ % kRingBytes, &kWrap, sizeof kWrap);
       written_ += skipped;
     }
-    std::byte* place = out_ring_ + index(written_);
-    if (frame.bytes) std::memcpy(place + sizeof frame, payload, frame.bytes);
-    std::memcpy(place, &frame, sizeof frame);
-    written_ += size;
-    out_.written.store(written_);
+    std::byte* place = out_.bytes + written_ % kRingBytes;
+    Frame header = frame;
+    if (needs_slot(frame)) {
+      header.slot = free_slots_.back();
+      free_slots_.pop_back();
+    }
+    if (frame.bytes) std::memcpy(needs_slot(frame) ? shared_.slots[header.slot] : place + sizeof header, payload, frame.bytes);
+    std::memcpy(place, &header, sizeof header);
+    out_.written.store(written_ += footprint(frame));
     wake_peer();
     return true;
   }
 
   bool poll(std::vector<ParcelPtr>& arrived) override {
-    // Loans that outlast a round of work wait for a call that may be far off, and must not block the ring.
-    if (!loans_.empty() && read_ - loans_.front().position > ring_bytes_ / 2) {
-      recall_loans();
-      publish_freed();
-    }
+    // Loans that outlast a round of work wait for a call that may be far off, and must not block the link.
+    const bool recall = loans_.size() > kMaxLentSlots;
+    if (recall) recall_loans();
     const uint64_t written = in_.written.load();
     if (written == read_) {
       ended_ = hung_up_;
-      return false;
+      return recall;
     }
-    if (written - read_ > ring_bytes_ || written % 64) throw ProtocolError("a ring position out of range");
+    if (written - read_ > kRingBytes || written % 64) throw ProtocolError("a ring position out of range");
     while (read_ < written) read_frame(arrived);
-    publish_freed();
+    if (read_ - published_freed_ >= kRingBytes / 4) {  // less is not worth moving a cache line
+      in_.freed.store(published_freed_ = read_);
+      wake_starved_peer();
+    }
     return true;
   }
 
   void take_back(Parcel* parcel) override {
-    const bool oldest = loans_.front().parcel == parcel;
-    std::erase_if(loans_, [&](const Loan& loan) { return loan.parcel == parcel; });
-    if (oldest) publish_freed();
+    std::erase(loans_, parcel);
+    free_slot(static_cast<uint32_t>(parcel->frame.slot));
   }
 
-  // An eighth, so that a sender is short of room only when more than half of the ring is taken.
-  uint32_t max_payload_bytes() const override {
-    return static_cast<uint32_t>(std::min<size_t>(ring_bytes_ / 8, kMaxPayloadBytes));
-  }
+  uint32_t max_payload_bytes() const override { return kSharedPayloadBytes; }
   int socket() const override { return socket_.get(); }
   void on_socket_ready() override { hung_up_ = true; }  // nothing is ever sent on it
   bool ended() const override { return ended_; }
@@ -104,26 +128,28 @@ class SharedLink final : public Link {
   }
 
  private:
-  struct Loan {
-    Parcel* parcel;
-    uint64_t position;
-  };
-
-  size_t index(uint64_t position) const { return position & (ring_bytes_ - 1); }
-
-  bool has_room(size_t size) {
-    auto fits = [&] { return written_ + size - known_freed_ <= ring_bytes_; };
-    if (fits()) return true;
-    known_freed_ = out_.freed.load();
-    if (fits()) return true;
+  bool has_room(size_t ring_bytes, bool slot) {
+    auto fits = [&] { return written_ + ring_bytes - known_freed_ <= kRingBytes && !(slot && free_slots_.empty()); };
+    auto fits_now = [&] {
+      known_freed_ = out_.freed.load();
+      take_returned();
+      return fits();
+    };
+    if (fits() || fits_now()) return true;
     if (!out_.starved.load()) out_.starved.store(1);
-    known_freed_ = out_.freed.load();
-    return fits();
+    return fits_now();
+  }
+
+  void take_returned() {
+    if (!out_.returned.load()) return;
+    const uint32_t returned = out_.returned.exchange(0);
+    for (uint32_t slot = 0; slot < kSlots; ++slot)
+      if (returned >> slot & 1) free_slots_.push_front(slot);
   }
 
   void read_frame(std::vector<ParcelPtr>& arrived) {
-    const std::byte* place = in_ring_ + index(read_);
-    const size_t until_end = ring_bytes_ - index(read_);
+    const std::byte* place = in_.bytes + read_ % kRingBytes;
+    const size_t until_end = kRingBytes - read_ % kRingBytes;
     Frame frame;
     std::memcpy(&frame, place, sizeof frame);
     if (frame.kind == kWrap) {
@@ -131,13 +157,13 @@ class SharedLink final : public Link {
       return;
     }
     validate(frame);
-    if (footprint(frame) > until_end) throw ProtocolError("a frame that runs past the end of its ring");
-    const Bytes payload(place + sizeof frame, frame.bytes);
-    const bool lend = payload.size() >= kLentFromBytes;
-    auto parcel = std::make_unique<Parcel>(frame, lend || payload.empty() ? Block() : Block(payload));
-    if (lend) {
-      loans_.push_back({parcel.get(), read_});
-      parcel->data = payload.data();
+    if (footprint(frame) > until_end || frame.bytes > kSharedPayloadBytes || frame.slot >= kSlots)
+      throw ProtocolError("a frame that lies outside the shared memory");
+    const bool has_inline = frame.bytes && !needs_slot(frame);
+    auto parcel = std::make_unique<Parcel>(frame, has_inline ? Block(Bytes(place + sizeof frame, frame.bytes)) : Block());
+    if (needs_slot(frame)) {
+      loans_.push_back(parcel.get());
+      parcel->data = shared_.slots[frame.slot];
       parcel->lender = this;
     }
     read_ += footprint(frame);
@@ -145,18 +171,25 @@ class SharedLink final : public Link {
   }
 
   void recall_loans() {
-    for (auto [parcel, position] : loans_) {
+    while (!loans_.empty()) {
+      Parcel* parcel = loans_.back();
       parcel->owned = Block(Bytes(parcel->data, parcel->frame.bytes));
       parcel->data = parcel->owned.data();
       parcel->lender = nullptr;
+      take_back(parcel);
     }
-    loans_.clear();
   }
 
-  void publish_freed() {
-    const uint64_t freed = loans_.empty() ? read_ : loans_.front().position;
-    if (freed - published_freed_ < ring_bytes_ / 16) return;  // not worth moving a cache line
-    in_.freed.store(published_freed_ = freed);
+  void free_slot(uint32_t slot) {
+    free_slots_.push_back(slot);
+    take_returned();
+    for (; free_slots_.size() > kMaxKeptSlots; free_slots_.pop_front()) {
+      in_.returned.fetch_or(uint32_t{1} << free_slots_.front());
+      wake_starved_peer();
+    }
+  }
+
+  void wake_starved_peer() {
     if (in_.starved.load() && in_.starved.exchange(0)) wake_peer();
   }
 
@@ -166,20 +199,19 @@ class SharedLink final : public Link {
 
   Fd socket_;
   Fd doorbell_;
-  Mapping rings_;
+  Mapping memory_;
   Mapping presence_page_;
-  const size_t ring_bytes_;
   Presence& presence_;
-  Counters& out_;
-  Counters& in_;
-  std::byte* const out_ring_;
-  const std::byte* const in_ring_;
+  Shared& shared_;
+  Ring& out_;
+  Ring& in_;
   uint64_t written_ = 0;
   uint64_t known_freed_ = 0;
   uint64_t read_ = 0;
   uint64_t published_freed_ = 0;
   uint64_t heartbeats_ = 0;
-  std::vector<Loan> loans_;  // oldest first
+  std::deque<uint32_t> free_slots_;  // the warmest last
+  std::vector<Parcel*> loans_;
   bool hung_up_ = false;
   bool ended_ = false;
 };
@@ -209,10 +241,10 @@ class LinkToSelf final : public Link {
 
 void ring_doorbell(int fd) { eventfd_write(fd, 1); }
 
-size_t shared_link_bytes(size_t ring_bytes) { return kCountersBytes + 2 * ring_bytes; }
+int make_link_memory() { return make_shared_memory(sizeof(Shared)); }
 
-std::unique_ptr<Link> make_shared_link(int socket, int rings, int side, int peer_presence, int peer_doorbell) {
-  return std::make_unique<SharedLink>(socket, rings, side, peer_presence, peer_doorbell);
+std::unique_ptr<Link> make_shared_link(int socket, int memory, int side, int peer_presence, int peer_doorbell) {
+  return std::make_unique<SharedLink>(socket, memory, side, peer_presence, peer_doorbell);
 }
 
 std::unique_ptr<Link> make_link_to_self() { return std::make_unique<LinkToSelf>(); }

@@ -4,7 +4,7 @@ from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from shoal._mesh.links import MAX_CHUNK_BYTES
+from shoal._core.engine import SHARED_CHUNK_BYTES
 
 Teams = Sequence[Sequence[int]]
 
@@ -40,7 +40,7 @@ class Topology:
 
     def chunk_bytes(self, chunks_per_pass: int) -> int:
         """Chunks are small enough to stay in cache, and a pass small enough to hold in memory."""
-        most = 2 * MAX_CHUNK_BYTES if len(self.hosts) == self.size else MAX_CHUNK_BYTES  # no ring to fit
+        most = 2 * SHARED_CHUNK_BYTES if len(self.hosts) == self.size else SHARED_CHUNK_BYTES  # no slot to fit
         return max(_MIN_CHUNK_BYTES, min(most, PASS_BYTES // chunks_per_pass // 64 * 64))
 
 

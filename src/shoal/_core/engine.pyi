@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any, Literal
 
 MAX_MESSAGE_BYTES: int
+SHARED_CHUNK_BYTES: int  # the longest chunk that shared memory carries
 ANY_RANK: int
 # An op's outcome is PENDING, 0 for success, INTERRUPTED, CLOSED, or a number given to `fail_channel` or `fail_op`.
 PENDING: int
@@ -78,7 +79,7 @@ class Engine:
     def add_peer(self) -> int: ...
     def attach_tcp(self, peer: int, socket: int) -> None: ...
     def attach_shared(
-        self, peer: int, socket: int, rings: int, dialed: bool, presence: int, doorbell: int
+        self, peer: int, socket: int, memory: int, dialed: bool, presence: int, doorbell: int
     ) -> None: ...
     def disconnect(self, peer: int) -> None: ...
     def delivered(self, peer: int) -> bool:
@@ -129,7 +130,7 @@ class Engine:
         """The native ids of the live threads that have started or awaited an op."""
     def ops_started(self) -> int: ...
 
-def make_rings(ring_bytes: int) -> int:
+def make_link_memory() -> int:
     """A new memfd for `attach_shared`."""
 
 def call_site() -> str:

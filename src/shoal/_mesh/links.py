@@ -6,15 +6,13 @@ import os
 import time
 from typing import TYPE_CHECKING, Any
 
-from shoal._core.engine import make_rings
+from shoal._core.engine import make_link_memory
 from shoal._mesh.connection import Connection, WrongSecret, dial, encode, explain_failure
 from shoal._mesh.peer import Card, Departure, Peer
 
 if TYPE_CHECKING:
     from shoal._mesh.node import Node
 
-RING_BYTES = 1 << 20  # in each direction
-MAX_CHUNK_BYTES = RING_BYTES // 8
 _RETRY_S = 0.2
 
 
@@ -69,7 +67,7 @@ async def accept_link(node: "Node", connection: Connection, request: dict[str, A
         engine, fd = node.engine, connection.socket.fileno()
         # Nothing below waits, so no other attempt comes in between.
         if theirs:
-            rings = make_rings(RING_BYTES)
+            rings = make_link_memory()
             closer.callback(os.close, rings)
             connection.socket.sendall(encode({"accepted": True}))
             connection.send_fds([rings, engine.presence_fd, engine.doorbell_fd])
