@@ -1,0 +1,58 @@
+PYTHON ?= python3
+VENV := .venv
+BIN := $(VENV)/bin
+INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+BUILD_INPUTS := pyproject.toml constraints.txt CMakeLists.txt $(wildcard csrc/*/*)
+
+.PHONY: demo test lint servers bench long chaos sanitize torch-suites torch-versions release-check clean
+
+demo: $(VENV)/installed  ## train a small GPT on shoal and on gloo
+	$(BIN)/shoal demo
+
+test: lint servers  ## all that CI checks
+	$(BIN)/pytest
+
+lint: $(VENV)/installed-for-tests
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+
+servers:  ## the programs that tests start, as far as this machine can get them
+	tests/get-servers
+
+bench: $(VENV)/installed-for-tests servers  ## every benchmark, and the README's plot
+	$(BIN)/shoal bench all --plot docs/all_reduce.png
+
+long: $(VENV)/installed-for-tests servers  ## the tests that are too slow for CI
+	$(BIN)/pytest -m long --timeout 1800
+
+chaos: $(VENV)/installed-for-tests  ## 500 seeded faults in real jobs
+	$(BIN)/python -m tests.chaos --faults 500 --seed 0
+
+sanitize: $(VENV)/installed-for-tests  ## the core under ThreadSanitizer and AddressSanitizer
+	$(BIN)/python -m tests.sanitize
+
+torch-suites: $(VENV)/installed-for-tests  ## the tests that ship inside torch, against shoal
+	$(BIN)/pytest tests/torch_suites
+
+torch-versions: servers  ## the tests on the oldest and the newest torch that shoal accepts
+	PYTHON=$(PYTHON) tests/try-torch-versions
+
+release-check: $(VENV)/installed-for-tests  ## install the wheel, the sdist and the git URL afresh, and run the demo
+	$(BIN)/pytest -m long --timeout 1800 tests/project/test_release.py
+
+clean:
+	rm -rf $(VENV) .servers build dist
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/installed: $(BUILD_INPUTS) | $(BIN)/python
+	@echo "Installing torch and building shoal. The first time, this takes a few minutes."
+	$(INSTALL) --editable .
+	touch $@
+
+$(VENV)/installed-for-tests: $(BUILD_INPUTS) | $(BIN)/python
+	@echo "Installing the test tools and building shoal. The first time, this takes a few minutes."
+	SHOAL_WERROR=ON $(INSTALL) --editable '.[test]'
+	touch $@ $(VENV)/installed
