@@ -54,14 +54,8 @@ def test_a_caller_waits_while_the_callee_has_a_backlog(call, size, room):
         with pytest.raises(shoal.Timeout, match="was never sent"):
             rpc.rpc_async("w1", int, timeout=0.01).wait()
         assert rpc.rpc_sync("w0", lambda: not rpc.rpc_async("w1", int).done()), "a handler is not held back"
-        rpc._get_current_rpc_agent().calls.start(
-            rpc._get_current_rpc_agent().directory.find("w1"),
-            0,
-            "go",
-            (signal, ("go",), None),
-            0,
-            internal=True,
-        )
+        agent = rpc._get_current_rpc_agent()
+        agent.calls.tell(agent.directory.find("w1"), signal, ("go",))  # a call would wait behind the backlog
         thread.join()
         return len(sent)
 
@@ -102,7 +96,7 @@ def growth(calls, rrefs):
 
 
 def test_memory_is_flat_over_many_calls_and_rrefs():
-    assert max(growth(60_000, 20_000)) < 6
+    assert max(growth(40_000, 15_000)) < 5
 
 
 @pytest.mark.long

@@ -47,6 +47,7 @@ class Ledger(Generic[S]):
         self.entries: dict[Id, _Entry[S]] = {}
         self.held: dict[Id, tuple[Id, int]] = {}  # this worker's forks, each with its RRef and owner
         self.gone: dict[int, str] = {}  # and why
+        self.reported_gone: set[int] = set()  # those that another worker has said are gone
         self.outbox: defaultdict[int, list[Note]] = defaultdict(list)
         self.released: list[S] = []
         self.orphans: list[tuple[S, int]] = []
@@ -144,6 +145,7 @@ class Ledger(Generic[S]):
             elif kind == _ANNOUNCE:
                 self._announce(*fields)
             elif kind == _LOST:
+                self.reported_gone.add(fields[0])
                 self.lose(*fields)
             elif kind == _CLAIM:
                 rref, fork = fields

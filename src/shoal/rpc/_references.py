@@ -27,6 +27,8 @@ class References:
         self._ledger: Ledger[Slot] = Ledger(agent.me.serial, (), Slot)
         self._let_go: deque[Id] = deque()
         self.new_id = self._ledger.new_id
+        self.reported_gone = self._ledger.reported_gone
+        self.hushed = False  # while true, notes wait
         agent.control.on("notes", self._receive)
         agent.control.on_flush(self._flush)
 
@@ -115,8 +117,7 @@ class References:
             ledger = self._ledger
             while self._let_go:
                 ledger.drop(self._let_go.popleft())
-            outbox = list(ledger.outbox.items())
-            ledger.outbox.clear()
+            outbox = [] if self.hushed else [ledger.outbox.popitem() for _ in range(len(ledger.outbox))]
             released, orphans, news = ledger.released, ledger.orphans, ledger.news
             ledger.released, ledger.orphans, ledger.news = [], [], []
         for serial, notes in outbox:
