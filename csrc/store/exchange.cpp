@@ -1,5 +1,7 @@
 #include "exchange.h"
 
+#include <poll.h>
+#include <sched.h>
 #include <sys/socket.h>
 
 #include <algorithm>
@@ -17,14 +19,18 @@ namespace {
 
 double now_s() { return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count(); }
 
+bool has_several_cores() {
+  cpu_set_t cpus;
+  return sched_getaffinity(0, sizeof cpus, &cpus) != 0 || CPU_COUNT(&cpus) > 1;
+}
+
 [[noreturn]] void raise_errno(int number) {
   errno = number;
   PyErr_SetFromErrno(PyExc_OSError);
   throw nb::python_error();
 }
 
-// The socket blocks, with a short timeout of its own. That costs one system call fewer than polling, and still
-// lets this thread look at the clock, and at signals that another thread received.
+// The socket blocks, with a short timeout of its own, so a prompt reply costs no call of poll.
 class Stream {
  public:
   Stream(int socket, double patience_s) : socket_(socket), patience_s_(patience_s) {}
@@ -34,7 +40,7 @@ class Stream {
     ssize_t sent = 0, received = 0;
     without_gil([&] {
       sent = ::send(socket_, bytes.data(), bytes.size(), MSG_NOSIGNAL);
-      if (sent == static_cast<ssize_t>(bytes.size())) received = recv(socket_, buffer_.data(), buffer_.size(), 0);
+      if (sent == static_cast<ssize_t>(bytes.size())) received = read(buffer_.data(), buffer_.size());
     });
     // A failure of either call recurs in the loops, which deal with it.
     send(bytes.substr(std::max<ssize_t>(sent, 0)));
@@ -44,7 +50,7 @@ class Stream {
 
   void send(std::string_view bytes) {
     while (!bytes.empty()) {
-      bytes.remove_prefix(move([&] { return ::send(socket_, bytes.data(), bytes.size(), MSG_NOSIGNAL); }));
+      bytes.remove_prefix(move(POLLOUT, [&] { return ::send(socket_, bytes.data(), bytes.size(), MSG_NOSIGNAL); }));
     }
   }
 
@@ -53,10 +59,10 @@ class Stream {
     while (bytes) {
       size_t taken;
       if (unread_.empty() && bytes >= buffer_.size()) {
-        taken = move([&] { return recv(socket_, next, bytes, MSG_WAITALL); });
+        taken = move(POLLIN, [&] { return fill(next, bytes); });
       } else {
         if (unread_.empty()) {
-          unread_ = {buffer_.data(), move([&] { return recv(socket_, buffer_.data(), buffer_.size(), 0); })};
+          unread_ = {buffer_.data(), move(POLLIN, [&] { return read(buffer_.data(), buffer_.size()); })};
         }
         taken = unread_.copy(next, bytes);
         unread_.remove_prefix(taken);
@@ -67,9 +73,32 @@ class Stream {
   }
 
  private:
+  // A server on this host answers sooner than a sleeping thread wakes, so this spins for about that long first.
+  ssize_t read(char* destination, size_t bytes) const {
+    constexpr double kSpinS = 30e-6;
+    static const bool has_spare_core = has_several_cores();
+    for (double end_s = now_s() + kSpinS; has_spare_core && now_s() < end_s;) {
+      ssize_t received = recv(socket_, destination, bytes, MSG_DONTWAIT);
+      if (received >= 0 || errno != EAGAIN) return received;
+    }
+    return recv(socket_, destination, bytes, 0);
+  }
+
+  // Reads many pieces for one release of the GIL, but not so many that Ctrl-C has to wait.
+  ssize_t fill(char* destination, size_t bytes) const {
+    const double end_s = now_s() + 0.05;
+    size_t filled = 0;
+    do {
+      ssize_t received = read(destination + filled, bytes - filled);
+      if (received <= 0) return filled ? filled : received;
+      filled += received;
+    } while (filled < bytes && now_s() < end_s);
+    return filled;
+  }
+
   // Repeats a system call until it moves some bytes.
   template <typename Call>
-  size_t move(Call&& call) {
+  size_t move(short readiness, Call&& call) {
     while (true) {
       ssize_t bytes = 0;
       int error = 0;
@@ -84,7 +113,21 @@ class Stream {
       }
       if (bytes == 0) raise_errno(ECONNRESET);
       if (error != EAGAIN && error != EINTR) raise_errno(error);
-      if (now_s() - last_progress_s_ > patience_s_) raise_errno(ETIME);
+      await(readiness);
+    }
+  }
+
+  void await(short readiness) {
+    // The main thread wakes now and then, for a signal that the kernel gave to another. The rest sleep through.
+    const double longest_s = gettid() == getpid() ? 0.25 : 3600;
+    pollfd awaited{socket_, readiness, 0};
+    while (true) {
+      double left_s = last_progress_s_ + patience_s_ - now_s();
+      int ready = 0;
+      without_gil([&] { ready = poll(&awaited, 1, std::ceil(std::clamp(left_s, 0.0, longest_s) * 1000)); });
+      raise_pending_signal();
+      if (ready > 0) return;
+      if (left_s <= 0) raise_errno(ETIME);
     }
   }
 
@@ -102,7 +145,8 @@ nb::tuple exchange(int socket, uint32_t op, uint64_t sequence, int64_t number, n
   constexpr size_t kCheaperToCopyBytes = 64 << 10;
   Stream stream(socket, patience_s);
   int64_t timeout_ms = timeout_s < 1e12 ? std::ceil(std::max(timeout_s, 0.0) * 1000) : -1;
-  std::string pending(bytes_of(RequestHeader{Op(op), static_cast<uint32_t>(parts.size()), sequence, number, timeout_ms}));
+  RequestHeader request{Op(op), static_cast<uint32_t>(parts.size()), sequence, number, timeout_ms};
+  std::string pending(bytes_of(request));
   for (nb::handle part : parts) {
     char* data;
     Py_ssize_t length;

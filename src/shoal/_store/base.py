@@ -73,7 +73,8 @@ class Watch(ABC):
     def __next__(self) -> Event:
         if not self._ready and not self._closed:
             try:
-                self._ready.extend((key.decode(), value) for key, value in self._fetch(self.timeout_s))
+                events = self._fetch(self.timeout_s)
+                self._ready.extend((key.decode(errors="replace"), value) for key, value in events)
             except StoreError:
                 if not self._closed:
                     raise
@@ -180,7 +181,7 @@ class Store(ABC):
 
     def list_keys(self) -> list[str]:
         self._check_open()
-        return sorted(key.decode() for key in self._list())
+        return sorted(key.decode(errors="replace") for key in self._list())
 
     def queue_push(self, key: Key, value: Data) -> None:
         self._push(self._key(key), self._value(value))

@@ -17,7 +17,7 @@ class Client(Store):
     """Connects within `timeout_s`, also to a server that has yet to start.
 
     `secret` is SHOAL_SECRET by default. `nearby` lists addresses to try before `host` is looked up. A host
-    that is done does not stay for a `guest`.
+    that is done does not stay for a `guest`. `tcp_only` does what SHOAL_TRANSPORT=tcp does.
     """
 
     def __init__(
@@ -29,12 +29,13 @@ class Client(Store):
         *,
         nearby: Sequence[str] = (),
         guest: bool = False,
+        tcp_only: bool = False,
     ) -> None:
         self.host, self.port = host, addresses.checked_port(port)
         if not self.port:
             raise ValueError("A client cannot connect to port 0. Give the `port` of the store that hosts.")
         key = (_settings.secret() if secret is None else secret) or b""
-        dialer = Dialer(host, self.port, key, list(nearby), guest)
+        dialer = Dialer(host, self.port, key, list(nearby), guest, tcp_only)
         super().__init__(dialer.url, timeout_s)
         self._session = Session(dialer, self.timeout_s)
         self._call = self._session.call

@@ -12,7 +12,7 @@ from shoal._store import addresses, process, wire
 from shoal._store.errors import Refused
 
 _CONNECT_S = 3.0  # for one address, so that a dead end leaves time for the others
-_TICK = struct.pack("ll", 0, 100_000)  # how often a blocked call looks at the clock and at signals
+_TICK = struct.pack("ll", 0, 100_000)  # after which a blocked call turns to a wait that it can time
 
 
 class _Greeting(NamedTuple):
@@ -26,13 +26,15 @@ class _Greeting(NamedTuple):
 class Dialer:
     """See `Client` for the arguments."""
 
-    def __init__(self, host: str, port: int, secret: bytes, nearby: list[str], guest: bool) -> None:
+    def __init__(
+        self, host: str, port: int, secret: bytes, nearby: list[str], guest: bool, tcp_only: bool
+    ) -> None:
         self.url = f"shoal://{addresses.join(host, port)}"
         self.address = ""  # where the server was found
         self.instance = b""
         self._host, self._port, self._secret, self._guest = host, port, secret, guest
         self._nearby = nearby or (addresses.LOOPBACK if addresses.is_this_host(host) else [])
-        self._tcp_only = _settings.transport() == "tcp"
+        self._tcp_only = tcp_only or _settings.transport() == "tcp"
         self._silence_s = _settings.peer_timeout_s()
         self._is_local = False
         self._key = secret

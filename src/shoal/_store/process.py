@@ -61,15 +61,16 @@ def enrol(resident: Resident) -> None:
 
 
 def is_failing() -> bool:
-    """Whether an exception is ending the process, or the block that is being left."""
-    error = sys.exception() or (None if hasattr(sys, "ps1") else getattr(sys, "last_value", None))
+    """Whether an exception is on its way through the caller."""
+    error = sys.exception()
     return error is not None and not (isinstance(error, SystemExit) and not error.code)
 
 
 def _at_exit() -> None:
     global is_exiting
     is_exiting = True
-    failed = is_failing()
+    # Python leaves the exception that ended a script there. At a prompt, it is only the last one shown.
+    failed = is_failing() or (hasattr(sys, "last_value") and not hasattr(sys, "ps1"))
     for resident in list(_residents):
         resident.at_exit(failed)
 

@@ -21,6 +21,8 @@ class Server:
     admits its own user, and any other admits everybody. It takes over `listen_fd`, a bound socket, if given.
     """
 
+    port: int
+
     def __init__(
         self,
         host: str = "127.0.0.1",

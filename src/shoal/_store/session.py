@@ -35,6 +35,8 @@ class Lane:
 
 
 class Session:
+    _keeper: threading.Thread | None
+
     def __init__(self, dialer: Dialer, timeout_s: float) -> None:
         self.dialer = dialer
         self._start()
@@ -160,7 +162,7 @@ class Session:
         self._lock = threading.RLock()  # a signal handler or a finalizer may come in while it is held
         self._lanes: set[Lane] = set()
         self._idle: list[Lane] = []
-        self._keeper: threading.Thread | None = None
+        self._keeper = None
         self._closed = is_closed
 
     def _hold(self) -> None:

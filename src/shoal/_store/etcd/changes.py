@@ -4,7 +4,7 @@ import time
 
 from shoal._store import addresses, errors, process
 from shoal._store.etcd import messages
-from shoal._store.etcd.cluster import Cluster, Stream
+from shoal._store.etcd.cluster import Cluster, Json, Stream
 
 _SILENCE_S = 2.0  # after which the member must show that it still works
 
@@ -17,6 +17,7 @@ class Changes:
     def __init__(self, cluster: Cluster, start: bytes, end: bytes, after_revision: int) -> None:
         self._cluster, self._start, self._end, self._revision = cluster, start, end, after_revision
         self._stream: Stream | None = None
+        self._fragments: list[Json] = []
         self._heard = time.monotonic()
         self._waiting = self._closed = False
 
@@ -56,7 +57,11 @@ class Changes:
     def _poll(self, timeout_s: float) -> list[tuple[bytes, bytes | None]]:
         if self._stream is None:
             request = messages.span(
-                self._start, self._end, start_revision=str(self._revision + 1), progress_notify=True
+                self._start,
+                self._end,
+                start_revision=str(self._revision + 1),
+                progress_notify=True,
+                fragment=True,
             )
             self._stream = Stream(self._cluster, "watch", {"create_request": request})
         if (reply := self._stream.next(timeout_s)) is None:
@@ -66,8 +71,13 @@ class Changes:
             raise Compacted
         if reply.get("canceled"):
             raise ConnectionResetError(reply.get("cancel_reason", "etcd cancelled the watch"))
+        # A fragment may end within a revision, and a new stream can only start at one.
+        self._fragments += reply.get("events", ())
+        if reply.get("fragment"):
+            return []
+        whole, self._fragments = self._fragments, []
         events: list[tuple[bytes, bytes | None]] = []
-        for event in reply.get("events", ()):
+        for event in whole:
             key, value, self._revision, _ = messages.entry(event["kv"])
             events.append((key, None if event.get("type") == "DELETE" else value))
         if not events and not reply.get("created"):  # a progress report
@@ -82,6 +92,6 @@ class Changes:
             self._drop()
 
     def _drop(self) -> None:
-        stream, self._stream = self._stream, None
+        stream, self._stream, self._fragments = self._stream, None, []
         if stream:
             stream.socket.close()

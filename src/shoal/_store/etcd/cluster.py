@@ -25,6 +25,10 @@ class LeaseGone(errors.StoreError):
     pass
 
 
+class ReplyTooLarge(errors.StoreError):
+    """The gateway of some versions passes no reply over 4 MiB."""
+
+
 class Cluster:
     """`tls` may name the files `cacert`, `cert` and `key`; with none of them the connection is plain."""
 
@@ -113,6 +117,8 @@ class Cluster:
             connection.request("POST", f"/v3/{path}", payload, _HEADERS)
             response = connection.getresponse()
             text = response.read()
+            if not text:  # http.client takes a reply that was cut within its headers for an empty one
+                raise ConnectionResetError(f"its reply is empty, with status {response.status}")
         except BaseException:
             connection.close()
             raise
@@ -152,6 +158,8 @@ class Cluster:
         if code in _TRANSIENT or "too many requests" in message:
             raise OSError(message)
         kind = LeaseGone if code == _NOT_FOUND else errors.StoreError
+        if "received message larger than max" in message:
+            kind = ReplyTooLarge
         raise kind(f"etcd at {where} refused this call: {message}.")
 
 

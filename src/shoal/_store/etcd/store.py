@@ -11,8 +11,8 @@ import time
 from collections.abc import Callable, Iterator
 
 from shoal._store import errors
-from shoal._store.base import Duration, Missing, Store, Watch, number, total
-from shoal._store.etcd import messages
+from shoal._store.base import MAX_CALL_BYTES, Duration, Missing, Store, Watch, number, total
+from shoal._store.etcd import messages, reads
 from shoal._store.etcd.changes import Changes, Compacted
 from shoal._store.etcd.cluster import Cluster, Json
 from shoal._store.etcd.messages import Entry
@@ -20,8 +20,7 @@ from shoal._store.etcd.writer import Writer
 
 _ITEM = b"\xff"
 _PAST_ALL = b"\xff\xff"  # after a prefix, it sorts behind every key and item with that prefix
-_BATCH = 120  # etcd's default allows a transaction 128 operations and 1.5 MiB, and the marker needs some
-_BATCH_BYTES = 1200 << 10
+_BATCH_BYTES = 1200 << 10  # etcd's default allows a request 1.5 MiB
 
 
 class EtcdStore(Store):
@@ -54,7 +53,7 @@ class EtcdStore(Store):
         size = 0
         for key, value in dict(zip(keys, values, strict=True)).items():  # etcd refuses a key that comes twice
             added = len(self._root) + len(key) + len(value)
-            if len(batch) == _BATCH or size + added > _BATCH_BYTES:
+            if len(batch) == reads.BATCH or size + added > _BATCH_BYTES:
                 self._commit([], batch)
                 batch, size = [], 0
             batch.append(messages.put(self._root + key, value, lease))
@@ -67,7 +66,10 @@ class EtcdStore(Store):
             replies, revision = self._read([messages.read(self._root + key) for key in keys])
             missing = [key for key, reply in zip(keys, replies, strict=True) if "kvs" not in reply]
             if not missing:
-                return [messages.entries(reply)[0].value for reply in replies]
+                values = [messages.entries(reply)[0].value for reply in replies]
+                if sum(map(len, values)) > MAX_CALL_BYTES:
+                    raise errors.too_much(MAX_CALL_BYTES)
+                return values
             if time.monotonic() >= deadline:
                 raise Missing(missing)
             self._await_all(missing, revision, deadline, items_count=False)
@@ -128,10 +130,8 @@ class EtcdStore(Store):
         return len(self._list())
 
     def _list(self) -> list[bytes]:
-        reply = self._range(self._root, self._root + _PAST_ALL, keys_only=True)
-        return [
-            entry.key.removeprefix(self._root) for entry in messages.entries(reply) if _ITEM not in entry.key
-        ]
+        entries, _ = self._scan(b"", keys_only=True)
+        return [entry.key.removeprefix(self._root) for entry in entries if _ITEM not in entry.key]
 
     def _push(self, key: bytes, value: bytes) -> None:
         self._commit([], [messages.put(self._root + key + _ITEM + os.urandom(16).hex().encode(), value)])
@@ -164,18 +164,12 @@ class EtcdStore(Store):
     def _commit(self, conditions: list[Json], changes: list[Json]) -> bool:
         return self._writer.commit(conditions, changes, self.timeout_s)
 
-    def _read(self, reads: list[Json]) -> tuple[list[Json], int]:
-        """The replies to any number of reads, all at one revision."""
-        replies: list[Json] = []
-        revision = 0
-        for start in range(0, len(reads), _BATCH):
-            batch = reads[start : start + _BATCH]
-            for read in batch:
-                read["request_range"]["revision"] = str(revision)
-            reply = self._cluster.request("kv/txn", {"success": batch}, self.timeout_s)
-            revision = revision or messages.revision(reply)
-            replies += [response["response_range"] for response in reply["responses"]]
-        return replies, revision
+    def _read(self, requests: list[Json]) -> tuple[list[Json], int]:
+        return reads.each(self._cluster, requests, self.timeout_s)
+
+    def _scan(self, prefix: bytes, keys_only: bool) -> tuple[list[Entry], int]:
+        start = self._root + prefix
+        return reads.scan(self._cluster, start, start + _PAST_ALL, keys_only, self.timeout_s)
 
     def _missing(self, keys: list[bytes]) -> tuple[list[bytes], int]:
         """Those that have neither a value nor an item, and the revision at which that was so."""
@@ -192,7 +186,7 @@ class EtcdStore(Store):
                 awaited.discard(key.partition(_ITEM)[0] if items_count else key)
             return not awaited
 
-        prefix = os.path.commonprefix(keys)  # noqa: RUF071 (these are not paths)
+        prefix = os.path.commonprefix(keys) or b""  # noqa: RUF071 (these are not paths)
         self._await(prefix, revision, deadline, is_last)
 
     def _await(
@@ -238,9 +232,9 @@ class _EtcdWatch(Watch):
     def __init__(self, store: EtcdStore, prefix: bytes) -> None:
         self._store = store
         start, end = store._root + prefix, store._root + prefix + _PAST_ALL
-        reply = store._range(start, end)
-        self._existing: list[tuple[bytes, bytes | None]] = [entry[:2] for entry in messages.entries(reply)]
-        self._changes = Changes(store._cluster, start, end, messages.revision(reply))
+        entries, revision = store._scan(prefix, keys_only=False)
+        self._existing: list[tuple[bytes, bytes | None]] = [entry[:2] for entry in entries]
+        self._changes = Changes(store._cluster, start, end, revision)
         super().__init__(prefix)
 
     def _fetch(self, timeout_s: float) -> list[tuple[bytes, bytes | None]]:

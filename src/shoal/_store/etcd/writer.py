@@ -28,6 +28,9 @@ class _Lane:
 class Writer:
     """One client's changes, and the lease of its ephemeral keys. Its markers' keys start with `markers`."""
 
+    _lease: int
+    _renewed: float
+
     def __init__(self, cluster: Cluster, markers: bytes, ttl_s: int) -> None:
         self._cluster, self._markers, self._ttl_s = cluster, markers, ttl_s
         self.after_fork()
