@@ -1,0 +1,126 @@
+"""`shoal.regroup`: the survivors of a fault form a new world.
+
+agreement.py    the protocol, with no I/O            worlds.py       torch's default group, old and new
+membership.py   the protocol, over the mesh          stores.py       a new world's store
+witness.py      proof of a death on this host        replacement.py  a process that comes to join
+verdicts.py     the wording of errors
+"""
+
+import math
+import numbers
+import threading
+from dataclasses import dataclass
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+
+from shoal import _errors
+from shoal._backend.group import ShoalGroup
+from shoal._backend.runtime import Runtime
+from shoal._launch.seats import Seat
+from shoal._regroup import replacement, worlds
+
+__all__ = ["Regrouped", "regroup"]
+
+_lock = threading.Lock()
+_verdict: _errors.RankError | None = None  # why the last regroup left this process with no default group
+
+
+@dataclass(frozen=True)
+class Regrouped:
+    """What `shoal.regroup` did."""
+
+    lost: list[int]  # by their old ranks
+    old_rank: int | None  # None in a replacement that has just joined
+    new_rank: int
+
+
+def regroup(*, if_needed: bool = False, timeout: timedelta | float | None = None) -> Regrouped | None:
+    """Makes the surviving ranks the default group, numbered from 0 in their old order.
+
+    Every survivor calls it, after any exception or none. All other groups are destroyed. A replacement that
+    `shoal run --min-ranks` has ready joins as the last rank.
+
+    With `if_needed` it is a small collective, for the boundary between two steps: it returns None unless a rank
+    has been lost or a replacement waits. Ranks that have not called within `timeout`, by default that of the
+    default group, are left out. Raises `shoal.PeerLost` if this rank is out of the job, or too few are left.
+    """
+    global _verdict
+    timeout_s = _seconds(timeout)
+    if not _lock.acquire(blocking=False):
+        raise _errors.Error("another thread is in shoal.regroup(). Call it from one thread of each rank.")
+    try:
+        world = _default_group()
+        if if_needed and not _is_needed():
+            return None
+        try:
+            return _replace(world, timeout_s or world.channel.timeout_s)
+        except _errors.RankError as error:
+            _verdict = type(error)(str(error), error.ranks)
+            raise error.with_traceback(None)  # noqa: B904 (it came from the mesh's thread, by frames of no interest)
+    finally:
+        _lock.release()
+
+
+def _replace(world: ShoalGroup, timeout_s: float) -> Regrouped:
+    membership, channel, backend = worlds.membership(), world.channel, dist.get_backend()
+    loop = membership.node.loop
+    is_new = not membership.agreement.world.members
+    runtime = Runtime.acquire()  # or the links would close with the last group
+    try:
+        loop.call(membership.open)
+        worlds.destroy()
+        if is_new and (seat := Seat.own()):
+            loop.run(replacement.knock(membership, seat))
+        while not worlds.install(
+            formed := loop.run(membership.outcome(timeout_s)), backend, channel.timeout_s
+        ):
+            loop.call(membership.open)
+    finally:
+        runtime.release()
+    if is_new:
+        return Regrouped([], None, dist.get_rank())
+    kept = set(formed.peers)
+    lost = [rank for rank, peer in enumerate(channel.peers) if peer not in kept]
+    return Regrouped(lost, channel.rank, dist.get_rank())
+
+
+def _is_needed() -> bool:
+    flag = torch.tensor([worlds.membership().newcomer() is not None], dtype=torch.uint8, device="cpu")
+    try:
+        dist.all_reduce(flag, dist.ReduceOp.MAX)
+    except _errors.PeerLost:
+        return True
+    return bool(flag)
+
+
+def _default_group() -> ShoalGroup:
+    global _verdict
+    world = dist.group.WORLD
+    if world is None and _verdict:
+        raise type(_verdict)(str(_verdict), _verdict.ranks)
+    _verdict = None
+    if world is None:
+        raise _errors.Error(
+            "there is no default group to regroup. Call shoal.regroup() after init_process_group, and do not "
+            "destroy the group first: that tells the other ranks that this one has left."
+        )
+    if not isinstance(world, ShoalGroup):
+        raise _errors.Error(
+            f'the default group is "{dist.get_backend()}", which cannot regroup. Use init_process_group("shoal").'
+        )
+    if world.channel.node.inherited:
+        raise _errors.Error("this process is a fork of a rank. Call shoal.regroup() in the rank itself.")
+    if world.channel.node.closed:
+        raise _errors.Error(
+            "the default group was aborted, so this rank has left the job and cannot regroup."
+        )
+    return world
+
+
+def _seconds(timeout: timedelta | float | None) -> float | None:
+    seconds = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
+    if seconds is not None and not (isinstance(seconds, numbers.Real) and 0 < seconds <= math.inf):
+        raise ValueError(f"the timeout is {timeout!r}. Give a timedelta or a number of seconds, above zero.")
+    return seconds

@@ -1,0 +1,135 @@
+"""Makes the default group: the first by a join, and each later one from the members that the survivors agreed on."""
+
+import math
+import os
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any
+
+import torch.distributed as dist
+
+from shoal._backend import arguments, create
+from shoal._backend.group import ShoalGroup
+from shoal._backend.runtime import Runtime
+from shoal._launch.seats import Report, Seat
+from shoal._mesh.node import Node
+from shoal._mesh.peer import Peer
+from shoal._regroup import replacement, stores
+from shoal._regroup.membership import Formed, Membership
+from shoal._store.torch_store import TorchStore
+from shoal._torch import regroup as private
+
+
+@dataclass
+class _Process:
+    """What outlives any one default group."""
+
+    membership: Membership | None = None
+    generation: int = 0  # how often the program itself has made a default group
+    formed: Formed | None = None  # while torch is being asked to make its group
+    store: TorchStore | None = None  # of the last regroup
+
+
+_process = _Process()
+os.register_at_fork(after_in_child=lambda: _process.__init__())  # type: ignore[misc]
+
+
+def create_group(options: Any, backend: str = "shoal") -> ShoalGroup:
+    """As the backend's own `create_group`, and a default group can then regroup."""
+    if options.global_ranks_in_group:
+        return create.create_group(options)
+    if formed := _process.formed:
+        return _open_group(options, backend, formed.token, formed.peers)
+    node = Node.acquire()
+    try:
+        # It must listen before the join ends: another rank may be through it, and regroup at once.
+        if not _process.membership or _process.membership.node is not node:
+            _process.membership = node.loop.call(Membership, node)
+        if (seat := Seat.own()) and seat.is_replacement and not _process.generation:
+            return _stand_in(options, backend, seat.newest_report())
+        group = create.create_group(options)
+        peers = group.channel.peers
+        secret = next((peer.secret for peer in peers if peer.secret), None)
+        node.loop.call(_process.membership.begin, group.channel.job, peers, secret)
+        _process.generation += 1
+        _report(0, peers)
+        return group
+    finally:
+        node.release()
+
+
+def membership() -> Membership:
+    assert _process.membership is not None
+    return _process.membership
+
+
+def destroy() -> None:
+    """Ends every group. The store of the last regroup goes with them."""
+    dist.destroy_process_group()
+    private.forget_world()
+    if _process.store:
+        _process.store.close()
+    _process.store = None
+
+
+def install(formed: Formed, backend: str, timeout_s: float) -> bool:
+    """Makes it the default group, unless it loses a member before this rank has reached its store."""
+    members = membership()
+    node, size = members.node, len(formed.peers)
+    timeout = timedelta(seconds=timeout_s) if math.isfinite(timeout_s) else timedelta(0)
+    if any(peer.departure and not peer.departure.orderly for peer in formed.peers):
+        return False
+    if (client := stores.connect(formed.peers, formed.store_port, members.secret, timeout_s)) is None:
+        return False
+    for peer in node.liveness.departed:
+        peer.rank = None  # another process has its number now
+    for number, peer in enumerate(formed.peers):
+        peer.rank = number
+    node.note_crowding()
+    rank = formed.peers.index(node.peers[0])
+    _process.store, _process.formed = TorchStore(client), formed
+    try:
+        dist.init_process_group(backend, store=_process.store, rank=rank, world_size=size, timeout=timeout)
+    finally:
+        _process.formed = None
+    numbers = {"RANK": rank, "ROLE_RANK": rank, "WORLD_SIZE": size, "ROLE_WORLD_SIZE": size}
+    os.environ.update({name: str(number) for name, number in numbers.items() if name in os.environ})
+    _report(formed.epoch, formed.peers)
+    return True
+
+
+def _stand_in(options: Any, backend: str, report: Report) -> ShoalGroup:
+    """A replacement's first default group. Its calls fail, which leads the program to `regroup` when it is ready."""
+    members = membership()
+    node = members.node
+    node.loop.call(members.begin, report.job, None, replacement.listen(node, report))
+    _process.generation = report.generation
+    peers = replacement.absentees(node, options.group_rank, options.group_size)
+    group = _open_group(options, backend, int(node.card.id[:15], 16), peers)
+    node.loop.call(replacement.fail_calls, group.channel)
+    return group
+
+
+def _open_group(options: Any, backend: str, token: int, peers: list[Peer]) -> ShoalGroup:
+    runtime = Runtime.acquire()
+    timeout_s = arguments.timeout_s(options.timeout) or math.inf
+    channel = runtime.monitor.open(token, token, "world", peers, range(len(peers)), timeout_s)
+    return ShoalGroup(runtime, channel, None, options.store, backend, options.group_id)
+
+
+def _report(epoch: int, peers: list[Peer]) -> None:
+    """Tells `shoal run --min-ranks`, and through it any replacement, who is in the job."""
+    if seat := Seat.own():
+        members = membership()
+        agreement = members.agreement
+        seat.write(
+            Report(
+                own=members.node.card.id,
+                job=members.job,
+                generation=_process.generation,
+                epoch=epoch,
+                cards=[peer.card.to_json() for peer in peers],
+                expelled=members.node.loop.call(lambda: sorted(agreement.gone - agreement.dead)),
+                secret=replacement.shared_secret(members.secret),
+            )
+        )
