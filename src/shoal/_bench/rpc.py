@@ -6,11 +6,14 @@ import importlib.util
 import logging
 import multiprocessing
 import os
+import site
 import statistics
 import tempfile
 import time
+import warnings
 from collections.abc import Callable, Iterator
 from multiprocessing.connection import Connection
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -76,7 +79,7 @@ def _rpc_worker(rank: int, module: str, folder: str, names: list[str], options: 
 
 
 def _ray_driver(rank: int, module: str, folder: str, names: list[str], options: Options) -> dict[str, float]:
-    os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+    _keep_ray_on_this_host(folder)
     ray = importlib.import_module(module)
     ray.init(
         address="local",
@@ -84,7 +87,6 @@ def _ray_driver(rank: int, module: str, folder: str, names: list[str], options: 
         include_dashboard=False,
         logging_level=logging.ERROR,
         object_store_memory=512 << 20,
-        _node_ip_address="127.0.0.1",
     )
 
     class Actor:
@@ -110,6 +112,17 @@ def _ray_driver(rank: int, module: str, folder: str, names: list[str], options: 
         return {name: _median(*cases[name], options) for name in names}
     finally:
         ray.shutdown()
+
+
+def _keep_ray_on_this_host(folder: str) -> None:
+    """Even with its statistics off, Ray queries the clouds' metadata services unless it finds this file."""
+    Path(folder, "ray_bootstrap_config.yaml").write_text("{}\n")
+    os.environ.update(
+        PYTHONUSERBASE=site.getuserbase(),
+        HOME=folder,
+        RAY_USAGE_STATS_ENABLED="0",
+        RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",  # on Linux too, this makes it use loopback
+    )
 
 
 def _median(call: Callable[[], Any], expected: Any, options: Options) -> float:
@@ -156,6 +169,7 @@ def _in_processes(
 
 def _main(pipe: Connection | None, work: Callable[..., dict[str, float]], *arguments: Any) -> None:
     torch.set_num_threads(1)
+    warnings.filterwarnings("ignore", "You are using a Backend")  # torch's RPC warns of its own start-up
     times = work(*arguments)
     if pipe:
         pipe.send(times)
