@@ -30,7 +30,7 @@ def drop_in() -> None:
                 "shoal.drop_in() came too late: this process already runs on gloo or on torch's RPC. Call it "
                 "before init_process_group and init_rpc."
             )
-        _rebind(install())
+        install()
     announce()
 
 
@@ -46,11 +46,10 @@ def announce(launching: bool = False) -> None:
         print("shoal: drop-in is on: gloo and torch's RPC now run on shoal", file=sys.stderr, flush=True)
 
 
-def install() -> list[tuple[ModuleType, ModuleType]]:
-    """Returns each module of torch's that had been imported, with the one that has taken its name."""
+def install() -> None:
     global _installed
     if _installed:
-        return []
+        return
     _installed = True
 
     from shoal import autograd, nn, optim
@@ -67,7 +66,7 @@ def install() -> list[tuple[ModuleType, ModuleType]]:
     _aliases.install(outer)
     sys.modules.update(inner)
     private.replace_gloo(_warn_of_mixture)
-    return replaced
+    _rebind(replaced)
 
 
 def _rebind(replaced: list[tuple[ModuleType, ModuleType]]) -> None:

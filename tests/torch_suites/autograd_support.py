@@ -47,7 +47,7 @@ def _drop_in():
 
 def _offer_private_autograd_names():
     """The views of a context that torch's tests look through, each read from shoal's real state."""
-    from shoal import autograd
+    from shoal import autograd, rpc
     from shoal.autograd import _contexts
 
     def view(context):
@@ -60,4 +60,4 @@ def _offer_private_autograd_names():
 
     autograd._current_context = lambda: view(_contexts.current())
     autograd._retrieve_context = lambda context_id: view(_contexts.find(context_id))
-    autograd._get_debug_info = _contexts.debug_info
+    autograd._get_max_id = lambda: ((rpc.get_worker_info().id + 1) << _contexts._RANK_SHIFT) - 1

@@ -38,9 +38,9 @@ def replace_gloo(on_mixture: Callable[[str], None]) -> None:
         call.arguments["backend"] = c10d.Backend("shoal")
         known = set(c10d._world.pg_map)
         group, store = make(*call.args, **call.kwargs)
-        # Programs, and torch itself, choose what to do by the backend's name.
+        # Programs, and torch itself, choose what to do by `get_backend`. The group's own `name()` stays
+        # "shoal", or DDP's logger would look for gloo's C++ object in it.
         if group in c10d._world.pg_map and group not in known:
-            group._backend = "gloo"
             c10d._world.pg_map[group] = asked, store
             c10d._world.pg_backend_config[group] = config
         return group, store

@@ -90,8 +90,7 @@ class Harvest:
         if succeeded:
             with self._context.lock:
                 kept = self._context.gradients
-                while self._gradients:
-                    leaf, gradient = self._gradients.popitem()
+                for leaf, gradient in self._gradients.items():
                     kept[leaf] = _sum(kept[leaf], gradient) if leaf in kept else _own(leaf, gradient)
         self._gradients.clear()
 
