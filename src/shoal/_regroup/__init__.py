@@ -18,7 +18,7 @@ import torch.distributed as dist
 from shoal import _errors
 from shoal._backend.group import ShoalGroup
 from shoal._backend.runtime import Runtime
-from shoal._launch.seats import Seat
+from shoal._mesh.seats import Seat
 from shoal._regroup import replacement, worlds
 
 __all__ = ["Regrouped", "regroup"]
@@ -42,9 +42,9 @@ def regroup(*, if_needed: bool = False, timeout: timedelta | float | None = None
     Every survivor calls it, after any exception or none. All other groups are destroyed. A replacement that
     `shoal run --min-ranks` has ready joins as the last rank.
 
-    With `if_needed` it is a small collective, for the boundary between two steps: it returns None unless a rank
-    has been lost or a replacement waits. Ranks that have not called within `timeout`, by default that of the
-    default group, are left out. Raises `shoal.PeerLost` if this rank is out of the job, or too few are left.
+    With `if_needed` it is a small collective, for the boundary between two steps: it returns None unless a
+    rank has been lost or a replacement waits. Ranks that have not called within `timeout`, by default the
+    group's, are left out. Raises `shoal.PeerLost` if this rank is out of the job, or too few are left.
     """
     global _verdict
     timeout_s = _seconds(timeout)
@@ -108,7 +108,7 @@ def _default_group() -> ShoalGroup:
         )
     if not isinstance(world, ShoalGroup):
         raise _errors.Error(
-            f'the default group is "{dist.get_backend()}", which cannot regroup. Use init_process_group("shoal").'
+            f'the default group is "{dist.get_backend()}", which cannot regroup. Use the backend "shoal".'
         )
     if world.channel.node.inherited:
         raise _errors.Error("this process is a fork of a rank. Call shoal.regroup() in the rank itself.")

@@ -1,15 +1,15 @@
 """How the members of a world agree on the next one: one member's part, with no I/O.
 
 A *world* is a list of members and its number, the *epoch*. A member that *opens* tells all others whom it
-would leave out and whom it would let in, and takes over what they tell it. Both only ever move one way, so the
-members that hear each other come to the same proposal. One that has that proposal back from every member in it,
-and finds a quorum there, enters the next world and says so. The world has *formed* once all its members have.
+would leave out and whom it would let in, and takes over what they tell it. Both only ever move one way, so
+the members that hear each other come to the same proposal. One that has that proposal back from every member
+in it, and finds a quorum there, enters the next world and says so. The world has *formed* once all have.
 
-A quorum is a majority of the members that are not proven dead. Two sides can both have one only if one of them
-counts the death of a member that voted with the other. Three rules prevent that:
+A quorum is a majority of the members that are not proven dead. Two sides can both have one only if one of
+them counts the death of a member that voted with the other. Three rules prevent that:
 
-- A member cuts another off before it votes without it. On one host that leaves word with the other, which from
-  then on is no witness to this member's death.
+- A member cuts another off before it votes without it. On one host that leaves word with the other, which
+  from then on is no witness to this member's death.
 - Nobody listens to a member that it has cut off.
 - A world lets in one newcomer at most, who is no witness until a world has formed with it.
 """
@@ -86,7 +86,7 @@ class Agreement:
         self._advance()
 
     def witness_death(self, member: str) -> None:
-        """Its host shows that it has ended, or it has said goodbye. Any word that it left must have come first."""
+        """Its host shows that it has ended, or it said goodbye. Any word that it left must come first."""
         if self._is_witness and member not in self._disowned_by:
             self.dead.add(member)
         self.lose(member)

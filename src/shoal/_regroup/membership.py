@@ -228,7 +228,7 @@ class Membership:
             self._store_port = self._server.port
 
     async def _interrupt(self, world: World) -> None:
-        """Fails every group of a world that is over, so that a rank that has seen no error comes to `regroup`."""
+        """Fails every group of a world that is over, so that ranks that saw no error come to `regroup`."""
         token, until = self.token, time.monotonic() + _FINISH_CALLS_S
         while self._interrupting is world and self.agreement.world is world:
             lost = [peer for peer in self.peers(world.members) if peer.departure]

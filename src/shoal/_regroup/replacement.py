@@ -6,9 +6,9 @@ import secrets
 
 from shoal import _errors, _settings
 from shoal._diagnosis.channel import FAILED, Channel, Fault
-from shoal._launch.seats import Report, Seat
 from shoal._mesh.node import Node
 from shoal._mesh.peer import Card, Departure, Peer
+from shoal._mesh.seats import Report, Seat
 from shoal._regroup.membership import Membership
 
 _LOOK_EVERY_S = 0.005

@@ -1,4 +1,4 @@
-"""Makes the default group: the first by a join, and each later one from the members that the survivors agreed on."""
+"""Makes the default group: the first by a join, and each later one from what the survivors agreed on."""
 
 import math
 import os
@@ -11,9 +11,9 @@ import torch.distributed as dist
 from shoal._backend import arguments, create
 from shoal._backend.group import ShoalGroup
 from shoal._backend.runtime import Runtime
-from shoal._launch.seats import Report, Seat
 from shoal._mesh.node import Node
 from shoal._mesh.peer import Peer
+from shoal._mesh.seats import Report, Seat
 from shoal._regroup import replacement, stores
 from shoal._regroup.membership import Formed, Membership
 from shoal._store.torch_store import TorchStore
@@ -34,19 +34,19 @@ _process = _Process()
 os.register_at_fork(after_in_child=lambda: _process.__init__())  # type: ignore[misc]
 
 
-def create_group(options: Any, backend: str = "shoal") -> ShoalGroup:
+def create_group(options: Any) -> ShoalGroup:
     """As the backend's own `create_group`, and a default group can then regroup."""
     if options.global_ranks_in_group:
         return create.create_group(options)
     if formed := _process.formed:
-        return _open_group(options, backend, formed.token, formed.peers)
+        return _open_group(options, formed.token, formed.peers)
     node = Node.acquire()
     try:
         # It must listen before the join ends: another rank may be through it, and regroup at once.
         if not _process.membership or _process.membership.node is not node:
             _process.membership = node.loop.call(Membership, node)
         if (seat := Seat.own()) and seat.is_replacement and not _process.generation:
-            return _stand_in(options, backend, seat.newest_report())
+            return _stand_in(options, seat.newest_report())
         group = create.create_group(options)
         peers = group.channel.peers
         secret = next((peer.secret for peer in peers if peer.secret), None)
@@ -98,23 +98,23 @@ def install(formed: Formed, backend: str, timeout_s: float) -> bool:
     return True
 
 
-def _stand_in(options: Any, backend: str, report: Report) -> ShoalGroup:
-    """A replacement's first default group. Its calls fail, which leads the program to `regroup` when it is ready."""
+def _stand_in(options: Any, report: Report) -> ShoalGroup:
+    """A replacement's first default group. Its calls fail, and so lead the program to `regroup`."""
     members = membership()
     node = members.node
     node.loop.call(members.begin, report.job, None, replacement.listen(node, report))
     _process.generation = report.generation
     peers = replacement.absentees(node, options.group_rank, options.group_size)
-    group = _open_group(options, backend, int(node.card.id[:15], 16), peers)
+    group = _open_group(options, int(node.card.id[:15], 16), peers)
     node.loop.call(replacement.fail_calls, group.channel)
     return group
 
 
-def _open_group(options: Any, backend: str, token: int, peers: list[Peer]) -> ShoalGroup:
+def _open_group(options: Any, token: int, peers: list[Peer]) -> ShoalGroup:
     runtime = Runtime.acquire()
     timeout_s = arguments.timeout_s(options.timeout) or math.inf
     channel = runtime.monitor.open(token, token, "world", peers, range(len(peers)), timeout_s)
-    return ShoalGroup(runtime, channel, None, options.store, backend, options.group_id)
+    return ShoalGroup(runtime, channel, None, options.store, "shoal", options.group_id)
 
 
 def _report(epoch: int, peers: list[Peer]) -> None:

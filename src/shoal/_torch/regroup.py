@@ -18,7 +18,7 @@ def forget_world() -> None:
 
 
 def _forget_device_meshes() -> None:
-    """Meshes of one shape are equal, so DTensor would answer for a new one with the old one's groups and ranks."""
+    """Meshes of one shape are equal, so DTensor would give a new one the old one's groups and ranks."""
     from torch.distributed.tensor import DTensor, _collective_utils, _redistribute
 
     propagator: Any = DTensor._op_dispatcher.sharding_propagator
@@ -30,7 +30,7 @@ def _forget_device_meshes() -> None:
 
 
 def bypass_init_methods(place: Callable[[], tuple[int, int] | None]) -> None:
-    """While `place()` gives a rank and a size, an init method returns them at once, with a store of its own."""
+    """While `place()` gives a rank and a size, an init method returns them at once, and meets nobody."""
     handlers = sys.modules["torch.distributed.rendezvous"]._rendezvous_handlers
 
     def bypassed(handler: Callable[..., Iterator[Any]]) -> Callable[..., Iterator[Any]]:

@@ -1,7 +1,7 @@
 """The files through which a launcher with --min-ranks and its ranks know who is in the job.
 
-Each process that the launcher starts has a *seat*: a path, in a folder that only this user can read and that goes
-with the launcher. The process writes a report there each time that it is in a new world.
+Each process that the launcher starts has a *seat*: a path, in a folder that only this user can read and that
+goes with the launcher. The process writes a report there each time that it is in a new world.
 """
 
 import contextlib
@@ -65,7 +65,7 @@ class Seat:
 
 
 def place_of_replacement() -> tuple[int, int] | None:
-    """This process's rank and world size, if it is a replacement that has yet to join, and so meets nobody."""
+    """This process's rank and world size, if it is a replacement that has yet to join."""
     seat = Seat.own()
     if seat and seat.is_replacement and not seat.path.exists():
         return int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
