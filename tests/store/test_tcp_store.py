@@ -272,6 +272,36 @@ def test_a_forked_host_also_stays_for_a_worker_that_has_yet_to_come():
         job.results()
 
 
+def test_a_forked_process_keeps_its_store_until_its_other_threads_have_ended(server):
+    port = server.port
+
+    def work(rank):
+        store = shoal.TCPStore(HOST, port)
+        store.set("alive", "", ephemeral=True)
+
+        def late():
+            threading.main_thread().join()
+            store.set("was alive", str(store.check(["alive"])))
+
+        threading.Thread(target=late).start()
+
+    run_ranks(1, work)
+    with Client.of(server) as observer:
+        assert (observer.list_keys(), observer.get("was alive")) == (["was alive"], b"True")
+
+
+def test_ctrl_c_ends_a_hosts_wait_for_its_clients():
+    port = free_port()
+    ending = "import signal; signal.signal(signal.SIGINT, signal.default_int_handler)"
+    with hosting(port, ending) as host, shoal.TCPStore(HOST, port) as store:
+        store.set("connected", "")
+        store.get("last words")
+        with pytest.raises(subprocess.TimeoutExpired):
+            host.wait(0.3)
+        host.send_signal(signal.SIGINT)
+        host.wait(20)
+
+
 def test_a_process_exits_cleanly_with_daemon_threads_in_the_store():
     script = """
 import sys, threading, time

@@ -57,7 +57,7 @@ def enrol(resident: Resident) -> None:
         if multiprocessing.get_start_method(allow_none=True) != "spawn":
             from multiprocessing.util import Finalize
 
-            Finalize(None, _at_abrupt_exit, exitpriority=-100)
+            Finalize(None, _at_abrupt_exit, exitpriority=-200)  # after the mesh has said goodbye
 
 
 def is_failing() -> bool:
@@ -76,6 +76,8 @@ def _at_exit() -> None:
 
 
 def _at_abrupt_exit() -> None:
+    # The child's next step would be this wait for its other threads, which may still need a store.
+    threading._shutdown()  # type: ignore[attr-defined]
     _at_exit()
     if not is_failing():
         for step in reversed(before_abrupt_exit):

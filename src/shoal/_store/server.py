@@ -144,6 +144,10 @@ def _warn_once(port: int) -> None:
         )
 
 
+def will_outstay_clients() -> bool:
+    return any(server._patience_s is not None and not server.wait(0) for server in _running.values())
+
+
 def _outstay_clients() -> None:
     servers = [server for server in _running.values() if server._patience_s is not None]
     for server in servers:

@@ -1,13 +1,14 @@
 """shoal's stores as instances of `torch.distributed.Store`."""
 
 import contextlib
+import gc
 from collections.abc import Iterator, Sequence
 from datetime import timedelta
 from typing import Self
 
 import torch.distributed as dist
 
-from shoal._store import base, errors
+from shoal._store import base, errors, process, server
 from shoal._store.base import Data, Duration, Event, Key
 from shoal._store.client import Client
 from shoal._store.hosting import Host
@@ -288,3 +289,13 @@ def open_store(url: str, timeout: Duration = _DEFAULT_TIMEOUT) -> TorchStore:
     """Opens shoal://host:port, etcd://host:port,host:port/name, file:///path, memory:// or memory://name."""
     with translating:
         return TorchStore(open_url(url, timeout))
+
+
+def _leave_groups() -> None:
+    """A forked child never finalizes Python, so gloo's peers would wait for a rank that only hosts."""
+    if server.will_outstay_clients() and dist.is_initialized() and dist.get_backend() == "gloo":
+        dist.destroy_process_group()
+        gc.collect()
+
+
+process.before_abrupt_exit.append(_leave_groups)
