@@ -24,6 +24,7 @@ from shoal._regroup import replacement, worlds
 __all__ = ["Regrouped", "regroup"]
 
 _lock = threading.Lock()
+_just_called = False  # whether the last call was one without `if_needed`
 _verdict: _errors.RankError | None = None  # why the last regroup left this process with no default group
 
 
@@ -46,13 +47,17 @@ def regroup(*, if_needed: bool = False, timeout: timedelta | float | None = None
     rank has been lost or a replacement waits. Ranks that have not called within `timeout`, by default the
     group's, are left out. Raises `shoal.PeerLost` if this rank is out of the job, or too few are left.
     """
-    global _verdict
+    global _verdict, _just_called
     timeout_s = _seconds(timeout)
     if not _lock.acquire(blocking=False):
         raise _errors.Error("another thread is in shoal.regroup(). Call it from one thread of each rank.")
     try:
         world = _default_group()
-        if if_needed and not _is_needed():
+        # After one fault, some ranks regroup in their `except` and then come to the top of the loop, while
+        # others regroup right there, with `if_needed`. The first must not make a collective more.
+        is_repeat = _just_called and not world.collectives_started()
+        _just_called = not if_needed
+        if if_needed and (is_repeat or not _is_needed()):
             return None
         try:
             return _replace(world, timeout_s or world.channel.timeout_s)
