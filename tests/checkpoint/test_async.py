@@ -58,6 +58,13 @@ def test_exit_waits_for_the_save_even_after_the_default_group_is_destroyed(tmp_p
     assert list(contents(tmp_path)) == ["w0", "w1"]
 
 
+def test_a_snapshot_of_any_length_and_alignment_is_exact(tmp_path):
+    noise = torch.randint(0, 256, (70_000,), dtype=torch.uint8)
+    state = {f"{at}+{n}": noise[at : at + n] for at in (0, 1, 17) for n in (1, 16383, 16384, 16385, 65_599)}
+    run_ranks(1, lambda rank: checkpoint.async_save(state, checkpoint_id=tmp_path).result())
+    assert_same(contents(tmp_path), state)
+
+
 def test_a_failure_on_one_rank_reaches_every_future(tmp_path):
     def rank_main(rank):
         return error_of(
@@ -77,12 +84,10 @@ def test_a_failure_is_logged_even_if_nobody_asks(tmp_path, caplog):
 def test_a_rank_that_dies_in_mid_save_is_named(tmp_path):
     def rank_main(rank):
         if rank == 1:
-            hold_background_writes()
-        future = checkpoint.async_save({"w": torch.ones(9)}, checkpoint_id=tmp_path)
-        dist.barrier()
-        if rank == 1:
-            os.kill(os.getpid(), signal.SIGKILL)
-        return error_of(future.result)
+            threading.setprofile(
+                lambda _, event, function: function is os.fsync and os.kill(os.getpid(), signal.SIGKILL)
+            )
+        return error_of(checkpoint.async_save({"w": torch.ones(9)}, checkpoint_id=tmp_path).result)
 
     with Job(2, rank_main, backend="gloo") as job:
         (error,) = job.results([0])

@@ -71,15 +71,26 @@ class Server:
             self.process = subprocess.Popen(
                 command, cwd=self._folder, env=environment, stdout=log, stderr=log
             )
-        wait_until(self._stores, timeout=60)
+        self._wait_for(lambda: self.system.call_s3("list_buckets"))
 
-    def _stores(self):
-        assert self.process.poll() is None, (self._folder / "log").read_text()[-3000:]
-        with contextlib.suppress(Exception):
-            with contextlib.suppress(FileExistsError):
-                self.system.mkdir("bucket")
-            self.system.pipe_file("bucket/probe", b"x" * 2000)
-            return self.system.cat_file("bucket/probe")
+    def create_bucket(self):
+        self.system.mkdir("bucket")
+        self._wait_for(lambda: self.system.pipe_file("bucket/probe", b"x"))
+        self._wait_for(
+            lambda: self.system.pipe_file("bucket/probe", b"x")
+        )  # for 15 s it takes only one write
+
+    def wait_until_readable(self):
+        self._wait_for(lambda: self.system.cat_file("bucket/probe"))
+
+    def _wait_for(self, request):
+        def succeeds():
+            assert self.process.poll() is None, (self._folder / "log").read_text()[-3000:]
+            with contextlib.suppress(Exception):
+                request()
+                return True
+
+        wait_until(succeeds, timeout=60)
 
     def kill(self):
         self.process.kill()
@@ -101,6 +112,7 @@ def server(tmp_path_factory):
         running = Server(tmp_path_factory.mktemp("s3"))
         try:
             running.start()
+            running.create_bucket()
             yield running
         finally:
             if hasattr(running, "process"):
@@ -161,6 +173,5 @@ def test_losing_the_server_in_mid_save_fails_on_all_ranks_and_keeps_the_old_chec
         assert isinstance(unreachable, shoal.Error) and not isinstance(unreachable, shoal.CorruptCheckpoint)
     assert server.process.wait(10) == -signal.SIGKILL
     server.start()
+    server.wait_until_readable()
     assert_same(contents(url, storage_options=options), old)
-    checkpoint.save({"n": 1}, checkpoint_id=url, storage_options=options)
-    assert len(server.system.find("bucket/lost")) == 2

@@ -15,6 +15,17 @@ def carries_cpu(group: dist.ProcessGroup) -> bool:
     return torch.device("cpu") in group._device_types
 
 
+def next_name(parent: dist.ProcessGroup) -> str:
+    """A name for a new group with the ranks of `parent`, on which those ranks agree."""
+    counts = _made.setdefault(c10d._get_default_group(), collections.Counter())
+    counts[parent.group_name] += 1
+    return f"cpu-{counts[parent.group_name]}-of-{parent.group_name}-from-{dist.get_global_rank(parent, 0)}"
+
+
+def default_store() -> dist.Store:
+    return c10d._get_default_store()
+
+
 def new_shoal_group(parent: dist.ProcessGroup) -> dist.ProcessGroup:
     """A shoal group with the ranks of `parent`, in its order. Only those ranks call this.
 
@@ -22,15 +33,13 @@ def new_shoal_group(parent: dist.ProcessGroup) -> dist.ProcessGroup:
     how many groups the rank is in, which differs between members and repeats once a group is destroyed.
     """
     ranks = dist.get_process_group_ranks(parent)
-    counts = _made.setdefault(c10d._get_default_group(), collections.Counter())
-    counts[parent.group_name] += 1
-    name = f"cpu-{counts[parent.group_name]}-of-{parent.group_name}-from-{ranks[0]}"
+    name = next_name(parent)
     group, _ = c10d._new_process_group_helper(
         len(ranks),
         ranks.index(dist.get_rank()),
         ranks,
         dist.Backend("shoal"),
-        c10d._get_default_store(),
+        default_store(),
         name,  # type: ignore[arg-type]
         timeout=dist.default_pg_timeout,
         pg_tag=name,  # keeps it out of torch's search for a group by its ranks
@@ -42,7 +51,7 @@ def new_shoal_group(parent: dist.ProcessGroup) -> dist.ProcessGroup:
 
 
 def unregister(group: dist.ProcessGroup) -> None:
-    """Makes torch forget a group from `new_shoal_group`. Its own methods work until its `shutdown`."""
+    """Makes torch forget a group from `new_shoal_group`."""
     world = c10d._world
     if world.pg_map.pop(group, None) is None:
         return  # the default group was destroyed, and torch forgot all groups

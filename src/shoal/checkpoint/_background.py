@@ -10,8 +10,9 @@ from concurrent.futures import Future, thread  # noqa: F401 (see the end of this
 
 import torch
 
+from shoal._core.snapshot import copy
 from shoal.checkpoint._flatten import FlatState
-from shoal.checkpoint._tensors import identity
+from shoal.checkpoint._tensors import identity, is_dense_in_memory
 
 _ALIGNMENT = 64
 
@@ -45,10 +46,15 @@ def snapshot(flat: FlatState) -> None:
         _memory = mmap.mmap(-1, sum(rooms), flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
         _advise(mmap.MADV_HUGEPAGE)
     copies, offset = {}, 0
+    streams = torch.get_num_threads() <= 2  # one streaming core does the work of about two of torch's
     with torch.no_grad():
         for (name, part), room in zip(originals.items(), rooms, strict=True):
             space = torch.frombuffer(_memory, dtype=part.dtype, count=part.numel(), offset=offset)
-            copies[name] = space.view(part.shape).copy_(part)
+            copies[name] = space.view(part.shape)
+            if streams and is_dense_in_memory(part):
+                copy(space.data_ptr(), part.data_ptr(), part.nbytes)
+            else:
+                copies[name].copy_(part)
             offset += room
     for held, held_names in zip(helds, names, strict=True):
         held.parts[:] = [(box, copies[name]) for name, (box, _) in zip(held_names, held.parts, strict=True)]

@@ -77,7 +77,7 @@ class Save:
 
     def in_background(self, state: Any, group: dist.ProcessGroup | None, alone: bool = False) -> Future[None]:
         _background.wait()
-        team, end_team = background_team(group, alone)
+        later_team = background_team(group, alone)
         taken: Future[FlatState] = Future()
         try:
             with _collector.paused():
@@ -88,10 +88,8 @@ class Save:
             taken.set_exception(error)
 
         def finish() -> None:
-            try:
+            with later_team as team:
                 self._run(team, taken.result)
-            finally:
-                end_team()
 
         return _background.start(finish, str(self.folder))
 

@@ -1,9 +1,11 @@
 """The ranks that save or load together. They go in rounds, and a failure on one is raised on all."""
 
 import contextlib
+import functools
 import pickle
 import traceback
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 import torch
@@ -11,8 +13,10 @@ import torch.distributed as dist
 from torch.distributed.checkpoint import CheckpointException
 
 from shoal._backend.cpu_group import cpu_group, resolve
+from shoal._backend.create import make_group
+from shoal._backend.group import ShoalGroup
 from shoal._errors import CorruptCheckpoint, Error, Mismatch
-from shoal._torch.cpu_group import new_shoal_group, unregister
+from shoal._torch.cpu_group import default_store, next_name
 from shoal.checkpoint._tensors import bytes_of
 
 
@@ -83,9 +87,9 @@ class _Failure(NamedTuple):
 class Team:
     """Rank 0 of the group leads. `members` are the global ranks, for messages."""
 
-    def __init__(self, group: dist.ProcessGroup | None = None) -> None:
+    def __init__(self, group: dist.ProcessGroup | None = None, members: Sequence[int] = (0,)) -> None:
         self._group = group
-        self.members = [0] if group is None else dist.get_process_group_ranks(group)
+        self.members = members
         self.rank = 0 if group is None else group.rank()
         self.size = len(self.members)
 
@@ -188,15 +192,27 @@ def ranks_text(ranks: Sequence[int]) -> str:
 @contextlib.contextmanager
 def team_of(group: dist.ProcessGroup | None, alone: bool = False) -> Iterator[Team]:
     with contextlib.nullcontext() if alone else cpu_group(group) as lent:
-        yield Team(lent)
+        yield Team() if lent is None else Team(lent, dist.get_process_group_ranks(lent))
 
 
-def background_team(group: dist.ProcessGroup | None, alone: bool = False) -> tuple[Team, Callable[[], None]]:
-    """A team with a group of its own, which torch does not know of, and the function that ends it."""
+def background_team(group: dist.ProcessGroup | None, alone: bool = False) -> AbstractContextManager[Team]:
+    """A team for another thread to enter. torch does not know of its group, so cannot destroy it early."""
     parent = None if alone else resolve(group)
     if parent is None or parent.size() == 1:
-        return Team(), lambda: None
-    private = new_shoal_group(parent)
-    team = Team(private)
-    unregister(private)
-    return team, private.shutdown
+        return contextlib.nullcontext(Team())
+    name, members, rank = next_name(parent), dist.get_process_group_ranks(parent), parent.rank()
+    store = dist.PrefixStore(f"{name}/", default_store())
+    make = functools.partial(make_group, store, rank, len(members), dist.default_pg_timeout, name, members)
+    # Within a shoal job a new group costs nothing, but needs the default group, which may soon be gone.
+    # Beside any other backend the ranks must first meet, and training should not wait for that.
+    early = make() if isinstance(dist.group.WORLD, ShoalGroup) else None
+
+    @contextlib.contextmanager
+    def entered() -> Iterator[Team]:
+        private = make() if early is None else early
+        try:
+            yield Team(private, members)
+        finally:
+            private.shutdown()
+
+    return entered()
