@@ -94,3 +94,16 @@ def test_a_rank_that_dies_in_mid_save_is_named(tmp_path):
     assert isinstance(error, shoal.PeerLost) and error.ranks == [1]
     with pytest.raises(FileNotFoundError):
         contents(tmp_path)
+
+
+@both_backends
+def test_a_rank_that_died_before_the_save_does_not_hold_up_the_others_exit(tmp_path, backend):
+    def rank_main(rank):
+        if rank == 1:
+            dist.recv(torch.zeros(1), 0)
+            os.kill(os.getpid(), signal.SIGKILL)
+        dist.isend(torch.zeros(1), 1).wait()
+        return error_of(lambda: checkpoint.async_save({"n": 1}, checkpoint_id=tmp_path).result())
+
+    with Job(2, rank_main, backend=backend) as job:
+        assert isinstance(job.results([0], timeout=20)[0], RuntimeError)

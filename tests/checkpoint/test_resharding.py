@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 from hypothesis import given
 from hypothesis import strategies as st
+from torch.distributed._shard import sharded_tensor, sharding_spec
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.placement_types import _StridedShard
@@ -73,6 +74,22 @@ def test_any_placement_loads_into_any_other(tmp_path):
 
     run_ranks(4, rank_main, backend="gloo")
     assert_same(contents(tmp_path), dict.fromkeys(range(len(layouts)), wholes))
+
+
+def test_a_sharded_tensor_of_torchs_older_kind_loads_into_a_dtensor_and_back(tmp_path):
+    whole = torch.randn(5, 3)
+
+    def rank_main(rank):
+        spec = sharding_spec.ChunkShardingSpec(0, ["rank:0/cpu", "rank:1/cpu"])
+        old = sharded_tensor.zeros(spec, 5, 3)
+        new = distribute_tensor(whole, init_device_mesh("cpu", (2,)), [Shard(1)])
+        checkpoint.save({"w": new}, checkpoint_id=tmp_path)
+        checkpoint.load({"w": old}, checkpoint_id=tmp_path)
+        assert torch.equal(old.local_tensor(), whole.chunk(2)[rank])
+        checkpoint.async_save({"w": old}, checkpoint_id=tmp_path).result()
+
+    run_ranks(2, rank_main, backend="gloo")
+    assert torch.equal(contents(tmp_path)["w"], whole)
 
 
 class Factored(torch.optim.SGD):

@@ -6,6 +6,7 @@ import pickle
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
+from datetime import timedelta
 from typing import Any, NamedTuple
 
 import torch
@@ -16,8 +17,10 @@ from shoal._backend.cpu_group import cpu_group, resolve
 from shoal._backend.create import make_group
 from shoal._backend.group import ShoalGroup
 from shoal._errors import CorruptCheckpoint, Error, Mismatch
-from shoal._torch.cpu_group import default_store, next_name
+from shoal._torch.cpu_group import carries_cpu, default_store, next_name
 from shoal.checkpoint._tensors import bytes_of
+
+_MEETING_TIMEOUT = timedelta(minutes=2)  # among ranks that have all just answered
 
 
 class CheckpointError(Error, CheckpointException):
@@ -202,17 +205,30 @@ def background_team(group: dist.ProcessGroup | None, alone: bool = False) -> Abs
         return contextlib.nullcontext(Team())
     name, members, rank = next_name(parent), dist.get_process_group_ranks(parent), parent.rank()
     store = dist.PrefixStore(f"{name}/", default_store())
-    make = functools.partial(make_group, store, rank, len(members), dist.default_pg_timeout, name, members)
-    # Within a shoal job a new group costs nothing, but needs the default group, which may soon be gone.
-    # Beside any other backend the ranks must first meet, and training should not wait for that.
-    early = make() if isinstance(dist.group.WORLD, ShoalGroup) else None
+    make = functools.partial(make_group, store, rank, len(members), name=name, ranks=members)
+    if isinstance(dist.group.WORLD, ShoalGroup):
+        # Here a new group costs nothing, but it needs the default group, which may soon be gone.
+        made = make(dist.default_pg_timeout)
+        return _team_in(lambda: made, members)
+    if not carries_cpu(parent):
+        return _team_in(lambda: make(dist.default_pg_timeout), members)
+    # The ranks must first meet, which training need not wait for. A meeting cannot tell a dead rank from a
+    # late one, and exit waits for it. The parent can, so it takes a roll call first.
+    roll_call = parent.allreduce([torch.zeros(1, device="cpu")])
 
-    @contextlib.contextmanager
-    def entered() -> Iterator[Team]:
-        private = make() if early is None else early
-        try:
-            yield Team(private, members)
-        finally:
-            private.shutdown()
+    def meet() -> ShoalGroup:
+        roll_call.wait()
+        private = make(_MEETING_TIMEOUT)
+        private.set_timeout(dist.default_pg_timeout)
+        return private
 
-    return entered()
+    return _team_in(meet, members)
+
+
+@contextlib.contextmanager
+def _team_in(make: Callable[[], ShoalGroup], members: Sequence[int]) -> Iterator[Team]:
+    private = make()
+    try:
+        yield Team(private, members)
+    finally:
+        private.shutdown()

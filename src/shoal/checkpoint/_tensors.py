@@ -48,7 +48,10 @@ def dtype_of(name: str) -> torch.dtype:
 def is_storable(value: Any) -> bool:
     """Whether this is a dense tensor or array of numbers, which is stored in pieces."""
     if isinstance(value, torch.Tensor):
-        return value.dtype in _NAMES and value.layout is torch.strided and not value.is_nested
+        dense = isinstance(value, internals.ShardedTensor) or (
+            value.layout is torch.strided and not value.is_nested
+        )
+        return dense and value.dtype in _NAMES
     if type(value) is np.ndarray:
         return value.dtype.name in _DTYPES and value.dtype.kind != "V" and value.dtype.isnative
     return False
