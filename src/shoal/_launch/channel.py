@@ -31,7 +31,9 @@ class Channel:
         self.own_address = network.plain(ours[0]) if over_tcp else network.LOOPBACK
         self.peer_address = network.plain(theirs[0]) if over_tcp else network.LOOPBACK
         if over_tcp:
-            network.end_when_silent(writer.get_extra_info("socket"), _settings.peer_timeout_s())
+            connection = writer.get_extra_info("socket")
+            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            network.end_when_silent(connection, _settings.peer_timeout_s())
 
     @classmethod
     async def over(cls, connection: socket.socket) -> "Channel":

@@ -20,11 +20,10 @@ _FIRST_BYTE_TIMEOUT_S = 300  # torch's client connects, and then waits for a nam
 
 
 class Hub:
-    def __init__(self, spec: Spec, listener: socket.socket, address: str, say: Callable[[str], None]) -> None:
+    def __init__(self, spec: Spec, address: str, port: int, say: Callable[[str], None]) -> None:
         self._spec = spec
-        self._listener = listener
         self._address = address
-        self._port = listener.getsockname()[1]
+        self._port = port
         self._say = say
         self._said: set[str] = set()
         self._tasks: set[asyncio.Task[None]] = set()
@@ -32,10 +31,8 @@ class Hub:
         self._last_call: asyncio.TimerHandle | None = None
         self._next_attempt()
 
-    async def open(self) -> None:
-        self._server = await asyncio.start_server(
-            self._on_connection, sock=self._listener, limit=MAX_MESSAGE_BYTES, backlog=4096
-        )
+    async def serve(self, listener: socket.socket) -> None:
+        await asyncio.start_server(self._on_connection, sock=listener, limit=MAX_MESSAGE_BYTES, backlog=4096)
 
     async def own_channel(self) -> Channel:
         """A connection for the launcher that runs this hub."""

@@ -14,7 +14,7 @@ from shoal._launch.hub import Hub
 from shoal._launch.roster import terms
 from shoal._launch.spec import Placement, Spec
 
-_CONNECT_TIMEOUT_S = 5
+_CONNECT_TIMEOUT_S = 2
 _RETRY_S = 0.2
 _FIRST_NOTICE_S, _NOTICE_EVERY_S = 1, 30
 
@@ -109,41 +109,48 @@ class Meeting:
         if self._hub:
             return on_failure.enter_context(contextlib.closing(await self._hub.own_channel()))
         addresses = await network.resolve(self._spec.address or network.LOOPBACK)
-        connection = await network.connect(addresses, self._spec.port, _CONNECT_TIMEOUT_S)
+        timeout_s = min(_CONNECT_TIMEOUT_S, self._spec.join_timeout_s / 2)
+        connection = await network.connect(addresses, self._spec.port, timeout_s)
         channel = on_failure.enter_context(contextlib.closing(await Channel.over(connection)))
         await channel.introduce()
         return channel
 
     async def _open_hub_if_ours(self) -> Hub | None:
         spec = self._spec
-        name = spec.address or network.LOOPBACK
+        name = spec.address or network.loopback_name()
         chosen = spec.one_host or spec.host_index == 0
         if not chosen and (spec.host_index is not None or not await _names_this_host(name)):
             return None
-        address = name if await _resolves_at_once(name) else network.LOOPBACK
-        private = spec.one_host and network.is_loopback(address)
+        address = name if network.is_loopback(name) or await _resolves_at_once(name) else network.LOOPBACK
         try:
-            listener = self._listen(address.replace("localhost", network.LOOPBACK) if private else None)
+            listeners = self._listen(address)
         except OSError as error:
-            if not chosen and error.errno == errno.EADDRINUSE:
+            taken = error.errno == errno.EADDRINUSE
+            if taken and not chosen:
                 return None  # another launcher on this host was first
-            cure = (
-                "Leave the port out, and shoal finds one."
-                if spec.one_host
-                else "Choose another on every host."
-            )
-            reason = "is in use" if error.errno == errno.EADDRINUSE else f"cannot be used: {error.strerror}"
-            raise Error(f"port {spec.port} {reason}. {cure}") from None
-        hub = Hub(spec, listener, address, self._say)
-        await hub.open()
+            reason = "is in use" if taken else f"cannot be used: {error.strerror}"
+            cure = "Leave the port out, and shoal finds one" if spec.one_host else "Choose another"
+            raise Error(f"port {spec.port} {reason}. {cure}.") from None
+        hub = Hub(spec, address, listeners[0].getsockname()[1], self._say)
+        for listener in listeners:
+            await hub.serve(listener)
         return hub
 
-    def _listen(self, address: str | None) -> socket.socket:
+    def _listen(self, address: str) -> list[socket.socket]:
+        def listen(port: int) -> list[socket.socket]:
+            if not (self._spec.one_host and network.is_loopback(address)):
+                return [network.listen(None, port)]
+            return (
+                network.listen_as_localhost(port)
+                if address == "localhost"
+                else [network.listen(address, port)]
+            )
+
         if self._spec.port_is_a_wish:
             with contextlib.suppress(OSError):
-                return network.listen(address, self._spec.port)
-            return network.listen(address, 0)
-        return network.listen(address, self._spec.port)
+                return listen(self._spec.port)
+            return listen(0)
+        return listen(self._spec.port)
 
     def _gave_up(self, awaited: str) -> str:
         text = f"waited {self._spec.join_timeout_s:g} s for {awaited}.\n"

@@ -92,6 +92,33 @@ def listen(address: str | None, port: int) -> socket.socket:
     return socket.create_server((address or "", port), family=_family(address or ""), backlog=4096)
 
 
+def loopback_name() -> str:
+    """The name for loopback that spares torch's store client a question to the name server.
+
+    That client looks up the name of the address that it reached, as an IPv6 address. /etc/hosts often has
+    the answer for ::1, but not for ::ffff:127.0.0.1, and a name server that is down costs each rank seconds.
+    """
+    with contextlib.suppress(OSError), open("/etc/hosts", errors="replace") as hosts:
+        entries = [line.partition("#")[0].split() for line in hosts]
+        if {LOOPBACK, "::1"} <= {entry[0] for entry in entries if "localhost" in entry[1:]}:
+            return "localhost"
+    return LOOPBACK
+
+
+def listen_as_localhost(port: int) -> list[socket.socket]:
+    """Sockets on one port of both loopback addresses, or of IPv4's alone where there is no IPv6."""
+    while True:
+        first = listen(LOOPBACK, port)
+        try:
+            return [first, listen("::1", first.getsockname()[1])]
+        except OSError as error:
+            if error.errno != errno.EADDRINUSE:
+                return [first]
+            first.close()
+            if port:
+                raise
+
+
 async def resolve(host: str) -> list[str]:
     """A name's numeric addresses. The lookup runs on a daemon thread: a dead name server delays no exit."""
     with contextlib.suppress(ValueError):
