@@ -51,11 +51,12 @@ def job(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def reference():
-    return dist.TCPStore("127.0.0.1", 0, is_master=True)
+    return dist.TCPStore("::", 0, is_master=True)
 
 
 def client(port):
-    return dist.TCPStore("127.0.0.1", port, timeout=timedelta(seconds=30))
+    """At "::", which is loopback without a question to the name server."""
+    return dist.TCPStore("::", port, timeout=timedelta(seconds=30))
 
 
 def outcome(store, name, *arguments):

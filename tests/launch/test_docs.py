@@ -17,11 +17,11 @@ def test_the_first_example_prints_what_the_page_shows(launchers):
 
 
 def test_the_command_for_several_hosts_makes_one_job(launchers):
-    launchers.script("print([os.environ['WORLD_SIZE']])", "train.py")
+    launchers.script("print([int(os.environ['WORLD_SIZE'])])", "train.py")
     export, command = examples(PAGE, "sh")[1].replace("node0:29400", f"localhost:{free_port()}").splitlines()
     secret = dict([export.removeprefix("export ").split("=")])
     hosts = [launchers.shoal(*command.split()[1:], env=secret) for _ in range(2)]
-    assert hosts[0].succeeded().values() | hosts[1].succeeded().values() == {rank: ["8"] for rank in range(8)}
+    assert hosts[0].succeeded().values() | hosts[1].succeeded().values() == {rank: [8] for rank in range(8)}
 
 
 def test_the_page_lists_every_option_and_every_variable(launchers):

@@ -16,6 +16,7 @@ import psutil
 from shoal import _host, _settings
 from shoal._launch import environment, link_check, network
 from shoal._launch.link_check import Finding
+from shoal._mesh.addresses import endpoint, is_loopback
 from shoal._version import __version__
 
 _ENOUGH_OPEN_FILES = 4096
@@ -159,21 +160,19 @@ async def _check_name() -> Finding:
         addresses = await asyncio.wait_for(network.resolve(name), 2)
     except OSError:
         return Finding("ok", "host name", f"{name} does not resolve here, which shoal does not need. {cure}")
-    note = ", which is loopback; shoal does not mind" if all(map(network.is_loopback, addresses)) else ""
+    note = ", which is loopback; shoal does not mind" if all(map(is_loopback, addresses)) else ""
     return Finding("ok", "host name", f"{name} is {', '.join(addresses)}{note}")
 
 
 def _check_interfaces() -> Finding:
     up = {name for name, state in psutil.net_if_stats().items() if state.isup}
     found = {name: own for name, own in network.interfaces().items() if name in up}
-    if not any(map(network.is_loopback, (address for own in found.values() for address in own))):
+    if not any(map(is_loopback, (address for own in found.values() for address in own))):
         return Finding("FAIL", "interfaces", "loopback is down. Run: ip link set lo up")
     return Finding("ok", "interfaces", "; ".join(f"{name} {' '.join(own)}" for name, own in found.items()))
 
 
 def _own_endpoint(listener: socket.socket) -> str:
     own = (address for addresses in network.interfaces().values() for address in addresses)
-    usable = [
-        address for address in own if not network.is_loopback(address) and not address.startswith("fe80")
-    ]
-    return network.endpoint(usable[0] if len(usable) == 1 else "THIS_HOST", listener.getsockname()[1])
+    usable = [address for address in own if not is_loopback(address) and not address.startswith("fe80")]
+    return endpoint(usable[0] if len(usable) == 1 else "THIS_HOST", listener.getsockname()[1])

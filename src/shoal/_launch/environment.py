@@ -7,6 +7,7 @@ from pathlib import Path
 from shoal import _host, _settings
 from shoal._launch import network
 from shoal._launch.spec import Placement, Spec
+from shoal._mesh.addresses import is_loopback
 
 
 def job_variables(spec: Spec, place: Placement, run_id: str) -> dict[str, str]:
@@ -28,6 +29,8 @@ def job_variables(spec: Spec, place: Placement, run_id: str) -> dict[str, str]:
     }
     if spec.one_host and not _settings.secret():
         variables["SHOAL_SECRET"] = secrets.token_hex(32)
+    if spec.one_host:
+        variables["SHOAL_RUN_PORT"] = place.port
     merged = {**defaults, **_interfaces(spec, place), **os.environ, **variables}
     return {name: str(value) for name, value in merged.items()}
 
@@ -60,7 +63,7 @@ def real_cores() -> int:
 
 def _interfaces(spec: Spec, place: Placement) -> dict[str, str]:
     """Left to themselves, gloo and torch's RPC listen wherever the host's name resolves to."""
-    if spec.one_host and network.is_loopback(place.address):
+    if spec.one_host and is_loopback(place.address):
         return dict.fromkeys(("GLOO_SOCKET_IFNAME", "TP_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), "lo")
     name = network.interface_name(_settings.interface() or place.own_address)
     return dict.fromkeys(("GLOO_SOCKET_IFNAME", "TP_SOCKET_IFNAME"), name) if name else {}

@@ -14,6 +14,7 @@ from shoal._launch import network
 from shoal._launch.channel import MAX_MESSAGE_BYTES, Channel, WrongSecret
 from shoal._launch.roster import Host, Roster, unpack_failure
 from shoal._launch.spec import Spec
+from shoal._mesh.addresses import is_loopback
 from shoal._torch import agent_store
 
 _FIRST_BYTE_TIMEOUT_S = 300  # torch's client connects, and then waits for a name server
@@ -75,14 +76,14 @@ class Hub:
         ours, theirs = (channel.writer.get_extra_info(end) for end in ("sockname", "peername"))
         if theirs is None:
             return False
-        if not self._spec.one_host or not network.is_loopback(self._address):
+        if not self._spec.one_host or not is_loopback(self._address):
             return True
         return network.peer_user(ours[:2], theirs[:2]) in (None, os.geteuid())
 
     async def _serve_rank(self, channel: Channel) -> None:
         # torch's client cannot prove the secret, but the launcher on its host has.
         proven = {channel.own_address, *(host.line.peer_address for host in self._roster.hosts)}
-        local = network.is_loopback(channel.peer_address)
+        local = is_loopback(channel.peer_address)
         if (
             not self._spec.one_host
             and _settings.secret()

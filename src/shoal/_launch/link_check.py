@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 from shoal._launch import network
 from shoal._launch.channel import Channel, WrongSecret
+from shoal._mesh.addresses import advertised, endpoint
 
 PORT = 29500  # the one that `shoal run` will use
 
@@ -68,9 +69,7 @@ async def check(host: str, port: int, versions: str, timeout_s: float) -> AsyncI
     with contextlib.closing(await Channel.over(connection)) as channel:
         try:
             await asyncio.wait_for(channel.introduce(), timeout_s)
-            yield Finding(
-                "ok", "peer", f"{network.endpoint(channel.peer_address, port)} from {channel.own_address}"
-            )
+            yield Finding("ok", "peer", f"{endpoint(channel.peer_address, port)} from {channel.own_address}")
             yield await _compare_versions(channel, versions, timeout_s)
             yield await _call_back(channel, timeout_s)
             yield await _round_trip(channel, timeout_s)
@@ -78,7 +77,7 @@ async def check(host: str, port: int, versions: str, timeout_s: float) -> AsyncI
         except WrongSecret as error:
             yield Finding("FAIL", "peer", str(error))
         except (OSError, EOFError, KeyError):
-            where = network.endpoint(channel.peer_address, port)
+            where = endpoint(channel.peer_address, port)
             yield Finding(
                 "FAIL", "peer", f"what listens at {where} does not answer as `shoal doctor --listen`"
             )
@@ -118,7 +117,7 @@ async def _compare_versions(channel: Channel, ours: str, timeout_s: float) -> Fi
 
 async def _call_back(channel: Channel, timeout_s: float) -> Finding:
     """Ranks connect to each other in both directions, on ports that the kernel picks."""
-    address = network.advertised(channel.own_address)
+    address = advertised(channel.peer_address)[0]
     with network.listen(address, 0) as listener:
         channel.send("call back", address=address, port=listener.getsockname()[1], s=timeout_s)
         error = (await asyncio.wait_for(channel.receive(), timeout_s + 2))[1]["error"]

@@ -13,6 +13,7 @@ from shoal._launch.channel import Channel
 from shoal._launch.hub import Hub
 from shoal._launch.roster import terms
 from shoal._launch.spec import Placement, Spec
+from shoal._mesh.addresses import endpoint, is_loopback
 
 _CONNECT_TIMEOUT_S = 2
 _RETRY_S = 0.2
@@ -54,7 +55,7 @@ class Meeting:
         self._spec = spec
         self._say = say
         self._hub: Hub | None = None
-        self._host_0 = f"host 0 at {network.endpoint(spec.address or network.LOOPBACK, spec.port)}"
+        self._host_0 = f"host 0 at {endpoint(spec.address or network.LOOPBACK, spec.port)}"
 
     async def join(self, restarts: int) -> tuple[Channel, Placement]:
         """Returns once the hub starts an attempt that includes this host."""
@@ -100,7 +101,7 @@ class Meeting:
                 return None
             on_failure.pop_all()
         place = Placement(**fields)
-        if not network.is_loopback(channel.peer_address):  # the route that has just proved to work
+        if not is_loopback(channel.peer_address):  # the route that has just proved to work
             place = replace(place, address=channel.peer_address, own_address=channel.own_address)
         return channel, place
 
@@ -117,11 +118,11 @@ class Meeting:
 
     async def _open_hub_if_ours(self) -> Hub | None:
         spec = self._spec
-        name = spec.address or network.loopback_name()
+        name = spec.address or network.LOOPBACK
         chosen = spec.one_host or spec.host_index == 0
         if not chosen and (spec.host_index is not None or not await _names_this_host(name)):
             return None
-        address = name if network.is_loopback(name) or await _resolves_at_once(name) else network.LOOPBACK
+        address = name if is_loopback(name) or await _resolves_at_once(name) else network.LOOPBACK
         try:
             listeners = self._listen(address)
         except OSError as error:
@@ -138,13 +139,11 @@ class Meeting:
 
     def _listen(self, address: str) -> list[socket.socket]:
         def listen(port: int) -> list[socket.socket]:
-            if not (self._spec.one_host and network.is_loopback(address)):
+            if not (self._spec.one_host and is_loopback(address)):
                 return [network.listen(None, port)]
-            return (
-                network.listen_as_localhost(port)
-                if address == "localhost"
-                else [network.listen(address, port)]
-            )
+            if address in (network.LOOPBACK, "localhost"):
+                return network.listen_on_loopback(port)
+            return [network.listen(address, port)]
 
         if self._spec.port_is_a_wish:
             with contextlib.suppress(OSError):

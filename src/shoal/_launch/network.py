@@ -9,7 +9,7 @@ import socket
 import struct
 import threading
 
-from shoal import _settings
+from shoal._mesh.addresses import endpoint, is_loopback, source_toward
 
 LOOPBACK = "127.0.0.1"
 
@@ -29,20 +29,9 @@ def split_endpoint(text: str, default_port: int) -> tuple[str, int]:
     return host, int(port)
 
 
-def endpoint(host: str, port: int) -> str:
-    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
-
-
 def plain(address: str) -> str:
     """An address as its owner knows it: a socket for both families shows IPv4 as ::ffff:a.b.c.d."""
     return address.removeprefix("::ffff:") if "." in address else address
-
-
-def is_loopback(address: str) -> bool:
-    try:
-        return ipaddress.ip_address(address).is_loopback
-    except ValueError:
-        return address == "localhost"
 
 
 def is_own(address: str) -> bool:
@@ -66,25 +55,6 @@ def interface_name(name_or_address: str) -> str | None:
     return next((name for name, own in interfaces().items() if name_or_address in (name, *own)), None)
 
 
-def advertised(route_address: str) -> str:
-    """The address that a rank would give its peers: SHOAL_INTERFACE's if that is set, or else the route's."""
-    chosen = _settings.interface()
-    own = interfaces().get(interface_name(chosen) or "", []) if chosen else []
-    if chosen in own:
-        return str(chosen)
-    return next((address for address in own if _family(address) == _family(route_address)), route_address)
-
-
-def route_from(address: str) -> str | None:
-    """This host's end of the route to a numeric address, or None if there is none. Sends nothing."""
-    try:
-        with socket.socket(_family(address), socket.SOCK_DGRAM) as probe:
-            probe.connect((address, 9))
-            return probe.getsockname()[0]
-    except OSError:
-        return None
-
-
 def listen(address: str | None, port: int) -> socket.socket:
     """A listening socket; with no address, on every address of both families."""
     if address is None and socket.has_dualstack_ipv6():
@@ -92,20 +62,7 @@ def listen(address: str | None, port: int) -> socket.socket:
     return socket.create_server((address or "", port), family=_family(address or ""), backlog=4096)
 
 
-def loopback_name() -> str:
-    """The name for loopback that spares torch's store client a question to the name server.
-
-    That client looks up the name of the address that it reached, as an IPv6 address. /etc/hosts often has
-    the answer for ::1, but not for ::ffff:127.0.0.1, and a name server that is down costs each rank seconds.
-    """
-    with contextlib.suppress(OSError), open("/etc/hosts", errors="replace") as hosts:
-        entries = [line.partition("#")[0].split() for line in hosts]
-        if {LOOPBACK, "::1"} <= {entry[0] for entry in entries if "localhost" in entry[1:]}:
-            return "localhost"
-    return LOOPBACK
-
-
-def listen_as_localhost(port: int) -> list[socket.socket]:
+def listen_on_loopback(port: int) -> list[socket.socket]:
     """Sockets on one port of both loopback addresses, or of IPv4's alone where there is no IPv6."""
     while True:
         first = listen(LOOPBACK, port)
@@ -190,7 +147,7 @@ def peer_user(ours: tuple[str, int], theirs: tuple[str, int]) -> int | None:
 
 
 async def _connect_one(address: str, port: int, timeout_s: float) -> socket.socket:
-    source = route_from(address)
+    source = source_toward(address)
     if source is None:
         own = [one for listed in interfaces().values() for one in listed if not is_loopback(one)]
         raise OSError(f"no route to {endpoint(address, port)} from {', '.join(own) or 'loopback'}")

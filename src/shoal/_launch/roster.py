@@ -4,9 +4,9 @@ import time
 from dataclasses import asdict, dataclass
 from typing import Any, Protocol
 
-from shoal._launch import network
 from shoal._launch.failures import Failure, first_cause, judge, name_all
 from shoal._launch.spec import Placement, Spec
+from shoal._mesh.addresses import is_loopback
 from shoal._version import __version__
 
 
@@ -31,7 +31,7 @@ class Host:
 
     def __str__(self) -> str:
         address = self.line.peer_address
-        return self.name if network.is_loopback(address) else f"{self.name} at {address}"
+        return self.name if is_loopback(address) else f"{self.name} at {address}"
 
 
 def terms(spec: Spec) -> dict[str, str]:
@@ -94,7 +94,7 @@ class Roster:
         self.hosts.sort(key=lambda host: host.index or 0)
         # Where the hub's own name means loopback, the others' connections show its real address.
         seen = (host.line.own_address for host in self.hosts)
-        public = next((address for address in seen if not network.is_loopback(address)), self._address)
+        public = next((address for address in seen if not is_loopback(address)), self._address)
         size, restarts = sum(host.ranks for host in self.hosts), max(host.restarts for host in self.hosts)
         first_rank = 0
         for index, host in enumerate(self.hosts):
