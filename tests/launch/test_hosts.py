@@ -1,9 +1,13 @@
 """Several launchers make one job. These are all on loopback; test_networks.py gives each a network."""
 
+import argparse
 import signal
+from types import SimpleNamespace
 
 import pytest
 
+from shoal._cli import run
+from shoal._launch.roster import Host, Roster, terms
 from tests.launch.launchers import is_alive
 from tests.support.ranks import free_port
 
@@ -132,3 +136,29 @@ def test_a_range_of_hosts_starts_with_the_fewest_and_grows_without_using_a_resta
     second = host(flags, source)
     assert first.succeeded().values() == {0: [0, 0, 2, 2, 0]}
     assert second.succeeded().values() == {1: [1, 0, 2, 2, 0]}
+
+
+def test_ctrl_c_on_one_host_ends_the_job_though_restarts_are_left(host):
+    hosts = [host(f"--nnodes 2 --node-rank {index} --max-restarts 3", SLEEP) for index in range(2)]
+    for one in hosts:
+        one.expect("]\n")
+    hosts[1].process.send_signal(signal.SIGINT)
+    assert [one.code for one in hosts] == [130, 130]
+
+
+@pytest.mark.parametrize("stopped", [False, True])
+def test_a_late_host_makes_the_job_start_again_only_if_that_stopped_a_rank(stopped):
+    parser = argparse.ArgumentParser()
+    run.add_arguments(parser)
+    spec = run.to_spec(parser.parse_args(["--nnodes=1:2", __file__]))
+    messages = {}
+    line = SimpleNamespace(
+        own_address="::1", peer_address="::1", send=lambda kind, **sent: messages.update({kind: sent})
+    )
+    first, late = (Host(line, "name", index, 1, 0, terms(spec)) for index in (0, None))
+    roster = Roster(spec, "::1", 1)
+    assert roster.join(first)
+    roster.start()
+    assert not roster.join(late)
+    roster.finish(first, stopped=stopped)
+    assert (messages["end"]["code"], messages["end"]["grows"]) == (0, stopped)

@@ -138,9 +138,10 @@ def test_a_debugger_survives_ctrl_c_and_the_failure_of_another_rank(terminal, tm
     (tmp_path / "go").touch()
     time.sleep(1.5)  # past the time at which a rank that is not being debugged is stopped
     terminal.type("p 6 * 7\n")
-    terminal.expect(r"\(Pdb\) p 6 \* 7\n\[1\] held back\n\[0\] 42\n\[0\] \(Pdb\)\Z")
+    terminal.expect(r"\(Pdb\) p 6 \* 7\n\[0\] 42\n\[0\] \(Pdb\)\Z")
     terminal.type("c\n")
     assert terminal.exit_code() == 3
+    assert "(Pdb) c\n[1] held back" in terminal.text
 
 
 def test_the_terminal_echoes_again_after_a_rank_dies_at_a_prompt(terminal):

@@ -38,6 +38,7 @@ class Attempt:
         self._notice = Notice(console.say)
         self._changed = asyncio.Event()
         self._stop_signal = 0  # what the ranks were told to stop with
+        self._stopped_a_rank = False
         self._hurry = False
 
     async def run(self, run_id: str, folder: Path) -> Verdict:
@@ -57,7 +58,7 @@ class Attempt:
             await self._until(lambda: self._all_ended() or bool(self._failures))
             await self._stop_ranks()
             await self._end_leftovers()
-            self._hub.send("done")
+            self._hub.send("done", stopped=self._stopped_a_rank)
             await self._until(lambda: self._verdict is not None or self._hub_lost or self._hurry)
         return self._verdict or judge(self._failures)
 
@@ -155,6 +156,7 @@ class Attempt:
         for rank in self._running():
             if not rank.failed:  # one that failed is on its way out, and may be finishing a save
                 rank.stop(number)
+                self._stopped_a_rank = True
 
     async def _outwait_debugger(self, enough: Callable[[], bool]) -> None:
         while self._prompts.debugged_rank and not enough() and self._stop_signal in (0, signal.SIGINT):

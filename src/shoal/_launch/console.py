@@ -40,7 +40,8 @@ class Console:
         self._painted = False
         self._timer: asyncio.TimerHandle | None = None
         self._lent = False
-        self._held: list[tuple[int, bytes]] | None = None
+        self._focus: bytes | None = None
+        self._held: list[tuple[int, bytes]] = []
         self._held_bytes = 0
 
     def add(self, prefix: bytes, stream: int) -> Source:
@@ -77,26 +78,31 @@ class Console:
         self._write(STDERR, text.encode(errors="backslashreplace"))
         self._tick_soon()
 
-    def lend(self, *, hold_lines: bool) -> None:
-        """Keeps the bars, and with `hold_lines` everything, off the terminal while a rank prompts on it."""
+    def lend(self) -> None:
+        """Keeps the bars off the terminal while a rank prompts on it."""
         self._erase()
         self._lent = True
-        self._held = [] if hold_lines else None
 
     def take_back(self) -> None:
         self._lent = False
-        self._release()
         self._tick_soon()
+
+    def focus(self, prefix: bytes | None) -> None:
+        """Holds back all but one rank's output, until the focus moves on or is None."""
+        if prefix != self._focus:
+            self._focus = prefix
+            self._release()
 
     def _on_screen(self, source: Source) -> bool:
         return self._screen is not None and (self.streams_are_one or source.stream == self._screen)
 
     def _print(self, source: Source, lines: list[bytes]) -> None:
         if lines:
-            self._write(source.stream, source.prefix + (b"\n" + source.prefix).join(lines) + b"\n")
+            data = source.prefix + (b"\n" + source.prefix).join(lines) + b"\n"
+            self._write(source.stream, data, in_focus=source.prefix == self._focus)
 
-    def _write(self, stream: int, data: bytes) -> None:
-        if self._held is None:
+    def _write(self, stream: int, data: bytes, *, in_focus: bool = False) -> None:
+        if self._focus is None or in_focus:
             self._erase()
             self.writer.write(stream, data)
             return
@@ -104,12 +110,11 @@ class Console:
         self._held_bytes += len(data)
         if self._held_bytes > _MAX_HELD_BYTES:
             self._release()
-            self._held = []
 
     def _release(self) -> None:
-        held, self._held, self._held_bytes = self._held, None, 0
-        for stream, data in held or ():
-            self._write(stream, data)
+        held, self._held, self._held_bytes = self._held, [], 0
+        for stream, data in held:
+            self._write(stream, data, in_focus=True)
 
     def _tick_soon(self) -> None:
         if self._timer is None:
@@ -123,7 +128,7 @@ class Console:
                 self._print(source, source.pane.take_lines())
             elif source.pane.redrawn:
                 self._tick_soon()
-        if self._screen is not None and not self._lent:
+        if self._screen is not None and not self._lent and self._focus is None:
             self._paint(self._screen)
 
     def _paint(self, screen: int) -> None:

@@ -119,7 +119,7 @@ class Hub:
                     if kind == "failed":
                         roster.fail(unpack_failure(fields), origin=host)
                     else:
-                        roster.finish(host)
+                        roster.finish(host, stopped=fields["stopped"])
                     self._review()
             except (ConnectionError, TypeError, KeyError) as error:
                 roster.lose(host, str(error))

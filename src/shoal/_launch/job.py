@@ -85,7 +85,8 @@ class _Job:
             if verdict.grows and not self._signalled:
                 continue
             restarts = place.restarts + 1
-            if verdict.code == 0 or self._signalled or restarts > spec.max_restarts:
+            final = verdict.code in (0, 128 + signal.SIGINT) or self._signalled
+            if final or restarts > spec.max_restarts:
                 await meeting.leave()
                 return verdict.code or int(verdict.grows)
             self._console.say(f"restart {restarts} of {spec.max_restarts}")

@@ -42,9 +42,11 @@ class Prompts:
 
     def close(self) -> None:
         self._end_loan()
+        self._console.focus(None)
 
     def _pass_on(self) -> None:
         self._holder = None
+        self._console.focus(None)
         if self._waiting:
             rank = next(iter(self._waiting))
             self._lend(rank, self._waiting.pop(rank))
@@ -52,8 +54,9 @@ class Prompts:
     def _lend(self, rank: Rank, debugger: bool) -> None:
         self._end_loan()
         self._holder, self._is_debugger = rank, debugger
+        self._console.focus(rank.prefix if debugger else None)
         rank.finish_lines()
-        self._console.lend(hold_lines=debugger)
+        self._console.lend()
         self._loan = loan = contextlib.ExitStack()
         loan.callback(self._console.take_back)
         loan.enter_context(terminal_modes_kept())

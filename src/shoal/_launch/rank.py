@@ -40,7 +40,7 @@ class Rank:
         self._spec = spec
         self._console = console
         self._on_report = on_report
-        self._prefix = f"[{self.number}]".ljust(len(f"[{place.world_size - 1}]")).encode() + b" "
+        self.prefix = f"[{self.number}]".ljust(len(f"[{place.world_size - 1}]")).encode() + b" "
         self._shown = spec.shown_ranks is None or local_rank in spec.shown_ranks
         self._signals_sent: set[int] = set()
         self._unread = b""
@@ -55,7 +55,7 @@ class Rank:
         with contextlib.ExitStack() as theirs:
             for stream in streams:
                 relay = Relay(
-                    self._console, self._prefix, stream, logs and logs / names[stream], shown=self._shown
+                    self._console, self.prefix, stream, logs and logs / names[stream], shown=self._shown
                 )
                 self._relays.append(relay)
                 self._files.callback(relay.close)

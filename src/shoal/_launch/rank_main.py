@@ -10,7 +10,6 @@ import builtins
 import contextlib
 import faulthandler
 import os
-import runpy
 import sys
 import time
 from collections.abc import Iterator
@@ -128,7 +127,7 @@ def _describe(error: BaseException) -> tuple[str, str]:
     import traceback
 
     trace = error.__traceback__
-    while trace and (trace.tb_frame.f_globals is globals() or trace.tb_frame.f_globals is vars(runpy)):
+    while trace and trace.tb_frame.f_code.co_filename in (__file__, "<frozen runpy>"):
         trace = trace.tb_next
     described = traceback.TracebackException(type(error), error, trace)
     return str(described), "".join(described.format())
@@ -153,18 +152,25 @@ def _run(words: list[str]) -> None:
     if words[0] == "-m":
         sys.argv[:] = ["-m", *words[2:]]
         _search_first(os.getcwd())
-        runpy._run_module_as_main(words[1])  # type: ignore[attr-defined]
+        _run_module(words[1], alter_argv=True)
         return
     sys.argv[:] = words
     path = os.path.abspath(words[0])
     if os.path.isdir(path) or path.endswith((".zip", ".pyz")):
         sys.path.insert(0, path)
-        runpy._run_module_as_main("__main__", alter_argv=False)  # type: ignore[attr-defined]
+        _run_module("__main__", alter_argv=False)
         return
     _search_first(os.path.dirname(os.path.realpath(path)))
     loader = SourceFileLoader("__main__", path)
     vars(main).update(__file__=path, __cached__=None, __loader__=loader)
     exec(compile(loader.get_data(path), path, "exec", dont_inherit=True), vars(main))
+
+
+def _run_module(name: str, *, alter_argv: bool) -> None:
+    """What the interpreter itself calls. runpy's public functions would leave another module as __main__."""
+    import runpy
+
+    runpy._run_module_as_main(name, alter_argv)  # type: ignore[attr-defined]
 
 
 def _search_first(folder: str) -> None:

@@ -60,6 +60,7 @@ class Roster:
         self._address = address
         self._port = port
         self._failures: list[Failure] = []
+        self._stopped = False
         self.hosts: list[Host] = []
         self.started = False
         self.ended = False
@@ -111,15 +112,19 @@ class Roster:
                 if host is not origin:
                     host.line.send("failed", **pack_failure(failure))
 
-    def finish(self, host: Host) -> None:
+    def finish(self, host: Host, *, stopped: bool) -> None:
+        """The host's ranks have ended: by themselves, or because they were `stopped`."""
         host.done = True
+        self._stopped |= stopped
         if running := [other.index or 0 for other in self.hosts if not other.done]:
             for other in self.hosts:
                 if other.done:
                     other.line.send("waiting", text=f"{name_all('host', running)} to finish")
         elif not self.ended:
             self.ended = True
-            self._tell_all("end", **asdict(judge(self._failures)))
+            # A host that came too late to interrupt anything is no reason to run the job again.
+            failures = [failure for failure in self._failures if failure.code or self._stopped]
+            self._tell_all("end", **asdict(judge(failures)))
 
     def lose(self, host: Host, reason: str) -> None:
         if not self.started:
@@ -128,7 +133,7 @@ class Roster:
         elif not host.done:
             what = f"lost the launcher of host {host.index} ({host}): {reason}"
             self.fail(Failure(None, what, 1, time.monotonic()), origin=host)
-            self.finish(host)
+            self.finish(host, stopped=True)
 
     def _has(self, index: int) -> bool:
         return any(host.index == index for host in self.hosts)
