@@ -93,7 +93,8 @@ class Launchers:
 
     def shoal(self, *words, under=(), env=None, **options):
         stem = self.folder / f"launcher{len(self._started)}"
-        self._started.append(Launcher([*under, *SHOAL, *words], stem, env or {}, **options))
+        env = {"TMPDIR": str(self.folder), **(env or {})}  # where a failing job leaves its trace
+        self._started.append(Launcher([*under, *SHOAL, *words], stem, env, **options))
         return self._started[-1]
 
     def run(self, flags, source, **options):

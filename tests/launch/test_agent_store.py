@@ -178,4 +178,5 @@ def test_a_shoal_job_names_the_killed_rank_and_not_those_that_lost_it(launchers)
     job = launchers.run("-n 3", source)
     assert job.code == 137
     assert "shoal: later, ranks 0, 2 raised shoal.PeerLost\nshoal: rank 1 (pid" in job.err
+    assert "the job's last operations are in" in job.err
     assert "Traceback" not in job.err

@@ -109,7 +109,7 @@ def test_an_unreachable_peer_is_an_error_in_time_with_both_addresses_and_the_set
     source = """
         import datetime, torch, torch.distributed as dist
         print([time.time()])
-        dist.init_process_group("shoal", timeout=datetime.timedelta(seconds=5))
+        dist.init_process_group("shoal", timeout=datetime.timedelta(seconds=4))
         dist.all_reduce(torch.ones(100_000))
         dist.all_to_all_single(torch.ones(3), torch.ones(3))
         dist.barrier()

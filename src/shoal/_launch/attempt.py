@@ -21,6 +21,7 @@ from shoal._launch.spec import Placement, Spec
 
 _PEERS_NOTICE_S = 1  # after a failure, for the other ranks to notice it and end by themselves
 _CAUSE_SHOWS_S = 5  # after a rank has lost a peer, for that peer to show why it left
+_QUIET_S = 3  # an ordinary exit from torch takes a while, and needs no word
 _LEFTOVERS_END_S = 2
 
 
@@ -141,9 +142,12 @@ class Attempt:
         if not settled():
             self._tell_to_stop(signal.SIGTERM)
         patience_s = self._spec.shutdown_timeout_s
-        if not await self._until(self._needs_no_patience, min(1, patience_s)) and patience_s > 1:
+        if (
+            not await self._until(self._needs_no_patience, min(_QUIET_S, patience_s))
+            and patience_s > _QUIET_S
+        ):
             self._console.say(f"{self._running_names()} may take {patience_s:g} s to end; Ctrl-C kills now")
-            await self._until(self._needs_no_patience, patience_s - 1)
+            await self._until(self._needs_no_patience, patience_s - _QUIET_S)
         await self._outwait_debugger(self._needs_no_patience)
         if not self._all_ended():
             self._console.say(f"killing {self._running_names()}")

@@ -26,6 +26,7 @@ _LOST_PEER_WORDS = (
     "eof (this error originated at tensorpipe",
 )
 _MAX_DETAIL_CHARACTERS = 100_000
+_MAX_MESSAGE_CHARACTERS = 300
 
 
 class _Launcher:
@@ -59,7 +60,10 @@ class _Launcher:
         if len(detail) > _MAX_DETAIL_CHARACTERS:
             half = _MAX_DETAIL_CHARACTERS // 2
             detail = f"{detail[:half]}\n[cut]\n{detail[-half:]}"
-        message = message.strip().partition("\n")[0][:200]
+        message = message.strip().partition("\n")[0]
+        message = (
+            message if len(message) <= _MAX_MESSAGE_CHARACTERS else f"{message[:_MAX_MESSAGE_CHARACTERS]}..."
+        )
         failure = {"what": what, "code": code, "at": at, "message": message, "detail": detail}
         if self._send(failed={**failure, "consequence": _follows_a_lost_peer(error)}):
             self._reported = error
