@@ -174,6 +174,7 @@ def test_doctor_checks_a_link_in_both_directions(launchers, ipv6):
     ]
 
 
+@pytest.mark.long
 def test_doctor_finds_a_dead_end_a_wrong_secret_a_small_mtu_and_a_missing_peer(launchers):
     def doctor(*words, **env):
         caller = launchers.shoal(

@@ -164,6 +164,7 @@ def test_a_bad_setting_is_refused_once_and_not_by_every_rank(launchers):
     assert (job.code, job.out, job.err.count("SHOAL_TRANSPORT")) == (1, "", 1)
 
 
+@pytest.mark.long
 def test_the_benchmark_measures_shoal_beside_torchrun():
     [row] = launch_bench.run(Options(quick=True))
     assert row.seconds > 0
