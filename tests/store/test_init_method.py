@@ -205,7 +205,9 @@ def test_it_works_under_mpirun(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "launcher", [["torch.distributed.run"], ["shoal", "run"]], ids=["torchrun", "shoal-run"]
+    "launcher",
+    [pytest.param(["torch.distributed.run"], marks=pytest.mark.long), ["shoal", "run"]],
+    ids=["torchrun", "shoal-run"],
 )
 def test_it_works_at_the_port_that_the_launcher_holds(tmp_path, launcher):
     command = [sys.executable, "-m", *launcher, "--nproc-per-node=2", "--master-addr=localhost"]
@@ -259,3 +261,20 @@ def test_a_hosting_rank_that_leaves_early_keeps_its_store_but_not_its_peers_wait
             return store.add("still there", 1)
 
     assert run_ranks(2, work, timeout=15) == [None, 1]
+
+
+def test_rpc_and_a_process_group_can_share_an_address():
+    url = f"shoal://127.0.0.1:{free_port()}"
+
+    def work(rank):
+        from shoal import rpc
+
+        dist.init_process_group("shoal", init_method=url, rank=rank, world_size=2)
+        options = rpc.TensorPipeRpcBackendOptions(init_method=url)
+        rpc.init_rpc(f"worker{rank}", rank=rank, world_size=2, rpc_backend_options=options)
+        answer = rpc.rpc_sync(f"worker{1 - rank}", max, (rank, 7))
+        dist.barrier()
+        rpc.shutdown()
+        return answer
+
+    assert run_ranks(2, work, timeout=30) == [7, 7]
