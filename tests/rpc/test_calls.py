@@ -1,6 +1,7 @@
 import asyncio
 import functools
 import gc
+import json
 import operator
 import os
 import signal as signals
@@ -12,6 +13,8 @@ import torch
 
 import shoal
 from shoal import rpc
+from shoal._diagnosis import trace
+from shoal._diagnosis.monitor import Monitor
 from tests.rpc.workers import Thing, count_living, echo, fail, on_first, run_workers, signal, wait_for
 from tests.support.ranks import wait_until
 
@@ -283,6 +286,14 @@ def test_ctrl_c_ends_every_kind_of_wait():
     assert on_first(2, main) == 1
 
 
+def report_of(name):
+    """Asks as `shoal status` and `shoal trace` do."""
+    agent = rpc._get_current_rpc_agent()
+    survey = Monitor.of(agent.node).reporter.survey([agent.directory.find(name).peer], 20, history=100)
+    (report,) = agent.node.loop.submit(survey).result().values()
+    return report
+
+
 def start_waiting():
     rpc.rpc_async("w1", wait_for, ("go",))
 
@@ -291,12 +302,17 @@ def test_calls_are_reported_to_status_and_trace():
     def main():
         rpc.rpc_sync("w1", echo, (1,))
         start_waiting()
-        report = rpc._get_current_rpc_agent().node.reporters["rpc"]()
+        report = rpc.rpc_sync("w1", report_of, ("w0",))
         rpc.rpc_sync("w1", signal, ("go",))
         return report
 
-    report = on_first(2, main)
-    (done,), (pending,) = report["recent"], report["pending"]
+    whole = on_first(2, main)
+    slices = [
+        event["name"] for event in json.loads(trace.render([whole]))["traceEvents"] if event["ph"] == "X"
+    ]
+    assert slices == ["echo", "wait_for", "report_of"]
+    report = whole["parts"]["rpc"]
+    (done,), (pending, _) = report["recent"], report["pending"]
     assert (report["name"], done["name"], pending["name"], pending["peer"]) == (
         "w0",
         "echo",

@@ -1,4 +1,6 @@
+import contextlib
 import os
+import random
 import signal as signals
 import time
 
@@ -109,3 +111,34 @@ def test_a_forked_child_is_no_worker_and_releases_nothing():
         return os.waitpid(child, 0)[1], rref.rpc_sync().get()
 
     assert on_first(2, main) == (0, 1)
+
+
+def pass_around(rref, expected, seed, hops):
+    rng = random.Random(seed)
+    with contextlib.suppress(shoal.PeerLost):
+        if hops:
+            args = (rref, expected, rng.random(), hops - 1)
+            del rref
+            rpc.rpc_async(rng.randrange(5), pass_around, args).wait()
+        else:
+            assert rref.to_here(20).value == expected
+
+
+@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.long) for seed in range(1, 20))])
+def test_deaths_amid_traffic_leave_no_stale_reference_and_no_leak(seed):
+    def main(rank):
+        rng, futures = random.Random(seed * 5 + rank), []
+        last = rng.randrange(10, 50) if rank > 2 else None
+        for i in range(60):
+            if i == last:
+                os.kill(os.getpid(), signals.SIGKILL)
+            args = (rpc.remote(rng.randrange(5), Thing, (i,)), i, rng.random(), 4)
+            futures.append(rpc.rpc_async(rank, pass_around, args))
+            del args
+            if i % 8 == 0:
+                futures[-1].wait()
+        torch.futures.wait_all(futures)
+        rpc.api._barrier(["w0", "w1", "w2"])
+        wait_until(lambda: count_living() == 0 and rpc._get_debug_info()["num_owner_rrefs"] == "0")
+
+    run_workers(5, main, survivors=[0, 1, 2])

@@ -23,6 +23,7 @@ class Leaving:
     def __init__(self, agent: "Agent") -> None:
         self._agent = agent
         self._rounds: dict[int, dict[Worker, int]] = {}
+        self._numbers = itertools.count()
         self._cleared: set[Worker] = set()
         self._to_clear: set[Worker] = set()
         self._timeout = self._deadline = math.inf
@@ -31,39 +32,36 @@ class Leaving:
         agent.control.on("clear", self._on_clear)
         agent.control.on_alarm(self._clear_leavers)
 
-    def wait(self, timeout: float) -> None:
-        self._timeout = timeout or math.inf
-        self._deadline = time.monotonic() + self._timeout
-        if self._agent.is_static_group:
-            self._end_with_all()
-        else:
-            self._leave_alone()
+    def meet(self, timeout: float) -> None:
+        """A barrier among the workers that live. Its timeout also covers an `end_with_all` that follows."""
+        self._start_clock(timeout)
+        self._round("to call shutdown")
 
-    def _end_with_all(self) -> None:
+    def end_with_all(self) -> None:
         """In each round every worker becomes idle, then tells all the others the number of its last call.
 
         Two rounds with the same numbers show a moment when no call was left. There is no leader, so a death
         costs nothing.
         """
-        self._round(0, "to call shutdown")
         before = None
-        for number in itertools.count(1):
+        while True:
             self._wait_until_idle()
-            now = self._round(number, "to finish their calls")
+            now = self._round("to finish their calls")
             if before is not None and now.items() <= before.items():
                 return
             before = now
 
-    def _round(self, number: int, purpose: str) -> dict[Worker, int]:
-        agent, last_call = self._agent, self._agent.calls.last_number
+    def _round(self, purpose: str) -> dict[Worker, int]:
+        agent, number, last_call = self._agent, next(self._numbers), self._agent.calls.last_number
         heard = self._rounds.setdefault(number, {})
         for worker in agent.directory.present():
             agent.control.send(worker, "round", number, last_call)
         self._wait_for(lambda: [w for w in agent.directory.present() if w not in heard], purpose)
         return self._rounds.pop(number)
 
-    def _leave_alone(self) -> None:
+    def leave_alone(self, timeout: float) -> None:
         """Has the others stop calling, and serves what they have already asked."""
+        self._start_clock(timeout)
         agent, told = self._agent, {self._agent.me}
 
         def calling() -> list[Worker]:
@@ -76,6 +74,10 @@ class Leaving:
                 agent.control.send(worker, "leaving")
             self._wait_for(calling, "to finish their calls")
             self._wait_until_idle()
+
+    def _start_clock(self, timeout: float) -> None:
+        self._timeout = timeout or math.inf
+        self._deadline = time.monotonic() + self._timeout
 
     def _wait_for(self, missing: Callable[[], list[Worker]], purpose: str) -> None:
         left = self._deadline - time.monotonic()

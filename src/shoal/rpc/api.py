@@ -81,9 +81,12 @@ def shutdown(graceful: bool = True, timeout: float = DEFAULT_SHUTDOWN_TIMEOUT) -
     limit = 0.0 if timeout == UNSET_RPC_TIMEOUT else agent.calls.limit(timeout)
     ended = False
     try:
-        if graceful:
-            agent.leaving.wait(limit)
-            ended = agent.is_static_group
+        if graceful and agent.is_static_group:
+            _wait_all_workers(limit)
+            agent.leaving.end_with_all()
+            ended = True
+        elif graceful:
+            agent.leaving.leave_alone(limit)
     finally:
         agent.stop("has shut down its RPC", job_ended=ended)
 
@@ -173,7 +176,8 @@ def _barrier(worker_names: Iterable[str]) -> None:
 
 
 def _wait_all_workers(timeout: float = DEFAULT_SHUTDOWN_TIMEOUT) -> None:
-    _all_gather(None, timeout=timeout)
+    """Waits until every worker that lives has called this, or `shutdown`."""
+    _state.require_agent().leaving.meet(max(timeout, 0))
 
 
 @contextlib.contextmanager
