@@ -1,6 +1,8 @@
 """Greedy generation with distilgpt2, with each layer's heads and hidden units split over the ranks."""
 
+import json
 from collections.abc import Callable
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -9,7 +11,8 @@ from torch.nn import functional
 from shoal._errors import Error
 
 MODEL = "distilbert/distilgpt2"
-PROMPT = "A shoal of fish moves as one because"
+PROMPT = "A school of fish moves as one because"  # each word is one token
+_SPACE = "\u0120"  # in GPT-2's vocabulary
 _LAYERS, _HEAD_WIDTH = 6, 64
 
 
@@ -18,10 +21,10 @@ class Workload:
 
     def __init__(self, tokens: int) -> None:
         from huggingface_hub import hf_hub_download
-        from tokenizers import Tokenizer
 
         self._path = hf_hub_download(MODEL, "model.safetensors")
-        self._prompt = Tokenizer.from_file(hf_hub_download(MODEL, "tokenizer.json")).encode(PROMPT).ids
+        vocabulary = json.loads(Path(hf_hub_download(MODEL, "vocab.json")).read_bytes())
+        self._prompt = [vocabulary[f"{_SPACE}{word}"] for word in PROMPT.split()]
         alone = Generator(self._path, self._prompt, None)
         self.expected = [alone.next_token() for _ in range(tokens)]
 

@@ -38,7 +38,8 @@ class GPT(nn.Module):
         self.head = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, text.VOCABULARY))
 
     def forward(self, tokens: torch.Tensor) -> torch.Tensor:
-        return self.head(self.blocks(self.tokens(tokens) + self.positions[: tokens.shape[1]]))
+        scores = self.head(self.blocks(self.tokens(tokens) + self.positions[: tokens.shape[1]]))
+        return scores.clone()  # FSDP2 wants no view
 
 
 def new_model(width: int = 192, layers: int = 4) -> GPT:
