@@ -39,6 +39,11 @@ def on_torch_import() -> None:
                 from shoal._torch.agent_client import skip_name_lookup
 
                 skip_name_lookup(port)
+            if _settings.seat():
+                from shoal._mesh.seats import place_of_replacement
+                from shoal._torch.regroup import bypass_init_methods
+
+                bypass_init_methods(place_of_replacement)
     except Exception as error:
         warnings.warn(f"shoal could not register with torch.distributed: {error!r}", stacklevel=1)
     _drop_in_if_asked()
@@ -63,7 +68,7 @@ def _drop_in_if_asked() -> None:
 
 
 def _create_group(options: Any, backend_options: Any) -> Any:
-    from shoal._backend.create import create_group
+    from shoal._regroup.worlds import create_group
 
     return create_group(options)
 

@@ -10,5 +10,6 @@ import torch.distributed.checkpoint
 import torch.distributed.fsdp
 import torch.distributed.tensor.parallel  # noqa: F401
 
-import shoal._backend.create
+import shoal._regroup
+import shoal.checkpoint._manager
 import shoal.rpc  # noqa: F401

@@ -128,6 +128,7 @@ def wait_until(condition, timeout=30):
 def _main(pipe, payload, rank, size, group, variables, host):
     os.environ.clear()
     os.environ.update(variables)
+    tempfile.tempdir = None  # so that it follows TMPDIR
     os.register_at_fork(after_in_child=pipe.close)  # or a rank's child would hide the rank's death
     try:
         if host:
