@@ -1,8 +1,8 @@
 """A group's share of the links, and the fault that ended it."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
 
 from shoal import _errors
 from shoal._core import engine
@@ -37,6 +37,16 @@ class Leave:
     finished: int  # collectives
     exception: str = ""  # the one that it was leaving with
     aborted: bool = False
+    cause: Fault | None = None  # another rank's failure, which made it leave
+    sends: list[dict[str, Any]] = field(default_factory=list)  # its last ones: a recv may yet not fit them
+
+    @classmethod
+    def from_json(cls, fields: dict[str, Any]) -> "Leave":
+        return cls(**{**fields, "cause": fields["cause"] and Fault(**fields["cause"])})
+
+    @property
+    def failed(self) -> bool:
+        return bool(self.exception or self.cause)
 
 
 class Channel:
@@ -63,6 +73,7 @@ class Channel:
         self.timeout_s = timeout_s
         self.fault: Fault | None = None
         self.left: dict[int, Leave] = {}  # by rank in the group, in the order heard
+        self.disputed = False  # a mismatch has been seen, and is being looked into
         self.closed = False
 
     def connect(self, rank: int) -> None:
@@ -71,9 +82,9 @@ class Channel:
     def error(self, outcome: int) -> _errors.Error:
         """A new exception for an op that did not succeed."""
         if outcome >= ABANDONED:
-            return self.monitor.explain_absence(self, outcome - ABANDONED).error()
+            return self.monitor.hand_out(self, self.monitor.explain_absence(self, outcome - ABANDONED))
         if self.fault and outcome == FAILED:
-            return self.fault.error()
+            return self.monitor.hand_out(self, self.fault)
         if outcome == engine.INTERRUPTED:
             return _errors.Error(
                 f'a collective of group "{self.name}" was interrupted, so its ranks are out of step. '
@@ -83,7 +94,8 @@ class Channel:
 
     def abort(self, cause: BaseException | None = None) -> None:
         """Fails what is pending here, and lets the other members know that they wait in vain."""
-        self.node.loop.call_soon(self.monitor.leave, self, exits.quote(cause), True)
+        self.node.failed = True
+        self.node.loop.call_soon(self.monitor.leave, self, cause, True)
         if not self.fault and cause is None:
             self.fault = Fault("Error", [], f'group "{self.name}" was aborted on this rank')
         self.node.engine.fail_channel(self.id, FAILED if self.fault else engine.INTERRUPTED)
@@ -91,4 +103,4 @@ class Channel:
     def close(self) -> None:
         if not self.closed:
             self.closed = True
-            self.monitor.close(self, exits.quote(exits.exception_in_flight()))
+            self.monitor.close(self, exits.exception_in_flight())

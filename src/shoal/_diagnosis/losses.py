@@ -10,7 +10,7 @@ _CURES = {
     "silent": "If such pauses are expected, raise SHOAL_PEER_TIMEOUT.",
     "unreachable": "`shoal doctor` can test the link.",
     "raised": "The cause is in that rank's traceback.",
-    "exited": "Every rank must make the same calls. Look for a loop that ends early there, as with uneven data.",
+    "exited": "Every rank must make the same calls. Look for a loop that ends early, as with uneven data.",
 }
 
 
@@ -27,14 +27,15 @@ def find_crash(channel: Channel) -> Fault | None:
     crashed = [(rank, departure) for rank, departure in crashed if rank not in channel.left]
     if not crashed:
         return None
+    if failed := [rank for rank, leave in channel.left.items() if leave.failed and rank != channel.rank]:
+        return explain(channel, failed[0])  # a launcher kills the rest when one rank fails
     first, departure = crashed[0]
-    if departure.kind != "silent":
-        return explain(channel, first)
+    fault = explain(channel, first)
     # A host that drops off the network takes all its ranks with it.
     silent = [channel.ranks[rank] for rank, other in crashed if other.kind == "silent"]
-    fault = explain(channel, first)
-    also = f"\nAlso silent: {_wording.ranks(silent[1:])}." if silent[1:] else ""
-    return Fault(fault.kind, silent, fault.text + also)
+    if departure.kind != "silent" or len(silent) == 1:
+        return fault
+    return Fault(fault.kind, silent, _add_line(fault.text, f"silent too: {_wording.ranks(silent[1:])}"))
 
 
 def find_absentee(channel: Channel, record: Record) -> int | None:
@@ -48,7 +49,7 @@ def find_absentee(channel: Channel, record: Record) -> int | None:
     elif record.rank != ANY_RANK:
         needed = [record.rank] if record.rank in gone else []
     else:
-        failed = [rank for rank in gone if rank in channel.left and channel.left[rank].exception]
+        failed = [rank for rank in gone if rank in channel.left and channel.left[rank].failed]
         needed = failed or (list(gone) if len(gone) == len(channel.peers) - 1 else [])
     return needed[0] if needed else None
 
@@ -56,6 +57,10 @@ def find_absentee(channel: Channel, record: Record) -> int | None:
 def explain(channel: Channel, rank: int) -> Fault:
     peer, leave = channel.peers[rank], channel.left.get(rank)
     culprits = [channel.ranks[rank]]
+    if leave and (cause := leave.cause):
+        return Fault(
+            "PeerLost", cause.ranks, _add_line(cause.text, f"that made rank {culprits[0]} leave too")
+        )
     if leave and leave.exception:
         what, cure = f"raised {leave.exception}", _CURES["raised"]
     elif leave and leave.aborted:
@@ -66,8 +71,6 @@ def explain(channel: Channel, rank: int) -> Fault:
     else:
         assert peer.departure is not None
         what, cure = peer.departure.describe(), _CURES[peer.departure.kind]
-    if (not leave or leave.exception) and (cause := _first_cause(channel, what)):
-        return Fault("PeerLost", cause.ranks, f"{cause.text}\nThat made rank {culprits[0]} leave too.")
     return Fault("PeerLost", culprits, f"rank {culprits[0]} ({peer.card.process}) {what}\n{cure}")
 
 
@@ -75,11 +78,11 @@ def add_own_call(channel: Channel, text: str, pending: list[Record]) -> str:
     if not pending:
         return text
     call = to_call(next((record for record in pending if record.waiters), pending[0]), channel)
-    head, _, cure = text.rpartition("\n") if "\n" in text else (text, "", "")
-    own = f'  rank {channel.ranks[channel.rank]} was in {describe(call)} of group "{channel.name}" at {call["site"]}'
-    return "\n".join(filter(None, (head, own, cure)))
+    own = channel.ranks[channel.rank]
+    return _add_line(text, f'rank {own} was in {describe(call)} of group "{channel.name}" at {call["site"]}')
 
 
-def _first_cause(channel: Channel, what: str) -> Fault | None:
-    """If the member left because another group had failed, that group's fault."""
-    return next((fault for fault in channel.monitor.faults if fault.text.partition("\n")[0] in what), None)
+def _add_line(text: str, line: str) -> str:
+    """The cure stays last."""
+    head, _, cure = text.rpartition("\n")
+    return f"{head}\n  {line}\n{cure}" if head else f"{text}\n  {line}"

@@ -1,23 +1,26 @@
-"""Watches this process's channels, decides when one has failed, and makes all members fail for the same reason."""
+"""Decides when a channel has failed, and makes all its members fail for the same reason."""
 
 import asyncio
 import dataclasses
 import logging
 import threading
 import weakref
-from collections import OrderedDict, deque
 from collections.abc import Sequence
 from typing import Any
 
+from shoal import _errors
 from shoal._core.engine import Event, Record
 from shoal._diagnosis import losses, mismatch, trace
 from shoal._diagnosis.channel import FAILED, Channel, Fault, Leave
-from shoal._diagnosis.reports import Reporter
+from shoal._diagnosis.reports import Reporter, to_call
 from shoal._diagnosis.watchdog import Watchdog
+from shoal._mesh import exits
 from shoal._mesh.node import Node
 from shoal._mesh.peer import Peer
+from shoal._mesh.recent import Recent
 
 _REMEMBERED = 4096
+_LAST_SENDS = 16
 _SETTLE_S = 0.03
 _MAX_SETTLE_S = 0.5
 
@@ -27,21 +30,20 @@ _monitors_lock = threading.Lock()
 
 
 class Monitor:
-    """One for each node. Apart from `of`, `open` and `close`, it runs on the mesh's thread."""
+    """One for each node. Apart from `of`, `open`, `close` and `hand_out`, it runs on the mesh's thread."""
 
     def __init__(self, node: Node) -> None:
         self.node = node
         self.channels: dict[int, Channel] = {}
-        self.faults: deque[Fault] = deque(maxlen=64)  # the last ones heard of, of any group of the job
         self.reporter = Reporter(self)
         self.watchdog = Watchdog(self)
-        self._early: OrderedDict[int, list[tuple[Peer, dict[str, Any]]]] = (
-            OrderedDict()
-        )  # for unopened channels
-        self._seen: OrderedDict[str, None] = OrderedDict()
-        self._traced: set[int] = set()
+        self._early: Recent[int, list[tuple[Peer, dict[str, Any]]]] = Recent(_REMEMBERED)  # unopened channels
+        self._warned: Recent[str, None] = Recent(_REMEMBERED)
+        self._traced: set[int] = set()  # jobs
+        self._last_raised: tuple[int, Fault] | None = None  # with the number of ops started until then
         node.handlers.update(fault=self._on_news, left=self._on_news, warning=self._on_warning)
         node.observers.append(self._on_event)
+        node.greeters.append(self._on_link)
         node.on_departure(self._on_departure)
 
     @classmethod
@@ -68,22 +70,39 @@ class Monitor:
         self.node.loop.call(self._register, channel)
         return channel
 
-    def close(self, channel: Channel, exception: str) -> None:
+    def close(self, channel: Channel, error: BaseException | None) -> None:
         def close() -> None:
-            self.leave(channel, exception, False)
+            self.leave(channel, error, False)
             self.node.engine.close_channel(channel.id)
             self.reporter.remember(self.channels.pop(channel.id))
+            if isinstance(error, Exception) and len(channel.peers) > 1:
+                self._leave_trace(channel)
 
         if not self.node.closed:
             self.node.loop.call(close)
 
-    def leave(self, channel: Channel, exception: str, aborted: bool) -> None:
+    def leave(self, channel: Channel, error: BaseException | None, aborted: bool) -> None:
         if channel.rank in channel.left:
             return
-        leave = channel.left[channel.rank] = Leave(self.node.engine.counts(channel.id)[1], exception, aborted)
-        for peer in channel.peers:
-            if peer.index and peer.link != "none" and not peer.departure:
-                self.node.tell(peer, {"type": "left", "channel": channel.id, **dataclasses.asdict(leave)})
+        engine = self.node.engine
+        sends = [r for r in engine.history(_LAST_SENDS) if r.type == "send" and r.channel == channel.id]
+        leave = channel.left[channel.rank] = Leave(
+            engine.counts(channel.id)[1],
+            exits.quote(error),
+            aborted,
+            self._cause_of_leaving(error),
+            [to_call(record, channel) for record in sends],
+        )
+        self.node.last_words[str(channel.id)] = dataclasses.asdict(leave)
+        self._tell_left(channel, [peer for peer in channel.peers if peer.index and peer.link == "up"])
+
+    def hand_out(self, channel: Channel, fault: Fault) -> _errors.Error:
+        """The error for a call. A fault that no call runs into has failed nothing, and leaves no trace."""
+        if fault.ranks:
+            self._last_raised = (self.node.engine.ops_started(), fault)
+            if channel.job not in self._traced:
+                self.node.loop.call_soon(self._leave_trace, channel)
+        return fault.error()
 
     def fail(self, channel: Channel, fault: Fault) -> None:
         """Fails the channel on all its members. The first fault stands."""
@@ -92,9 +111,8 @@ class Monitor:
 
     def spread(self, channel_id: int, fault: Fault) -> None:
         """The same, for a channel that this rank need not be in."""
-        self._on_news(
-            self.node.peers[0], {"type": "fault", "channel": channel_id, **dataclasses.asdict(fault)}
-        )
+        news = {"type": "fault", "channel": channel_id, **dataclasses.asdict(fault)}
+        self.node.flood(f"fault {channel_id}", news)
 
     def warn(self, speaker: Peer, key: str, text: str) -> None:
         """Has one rank log a warning, however many ranks come to the same one."""
@@ -103,60 +121,92 @@ class Monitor:
     def explain_absence(self, channel: Channel, rank: int) -> Fault:
         return losses.explain(channel, rank)
 
+    def _cause_of_leaving(self, error: BaseException | None) -> Fault | None:
+        """One of shoal's errors that is on its way up, or that was caught with no call made since."""
+        if self._last_raised and self._last_raised[0] == self.node.engine.ops_started():
+            return self._last_raised[1]
+        seen = set()
+        while error and id(error) not in seen:
+            if isinstance(error, _errors.RankError) and error.ranks:
+                return Fault(type(error).__name__, error.ranks, str(error))
+            seen.add(id(error))
+            error = error.__cause__ or error.__context__
+        return None
+
+    def _tell_left(self, channel: Channel, peers: Sequence[Peer]) -> None:
+        news = {
+            "type": "left",
+            "channel": channel.id,
+            "leave": dataclasses.asdict(channel.left[channel.rank]),
+        }
+        for peer in peers:
+            self.node.tell(peer, news)
+
+    def _on_link(self, peer: Peer) -> None:
+        for channel in (*self.reporter.closed.values(), *self.channels.values()):
+            if channel.rank in channel.left and peer in channel.peers:
+                self._tell_left(channel, [peer])
+
     def _register(self, channel: Channel) -> None:
         self.channels[channel.id] = channel
         for sender, fields in self._early.pop(channel.id, []):
-            self._apply(channel, sender, fields)
+            self._on_news(sender, fields)
+        for peer in self.node.liveness.departed:
+            self._read_last_words(channel, peer)
         if fault := losses.find_crash(channel):
             self.fail(channel, fault)
 
-    def _on_news(self, sender: Peer, fields: dict[str, Any]) -> None:
-        if fields["type"] == "fault":
-            if not self._is_new(f"fault {fields['channel']}"):
-                return
-            # Passed on before it is raised, so that no rank hears of a neighbour's exit first.
-            self.node.broadcast(fields)
-            self.faults.append(Fault(fields["kind"], fields["ranks"], fields["text"]))
-        if channel := self.channels.get(fields["channel"]):
-            return self._apply(channel, sender, fields)
-        self._early.setdefault(fields["channel"], []).append((sender, fields))
-        if len(self._early) > _REMEMBERED:
-            self._early.popitem(last=False)
+    def _read_last_words(self, channel: Channel, peer: Peer) -> None:
+        if peer.departure and (fields := peer.departure.last_words.get(str(channel.id))):
+            channel.left.setdefault(channel.peers.index(peer), Leave.from_json(fields))
 
-    def _apply(self, channel: Channel, sender: Peer, fields: dict[str, Any]) -> None:
-        if fields["type"] == "left":
-            leave = Leave(fields["finished"], fields["exception"], fields["aborted"])
-            channel.left[channel.peers.index(sender)] = leave
+    def _on_news(self, sender: Peer, fields: dict[str, Any]) -> None:
+        channel = self.channels.get(fields["channel"])
+        if channel is None:
+            if fields["channel"] not in self.reporter.closed:
+                self._early[fields["channel"]] = [*self._early.get(fields["channel"], []), (sender, fields)]
+        elif fields["type"] == "left":
+            channel.left[channel.peers.index(sender)] = Leave.from_json(fields["leave"])
             self.watchdog.wake()
         elif not channel.fault:
             text = fields["text"]
             if fields["kind"] == "PeerLost":
                 text = losses.add_own_call(channel, text, self._pending(channel))
             channel.fault = Fault(fields["kind"], fields["ranks"], text)
+            self.node.failed = True
             self.node.engine.fail_channel(channel.id, FAILED)
-            self._leave_trace(channel)
 
     def _on_warning(self, _: Peer, fields: dict[str, Any]) -> None:
-        if self._is_new(fields["key"]):
+        if fields["key"] not in self._warned:
+            self._warned[fields["key"]] = None
             _log.warning("shoal: %s", fields["text"])
 
     def _on_event(self, event: Event) -> None:
         if event.type == "attention":
             return self.watchdog.wake()
         for record in self.node.engine.pending():
-            if record.id == event.op and (channel := self.channels.get(record.channel)):
+            if (
+                record.id == event.op
+                and (channel := self.channels.get(record.channel))
+                and not channel.disputed
+            ):
+                channel.disputed = True
                 self.node.loop.spawn(self._investigate(channel, record, event))
 
     async def _investigate(self, channel: Channel, record: Record, event: Event) -> None:
         other = channel.peers.index(self.node.peers[event.peer])
-        self.fail(channel, await mismatch.investigate(channel, record, other, event.number))
+        try:
+            self.fail(channel, await mismatch.investigate(channel, record, other, event.number))
+        finally:
+            channel.disputed = False
 
     def _on_departure(self, peer: Peer) -> None:
+        assert peer.departure is not None
         self.watchdog.wake()
-        if peer.departure and not peer.departure.orderly:
-            for channel in list(self.channels.values()):
-                if peer in channel.peers and not channel.fault:
-                    self.node.loop.spawn(self._fail_for_crash(channel))
+        for channel in list(self.channels.values()):
+            self._read_last_words(channel, peer)
+            if not peer.departure.orderly and peer in channel.peers and not channel.fault:
+                self.node.loop.spawn(self._fail_for_crash(channel))
 
     async def _fail_for_crash(self, channel: Channel) -> None:
         """The dead rank may have done its part in the present collective: let that finish if it can."""
@@ -169,14 +219,6 @@ class Monitor:
 
     def _pending(self, channel: Channel) -> list[Record]:
         return [record for record in self.node.engine.pending() if record.channel == channel.id]
-
-    def _is_new(self, key: str) -> bool:
-        if key in self._seen:
-            return False
-        self._seen[key] = None
-        if len(self._seen) > _REMEMBERED:
-            self._seen.popitem(last=False)
-        return True
 
     def _leave_trace(self, channel: Channel) -> None:
         if channel.job not in self._traced:

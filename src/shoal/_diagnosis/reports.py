@@ -1,23 +1,24 @@
-"""A rank's report on itself, as JSON, and how to get those of the others. `shoal status` reads the same reports.
+"""A rank's report on itself, as JSON, and how to get those of the others. `shoal status` reads them too.
 
-Report: id, card, job, rank, command, time_ns, ops_started, threads, groups, pending, silent, departed and parts, and on
-request history, stacks and peers. `Reporter.report` shows what each holds. Ranks in it are global ranks.
+`Reporter.report` shows what one holds. Ranks in it are global ranks.
 """
 
 import asyncio
 import contextlib
+import itertools
+import os
 import sys
 import threading
 import time
-import traceback
-from collections import OrderedDict
-from collections.abc import Iterable
+from collections.abc import AsyncIterator, Iterable
 from typing import TYPE_CHECKING, Any
 
 from shoal._core.engine import ANY_RANK, PENDING, Record
+from shoal._diagnosis import stacks as thread_stacks
 from shoal._diagnosis.channel import Channel
 from shoal._mesh.connection import Connection, dial
 from shoal._mesh.peer import Peer
+from shoal._mesh.recent import Recent
 
 if TYPE_CHECKING:
     from shoal._diagnosis.monitor import Monitor
@@ -26,8 +27,9 @@ Report = dict[str, Any]
 Call = dict[str, Any]
 
 _CLOSED_GROUPS = 256
-_STACK_FRAMES = 12
+_ANSWER_OF_SILENT_S = 0.25
 _AT_ONCE = 128
+_SLACK = 64  # ops that may start while a report is made
 
 
 class Reporter:
@@ -35,19 +37,22 @@ class Reporter:
         self.excused: set[int] = set()  # shoal's own threads, while they run no code of the user's
         self._monitor = monitor
         self._node = monitor.node
-        self._closed: OrderedDict[int, Channel] = OrderedDict()  # history still speaks of them
-        self._node.listener.services["report"] = self._serve
+        self.closed: Recent[int, Channel] = Recent(_CLOSED_GROUPS)  # history still speaks of them
+        self._serials = itertools.count()
+        self._questions: dict[int, tuple[Peer, asyncio.Future[Report | None]]] = {}
+        self._node.listener.services.update(report=self._serve, survey=self._serve_survey)
+        self._node.handlers.update(question=self._on_question, answer=self._on_answer)
+        self._node.on_departure(self._on_departure)
 
     def remember(self, channel: Channel) -> None:
-        self._closed[channel.id] = channel
-        if len(self._closed) > _CLOSED_GROUPS:
-            self._closed.popitem(last=False)
+        self.closed[channel.id] = channel
 
-    def report(self, *, history: int = 0, stacks: bool = False, peers: bool = False) -> Report:
+    def report(self, *, history: int = 0, op: int = 0, stacks: bool = False, peers: bool = False) -> Report:
         node, engine, channels = self._node, self._node.engine, self._monitor.channels
         ops_started, pending = engine.ops_started(), engine.pending()
         busy = {record.channel for record in pending}
         names = {thread.native_id: thread.name for thread in threading.enumerate()}
+        users = [thread for thread in engine.threads() if thread not in self.excused]
         first = next(iter(channels.values()), None)
         report: Report = {
             "id": node.card.id,
@@ -55,48 +60,90 @@ class Reporter:
             "job": f"{first.job:016x}" if first else None,
             "rank": node.peers[0].rank,
             "command": sys.argv,
+            "master": "{MASTER_ADDR}:{MASTER_PORT}".format_map(os.environ) if _has_master() else None,
             "time_ns": time.time_ns(),
             "ops_started": ops_started,
             # Those that have used a group, and so could yet make a missing call.
-            "threads": {
-                str(t): names.get(t, "a native thread") for t in engine.threads() if t not in self.excused
-            },
+            "threads": {str(thread): names.get(thread, "a native thread") for thread in users},
+            "other_threads": sum(
+                t not in users and not name.startswith("shoal-") for t, name in names.items()
+            ),
             "groups": {str(key): self._group(channel, key in busy) for key, channel in channels.items()},
-            "pending": self._calls(pending),
+            "pending": _share_idleness(self._calls(pending)),
             "silent": {node.peers[index].card.id: seconds for index, seconds in engine.silences().items()},
             "departed": {p.card.id: p.departure.describe() for p in node.liveness.departed if p.departure},
             "parts": {name: reporter() for name, reporter in list(node.reporters.items())},
         }
         if history:
             report["history"] = self._calls(engine.history(history))
+        if op:
+            report["op"] = self._calls(
+                [r for r in engine.history(max(0, ops_started - op) + _SLACK) if r.id == op]
+            )
         if stacks:
-            report["stacks"] = _stacks()
+            report["stacks"] = thread_stacks.capture()
         if peers:
-            report["peers"] = [
-                {"rank": p.rank, "link": p.link, "card": p.card.to_json()} for p in node.peers[1:]
-            ]
+            report["peers"] = [{"rank": peer.rank, "card": peer.card.to_json()} for peer in self._members()]
         return report
 
     async def survey(self, peers: Iterable[Peer], timeout_s: float, **wishes: Any) -> dict[str, Report]:
         """The reports of those peers that answer in time, by id."""
-        reports: dict[str, Report] = {}
+        silent = self._node.engine.silences()
         turns = asyncio.Semaphore(_AT_ONCE)
 
-        async def ask(peer: Peer) -> None:
-            if peer.index == 0:
-                reports[peer.card.id] = self.report(**wishes)
-                return
-            local = peer.card.host == self._node.card.host
+        async def ask(peer: Peer) -> Report | None:
             with contextlib.suppress(OSError):
-                async with asyncio.timeout(timeout_s), turns:
-                    with await dial(peer.card, peer.secret, local=local) as connection:
-                        reports[peer.card.id] = await request_report(connection, **wishes)
+                async with asyncio.timeout(_ANSWER_OF_SILENT_S if peer.index in silent else timeout_s), turns:
+                    return await self._ask(peer, wishes)
+            return None
 
-        await asyncio.gather(*(ask(peer) for peer in peers if not peer.departure))
-        return reports
+        return {report["id"]: report for report in await asyncio.gather(*map(ask, peers)) if report}
+
+    async def _ask(self, peer: Peer, wishes: dict[str, Any]) -> Report | None:
+        if peer.index == 0:
+            return self.report(**wishes)
+        if peer.departure:
+            return None
+        if peer.link != "up":  # a link costs memory for good, so none is made for this
+            with await dial(
+                peer.card, peer.secret, local=peer.card.host == self._node.card.host
+            ) as connection:
+                return await request_report(connection, **wishes)
+        serial, answer = next(self._serials), asyncio.get_running_loop().create_future()
+        self._questions[serial] = (peer, answer)
+        try:
+            self._node.tell(peer, {"type": "question", "serial": serial, "wishes": wishes})
+            return await answer
+        finally:
+            del self._questions[serial]
+
+    def _on_question(self, sender: Peer, fields: dict[str, Any]) -> None:
+        report = self.report(**fields["wishes"])
+        self._node.tell(sender, {"type": "answer", "serial": fields["serial"], "report": report})
+
+    def _on_answer(self, _: Peer, fields: dict[str, Any]) -> None:
+        if (question := self._questions.get(fields["serial"])) and not question[1].done():
+            question[1].set_result(fields["report"])
+
+    def _on_departure(self, gone: Peer) -> None:
+        for peer, answer in self._questions.values():
+            if peer is gone and not answer.done():
+                answer.set_result(None)
 
     async def _serve(self, connection: Connection, request: dict[str, Any]) -> None:
         await connection.send(self.report(**request["wishes"]))
+
+    async def _serve_survey(self, connection: Connection, request: dict[str, Any]) -> None:
+        """For the command line, which has neither the secret nor perhaps a route to the other hosts."""
+        await connection.send(self.report(peers=True, **request["wishes"]))
+        reports = await self.survey(self._members(), request["timeout_s"], **request["wishes"])
+        for report in (*reports.values(), {}):
+            await connection.send(report)
+
+    def _members(self) -> list[Peer]:
+        """The other processes of the job. Those that have gone count only while a group still has them."""
+        grouped = {peer for channel in self._monitor.channels.values() for peer in channel.peers}
+        return [peer for peer in self._node.peers[1:] if peer in grouped or not peer.departure]
 
     def _group(self, channel: Channel, with_members: bool) -> dict[str, Any]:
         started, finished = self._node.engine.counts(channel.id)
@@ -104,16 +151,26 @@ class Reporter:
         group["fault"] = channel.fault and f"{channel.fault.kind}: {channel.fault.text}"
         if with_members:
             group["members"] = dict(zip((peer.card.id for peer in channel.peers), channel.ranks, strict=True))
+            group["left"] = [
+                p.card.id for at, p in enumerate(channel.peers) if p.departure or at in channel.left
+            ]
         return group
 
     def _calls(self, records: list[Record]) -> list[Call]:
-        known = {**self._closed, **self._monitor.channels}
+        known = {**self.closed, **self._monitor.channels}
         return [to_call(record, known[record.channel]) for record in records if record.channel in known]
 
 
 async def request_report(connection: Connection, **wishes: Any) -> Report:
     await connection.send({"ask": "report", "wishes": wishes})
     return await connection.receive()
+
+
+async def request_survey(connection: Connection, timeout_s: float, **wishes: Any) -> AsyncIterator[Report]:
+    """The report of the process at the other end, with its peers, and then those of the peers that answer."""
+    await connection.send({"ask": "survey", "timeout_s": timeout_s, "wishes": wishes})
+    while report := await connection.receive():
+        yield report
 
 
 def to_call(record: Record, channel: Channel) -> Call:
@@ -135,6 +192,7 @@ def to_call(record: Record, channel: Channel) -> Call:
         "group": channel.name,
         "number": record.number + 1 if collective else None,  # people count from 1
         "peer": other,
+        "tag": record.tag,
         "site": record.site,
         "start_ns": record.start_ns,
         "end_ns": None if record.outcome == PENDING else record.end_ns,
@@ -149,11 +207,14 @@ def describe(call: Call) -> str:
     return f"{name} (collective {call['number']})" if call["number"] else name
 
 
-def _stacks() -> dict[str, str]:
-    """By thread, the main one first. shoal's own threads are left out."""
-    frames = sys._current_frames()
-    return {
-        thread.name: "".join(traceback.format_stack(frames[thread.ident], _STACK_FRAMES))
-        for thread in threading.enumerate()
-        if thread.ident in frames and not thread.name.startswith("shoal-")
-    }
+def _share_idleness(calls: list[Call]) -> list[Call]:
+    """A collective that is queued behind another has stood still for as long as that one."""
+    first: dict[str, Call] = {}
+    for call in calls:
+        if call["type"] == "collective":
+            call["idle_s"] = first.setdefault(call["channel"], call)["idle_s"]
+    return calls
+
+
+def _has_master() -> bool:
+    return "MASTER_ADDR" in os.environ and "MASTER_PORT" in os.environ

@@ -8,6 +8,7 @@ from shoal._diagnosis import waits
 from shoal._diagnosis.channel import Channel, Fault
 from shoal._diagnosis.reports import Call, Report, describe
 from shoal._diagnosis.waits import Reports, Wait
+from shoal._mesh.peer import Card
 
 _STACKS_SHOWN = 3
 
@@ -51,23 +52,26 @@ class Stall:
         places = [self._whereabouts(member, rank) for rank, member in absent[:_STACKS_SHOWN]]
         return "\n".join([head, table_of(self.waiting, self.reports), *places])
 
+    def is_silent(self, member: str) -> bool:
+        return any(member in report["silent"] for report in self.reports.values())
+
     def _whereabouts(self, member: str, rank: int) -> str:
         report = self.reports.get(member)
         if report is None:
             if member in self.own["departed"]:
                 return f"  rank {rank} {self.own['departed'][member]}"
-            if any(member in other["silent"] for other in self.reports.values()):
+            if self.is_silent(member):
                 return f"  rank {rank} sends no heartbeats: it is frozen, or its network is down"
             return f"  rank {rank} is alive but does not answer: one of its threads holds the GIL"
         stacks = [f"thread {name!r}:\n{stack}" for name, stack in report.get("stacks", {}).items()]
         shown = textwrap.indent("".join(stacks[:_STACKS_SHOWN]).rstrip(), "    ")
-        return f"  rank {rank} (pid {report['card']['pid']} on {report['card']['hostname']}) is elsewhere:\n{shown}"
+        return f"  rank {rank} ({Card.from_json(report['card']).process}) is elsewhere:\n{shown}"
 
 
 def explain_deadlock(stuck: Mapping[str, list[Wait]], reports: Reports) -> Fault:
     culprits = sorted(reports[member]["rank"] for member in waits.in_cycles(stuck))
     head = f"{_wording.ranks(culprits)} {'wait for each other' if len(culprits) > 1 else 'waits for itself'}"
-    cure = "Make the ranks reach these calls in the same order, or start them with async_op=True, isend or irecv."
+    cure = "Make the ranks reach these calls in one order, or start them with async_op=True, isend or irecv."
     return Fault("Deadlock", culprits, f"{head}\n{table_of(stuck, reports)}\n{cure}")
 
 
@@ -75,7 +79,8 @@ def explain_doubt(members: Iterable[str], reports: Reports, idle_s: float) -> st
     """Why a cycle is only a warning."""
     for member in members:
         if free := waits.free_threads(reports[member], idle_s):
-            return f"On rank {reports[member]['rank']}, {free[0]} could yet make the missing call, so shoal waits."
+            rank = reports[member]["rank"]
+            return f"On rank {rank}, {free[0]} could yet make the missing call, so shoal waits."
     return "SHOAL_DEADLOCK is warn, so shoal waits for the group's timeout."
 
 

@@ -5,9 +5,10 @@ import json
 import logging
 import os
 import tempfile
+import time
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from shoal._diagnosis.reports import Report
 
@@ -17,6 +18,7 @@ _OPENING = (
     b'{"otherData": {"shoal_trace_version": %d}, "displayTimeUnit": "ms", "traceEvents": [\n' % FORMAT_VERSION
 )
 _CLOSING = b"\n]}\n"
+_LOCK_TIMEOUT_S = 2.0
 
 _log = logging.getLogger("shoal")
 
@@ -33,7 +35,7 @@ def leave_behind(job: int, report: Report) -> None:
             if os.fstat(file.fileno()).st_uid != os.geteuid():
                 raise PermissionError("another user owns it")
             events = _events(report)
-            fcntl.flock(file, fcntl.LOCK_EX)
+            _lock(file)
             if first := file.seek(0, os.SEEK_END) == 0:
                 file.write(_OPENING + events + _CLOSING)
             else:
@@ -43,6 +45,18 @@ def leave_behind(job: int, report: Report) -> None:
         return _log.warning("shoal: could not write the job's last operations to %s: %s", path, error)
     if first:
         _log.warning("shoal: the job's last operations are in %s; open it at ui.perfetto.dev", path)
+
+
+def _lock(file: IO[bytes]) -> None:
+    """Raises BlockingIOError rather than wait for a rank that was frozen while it wrote."""
+    deadline = time.monotonic() + _LOCK_TIMEOUT_S
+    while True:
+        try:
+            return fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            if time.monotonic() > deadline:
+                raise
+            time.sleep(0.005)
 
 
 def _events(report: Report) -> bytes:

@@ -16,7 +16,8 @@ class Wait(NamedTuple):
 
 def wait_of(call: Call, report: Report, reports: Reports) -> Wait:
     """A rank with no report counts as not having done its part."""
-    members = report["groups"].get(call["channel"], {}).get("members", {})
+    own_group = report["groups"].get(call["channel"], {})
+    members = own_group.get("members", {})
     if call["type"] == "collective":
 
         def has_entered(member: str) -> bool:
@@ -27,8 +28,18 @@ def wait_of(call: Call, report: Report, reports: Reports) -> Wait:
             call, {member: rank for member, rank in members.items() if not has_entered(member)}, False
         )
     if call["peer"] is None:
-        return Wait(call, {member: rank for member, rank in members.items() if member != report["id"]}, True)
-    return Wait(call, {member: rank for member, rank in members.items() if rank == call["peer"]}, False)
+        others = {m: rank for m, rank in members.items() if m not in (report["id"], *own_group["left"])}
+    else:
+        others = {member: rank for member, rank in members.items() if rank == call["peer"]}
+
+    def answers(other: Call) -> bool:
+        same_line = (other["channel"], other["tag"]) == (call["channel"], call["tag"])
+        opposite = {other["type"], call["type"]} == {"send", "recv"}
+        return same_line and opposite and other["peer"] in (None, members[report["id"]])
+
+    if any(answers(other) for member in others for other in reports.get(member, {}).get("pending", ())):
+        return Wait(call, {}, False)  # both sides are there, and wait for the link
+    return Wait(call, others, call["peer"] is None)
 
 
 def blocking_waits(report: Report, reports: Reports, idle_s: float = 0) -> list[Wait]:
@@ -38,7 +49,7 @@ def blocking_waits(report: Report, reports: Reports, idle_s: float = 0) -> list[
 
 
 def free_threads(report: Report, idle_s: float = 0) -> list[str]:
-    """What could yet make a missing call: threads that have used a group and are not blocked in one, and RPC."""
+    """What could yet make a missing call: RPC, and threads that have used a group and are not blocked."""
     blocked = {thread for call in report["pending"] if call["idle_s"] >= idle_s for thread in call["waiters"]}
     free = [f"thread {name!r}" for thread, name in report["threads"].items() if thread not in blocked]
     return [*free, "an RPC agent"] if "rpc" in report["parts"] else free
@@ -73,6 +84,16 @@ def reachable(starts: Iterable[str], waits: Mapping[str, list[Wait]]) -> set[str
             found.add(member)
             todo += [other for wait in waits.get(member, []) for other in wait.awaited]
     return found
+
+
+def around(member: str, waits: Mapping[str, list[Wait]]) -> dict[str, list[Wait]]:
+    """The ranks that this one waits for, and all that wait for those: another knot is another event."""
+    found = reachable([member], waits) & waits.keys()
+    while more := {
+        other for other in waits.keys() - found if any(wait.awaited.keys() & found for wait in waits[other])
+    }:
+        found |= more
+    return {other: waits[other] for other in found}
 
 
 def in_cycles(waits: Mapping[str, list[Wait]]) -> set[str]:

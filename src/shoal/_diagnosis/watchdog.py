@@ -1,4 +1,4 @@
-"""Looks after ops that have stalled: a member may have left, the wait may be a deadlock, or its time may be up."""
+"""Looks after stalled ops: a member may have left, the wait may be a deadlock, or its time may be up."""
 
 import asyncio
 import math
@@ -8,11 +8,12 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from shoal import _settings
-from shoal._core.engine import Record
+from shoal._core.engine import ANY_RANK, Record
 from shoal._diagnosis import losses, stalls, waits
 from shoal._diagnosis.channel import ABANDONED, Channel, Fault
-from shoal._diagnosis.reports import Report, to_call
+from shoal._diagnosis.reports import Call, Report
 from shoal._diagnosis.stalls import Stall
+from shoal._diagnosis.waits import Reports, Wait
 from shoal._mesh.peer import Peer
 
 if TYPE_CHECKING:
@@ -21,9 +22,10 @@ if TYPE_CHECKING:
 _STALLED_S = 0.08
 _PROBES_S = (3.0, 7.0, 11.0)  # of a wait; later ones come with each multiple of _WARN_AFTER_S
 _CONFIRM_AFTER_S = 3.0
+_CONFIRM_AT_S = 11.0  # where threads run that have never used a group: they might yet
 _BLOCKED_S = 1.0
 _WARN_AFTER_S = 30.0
-_ANSWER_S = 1.0
+_ANSWER_S = 2.0  # a rank that takes longer counts as absent, so this allows for a crowded host
 _ALL_PROBE_UP_TO_RANKS = 8  # in a larger group the first ranks probe, and tell the others that they need not
 
 
@@ -44,7 +46,7 @@ class Watchdog:
         self._node = monitor.node
         self._raises = _settings.deadlock() == "raise"
         self._cases: dict[int, _Case] = {}
-        self._quiet_until: dict[int, float] = {}  # by channel
+        self._quiet_until: dict[str, float] = {}  # by channel and kind of probe
         self._woken = asyncio.Event()
         self._node.handlers.update(probing=self._on_probing)
         self._node.loop.spawn(self._watch())
@@ -56,8 +58,8 @@ class Watchdog:
         self, channel: Channel, op: int, waited_s: float, answer_s: float
     ) -> Fault | None:
         """None if the op has finished meanwhile."""
-        stall = await self._examine(channel, op, answer_s, stacks=True)
-        return stall and stall.timeout(waited_s)
+        stall = await self._examine(channel, op, max(answer_s, _ANSWER_S / 2), stacks=True)
+        return stall.timeout(waited_s) if stall else None
 
     async def _watch(self) -> None:
         while True:
@@ -74,8 +76,11 @@ class Watchdog:
         cases, pause_s = {}, None
         for record in self._node.engine.pending():
             channel = self._monitor.channels.get(record.channel)
-            if not channel or record.idle_s < _STALLED_S:
+            if not channel or channel.disputed or record.idle_s < _STALLED_S:
                 continue
+            if record.type == "recv" and record.rank == ANY_RANK:
+                for rank in range(len(channel.peers)):  # or a sender could leave unseen
+                    channel.connect(rank)
             # A send or recv may be posted long ahead. It is late only while a thread waits for it.
             awaited = record.type == "collective" or bool(record.waiters)
             if (absentee := losses.find_absentee(channel, record)) is not None:
@@ -109,16 +114,17 @@ class Watchdog:
             return
         case.probed_at_s = due_s
         if large and record.type == "collective":
-            if time.monotonic() < self._quiet_until.get(channel.id, 0):
+            probe = f"{channel.id} {due_s >= _WARN_AFTER_S}"
+            if time.monotonic() < self._quiet_until.get(probe, 0):
                 return
-            self._on_probing(self._node.peers[0], {"type": "probing", "channel": channel.id})
+            self._on_probing(self._node.peers[0], {"type": "probing", "probe": probe})
         self._start(case, self._probe(channel, record, case, confirming=False))
 
     def _on_probing(self, sender: Peer, fields: dict[str, Any]) -> None:
         now = time.monotonic()
-        self._quiet_until = {channel: until for channel, until in self._quiet_until.items() if until > now}
-        if fields["channel"] not in self._quiet_until:
-            self._quiet_until[fields["channel"]] = now + _CONFIRM_AFTER_S
+        self._quiet_until = {probe: until for probe, until in self._quiet_until.items() if until > now}
+        if fields["probe"] not in self._quiet_until:
+            self._quiet_until[fields["probe"]] = now + _CONFIRM_AFTER_S
             self._node.broadcast(fields)
 
     def _start(self, case: _Case, coroutine: Coroutine[Any, Any, None]) -> None:
@@ -144,18 +150,14 @@ class Watchdog:
         stuck = waits.stuck(reports, _BLOCKED_S, provably=False)
         if own not in stuck:
             case.cycle = ()
-            if (
-                long
-                and stall.culprits
-                and not any(member in stall.own["silent"] for member in stall.culprits)
-            ):
+            if long and not all(map(stall.is_silent, stall.culprits)):  # silence has a warning of its own
                 text = f"{stall.explain(case.probed_at_s)}\nIt will wait up to {channel.timeout_s:g} s."
-                self._warn(stall, "late", sorted(stall.culprits), text)
+                self._warn("late", stall.waiting, reports, text)
             return
 
         proven = waits.stuck(reports, _BLOCKED_S, provably=True)
         certain = self._raises and own in proven
-        stuck = proven if certain else stuck
+        stuck = waits.around(own, proven if certain else stuck)
         concerned = sorted(waits.reachable([own], stuck) & stuck.keys())
         # Only what a cycle is made of must stand still for a warning: a thread that is free may well be busy.
         cycle = tuple(
@@ -163,7 +165,8 @@ class Watchdog:
             for member in concerned
         )
         if cycle != case.cycle:
-            case.cycle, case.confirm_at_s = cycle, case.idle_s + _CONFIRM_AFTER_S
+            unsure = any(reports[member]["other_threads"] for member in concerned)
+            case.cycle, case.confirm_at_s = cycle, max(case.idle_s + _CONFIRM_AFTER_S, unsure * _CONFIRM_AT_S)
             return
         if not confirming:
             return
@@ -172,16 +175,19 @@ class Watchdog:
             for key in {wait.call["channel"] for found in stuck.values() for wait in found}:
                 self._monitor.spread(int(key), fault)
         else:
-            text = f"this looks like a deadlock: {fault.text}\n{stalls.explain_doubt(concerned, reports, _BLOCKED_S)}"
-            self._warn(stall, "cycle", sorted(waits.in_cycles(stuck)), text)
+            doubt = stalls.explain_doubt(concerned, reports, _BLOCKED_S)
+            text = f"this looks like a deadlock: {fault.text}\n{doubt}"
+            self._warn("cycle", {member: stuck[member] for member in waits.in_cycles(stuck)}, reports, text)
 
-    def _warn(self, stall: Stall, kind: str, culprits: list[str], text: str) -> None:
+    def _warn(self, kind: str, waiting: dict[str, list[Wait]], reports: Reports, text: str) -> None:
         """Every rank that sees the same event picks the same speaker, whose own wait identifies it."""
-        reports = stall.reports
-        speaker = min(
-            culprits if kind == "cycle" else stall.waiting, key=lambda member: reports[member]["rank"]
+        speaker = min(waiting, key=lambda member: reports[member]["rank"])
+        channel = waiting[speaker][0].call[
+            "channel"
+        ]  # it may be blocked in a call behind the one that stalls
+        its_call = min(
+            c["id"] for c in reports[speaker]["pending"] if c["channel"] == channel and _is_awaited(c)
         )
-        its_call = stall.waiting[speaker][0].call["id"]
         self._monitor.warn(
             self._node.find(speaker) or self._node.peers[0], f"{kind} {speaker} {its_call}", text
         )
@@ -201,5 +207,9 @@ class Watchdog:
                 m for r in fresh.values() for group in r["groups"].values() for m in group.get("members", ())
             }
         own = reports[self._node.card.id] = reporter.report()
-        record = next((record for record in self._node.engine.pending() if record.id == op), None)
-        return record and Stall(channel, to_call(record, channel), own, reports)
+        call = next((call for call in own["pending"] if call["id"] == op), None)
+        return Stall(channel, call, own, reports) if call else None
+
+
+def _is_awaited(call: Call) -> bool:
+    return call["type"] == "collective" or bool(call["waiters"])

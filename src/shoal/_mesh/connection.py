@@ -20,6 +20,7 @@ from shoal._mesh import addresses
 from shoal._mesh.peer import Card
 
 UNIX_PREFIX = "shoal/node/"  # in the abstract namespace, which leaves nothing behind
+CONNECT_TIMEOUT_S = 5.0  # the kernel answers, so this does not depend on the other process
 _MAGIC = b"shoal\0\0\1"
 _ID_BYTES = 16
 _NONCE_BYTES = 32
@@ -121,8 +122,12 @@ class Connection:
             raise WrongSecret("the two have different secrets. Give SHOAL_SECRET one value on all hosts")
         self.secret = secret
 
+    def credentials(self) -> tuple[int, int, int]:
+        """The pid, user and group at the other end of a unix socket."""
+        return struct.unpack("iII", self.socket.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
+
     def _check_user(self) -> None:
-        _, uid, _ = struct.unpack("iII", self.socket.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
+        _, uid, _ = self.credentials()
         if uid != os.geteuid():
             raise PermissionError(f"the other side belongs to user {uid}")
 
@@ -194,7 +199,11 @@ async def dial_tcp(
     with contextlib.ExitStack() as on_failure:
         connection = on_failure.enter_context(Connection(socket.socket(family)))
         connection.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        await asyncio.get_running_loop().sock_connect(connection.socket, (address, port))
+        try:
+            async with asyncio.timeout(CONNECT_TIMEOUT_S):
+                await asyncio.get_running_loop().sock_connect(connection.socket, (address, port))
+        except TimeoutError:
+            raise TimeoutError("no answer") from None
         await connection._prove(expected_id, secret or b"")
         on_failure.pop_all()
         return connection

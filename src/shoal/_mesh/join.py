@@ -1,7 +1,7 @@
 """How processes find each other through a store.
 
-Rank 0 puts an invitation in the store, and the others bring their cards straight to it. So the store sees a few
-calls for each rank, and what an earlier job left in it misleads nobody: its rank 0 does not answer.
+Rank 0 puts an invitation in the store, and the others bring their cards straight to it. So the store sees
+a few calls for each rank, and what an earlier job left in it misleads nobody: its rank 0 does not answer.
 """
 
 import asyncio
@@ -18,9 +18,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from shoal import _errors, _settings
+from shoal._core.engine import call_site
 from shoal._mesh import addresses
 from shoal._mesh.connection import WrongSecret, dial, explain_failure
-from shoal._mesh.muster import Claim, Muster, verdict
+from shoal._mesh.muster import Claim, Muster, ended_early, verdict
 from shoal._mesh.node import Node
 from shoal._mesh.peer import Card, Peer
 from shoal._version import __version__
@@ -59,7 +60,11 @@ def join(
     _allow_descriptors(4 * size + 512)
     names = list(global_ranks or range(size))
     attempt = _Join(node, store, f"shoal/join/{name}", names, rank, timeout_s, info)
-    answer = attempt.host() if rank == 0 else attempt.attend()
+    node.reporters["join"] = attempt.report
+    try:
+        answer = attempt.host() if rank == 0 else attempt.attend()
+    finally:
+        node.reporters.pop("join", None)
     if "error" in answer:
         kinds = {"Mismatch": _errors.Mismatch, "Timeout": _errors.Timeout, "PeerLost": _errors.PeerLost}
         raise kinds[answer["error"]](answer["text"], answer["ranks"])
@@ -73,7 +78,7 @@ def join(
 
 
 def neighbours(rank: int, size: int) -> list[int]:
-    """The ranks that are linked from the start: they watch each other, and pass news on. Others link on first use."""
+    """The ranks that link at the start, to watch each other and pass news on. Others link on first use."""
     if size <= _FULLY_LINKED_RANKS:
         return [other for other in range(size) if other != rank]
     distances = [1 << power for power in range((size - 1).bit_length())]
@@ -117,13 +122,24 @@ class _Join:
         self._deadline = time.monotonic() + timeout_s
         self._claim = {"rank": rank, "size": len(names), "version": __version__, "info": info}
         self._trouble = ""
+        self._muster: Muster | None = None
+        self._site = call_site()
         if _settings.interface():
             addresses.advertised(None)  # a wrong name is an error here, and not on the mesh's thread
+
+    def report(self) -> dict[str, Any]:
+        """For `shoal status`. Only rank 0 knows who is missing."""
+        return {
+            "job": f"{self.token:016x}",
+            "rank": self._names[self._claim["rank"]],
+            "missing": self._muster.missing() if self._muster else [],
+            "site": self._site,
+        }
 
     def host(self) -> dict[str, Any]:
         node = self._node
         self.secret = self.secret or secrets.token_bytes(32)
-        muster = Muster(node, Claim.from_json(self._own_claim()), self._names, self.secret)
+        muster = self._muster = Muster(node, Claim.from_json(self._own_claim()), self._names, self.secret)
         node.listener.services[_service(self.token)] = muster.serve
         outcome = node.loop.submit(muster.run(self._listen))
         try:
@@ -196,7 +212,7 @@ class _Join:
             time.sleep(pause_s)
 
     def _visit(self, card: Card, invitation: bytes) -> dict[str, Any]:
-        """Brings this rank's card to rank 0. An old invitation may lead nowhere, so look out for a new one."""
+        """Brings this rank's card to rank 0. An old invitation may lead nowhere, so watch for a new one."""
         answered = asyncio.Event()
         outcome = self._node.loop.submit(self._converse(card, answered))
         try:
@@ -234,8 +250,7 @@ class _Join:
                         await connection.send({"card": self._node.card.to_json()})
                     return answer
                 except ConnectionError:
-                    text = f"rank {leader} ({card.process}) ended while the others were joining. Read its output."
-                    return verdict("PeerLost", [leader], text)
+                    return ended_early(leader, card)
                 finally:
                     timer.cancel()
         except WrongSecret as error:

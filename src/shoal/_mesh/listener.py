@@ -15,6 +15,7 @@ Service = Callable[[Connection, dict[str, Any]], Awaitable[None]]
 _BACKLOG = 4096
 _GREETING_TIMEOUT_S = 20
 _MAX_STRANGERS = 256  # connections that have yet to pass the trust check; the oldest makes room
+_MALFORMED = (LookupError, TypeError, ValueError, AttributeError, OverflowError)
 
 _log = logging.getLogger("shoal")
 
@@ -61,7 +62,7 @@ class Listener:
                 await asyncio.sleep(0)
 
     async def _serve(self, connection: Connection) -> None:
-        with connection, contextlib.suppress(OSError, KeyError, TypeError, ValueError, AttributeError):
+        with connection, contextlib.suppress(OSError, *_MALFORMED):
             request = await self._greet(connection)
             await self.services[request["ask"]](connection, request)
 

@@ -8,6 +8,8 @@ import threading
 from collections.abc import Callable, Coroutine
 from typing import Any, TypeVar
 
+from shoal import _errors
+
 T = TypeVar("T")
 
 _log = logging.getLogger("shoal")
@@ -47,7 +49,8 @@ class Loop:
         future = self.submit(coroutine)
         try:
             while not concurrent.futures.wait([future], 0.2).done:  # the signal may reach another thread
-                pass
+                if not self._thread.is_alive() and not future.done():
+                    raise _errors.Error("this process has left the job")
             return future.result()
         finally:
             future.cancel()

@@ -35,6 +35,11 @@ def verdict(kind: str, ranks: list[int], text: str) -> dict[str, Any]:
     return {"error": kind, "ranks": ranks, "text": text}
 
 
+def ended_early(rank: int, card: Card) -> dict[str, Any]:
+    text = f"rank {rank} ({card.process}) ended while the others were joining. Read its output."
+    return verdict("PeerLost", [rank], text)
+
+
 def find_conflict(claims: list[Claim], names: list[int]) -> dict[str, Any] | None:
     """The error for claims that cannot belong to one job. `names` maps ranks in the group to global ranks."""
 
@@ -69,7 +74,7 @@ def find_conflict(claims: list[Claim], names: list[int]) -> dict[str, Any] | Non
 
 
 class Muster:
-    """Lives on the mesh's thread. After the join it stays, to turn away a process that claims a taken rank."""
+    """Lives on the mesh's thread. It outlasts the join, to turn away a process that claims a taken rank."""
 
     def __init__(self, node: Node, own: Claim, names: list[int], secret: bytes) -> None:
         self._node = node
@@ -81,15 +86,18 @@ class Muster:
         self._succeeded = False
         self._closing = False
         self._interruption: dict[str, Any] | None = None
-        self._listening = 0
+        self._deaf: set[int] = set()  # ranks that were asked to listen on TCP, and have yet to say where
 
     def interrupt(self, answer: dict[str, Any]) -> None:
         self._interruption = self._interruption or answer
         self._changed.set()
 
+    def missing(self) -> list[int]:
+        present = {claim.rank for claim in self._claims} - self._deaf
+        return [name for rank, name in enumerate(self._names) if rank not in present]
+
     def give_up(self, waited_s: float) -> None:
-        present = {claim.rank for claim in self._claims}
-        missing = [name for rank, name in enumerate(self._names) if rank not in present]
+        missing = self.missing()
         text = (
             f"{_wording.ranks(missing)} of {len(self._names)} did not join within {waited_s:g} s\n"
             "Check that each was started, with the same address and world size, and read its output."
@@ -102,9 +110,8 @@ class Muster:
         if self._closing:
             await self._over.wait()
             return await connection.send(self._answer_latecomer(claim))
-        connection.socket.sendall(
-            encode({"present": True})
-        )  # without waiting, so that no answer overtakes it
+        # Without waiting, so that no answer overtakes it.
+        connection.socket.sendall(encode({"present": True}))
         self._claims.append(claim)
         self._changed.set()
         with contextlib.suppress(OSError):
@@ -112,13 +119,12 @@ class Muster:
                 fields = await connection.receive()
                 if "card" in fields:
                     claim.card = Card.from_json(fields["card"])
-                    self._listening += 1
+                    self._deaf.discard(claim.rank)
                     self._changed.set()
                 else:
                     self.give_up(fields["waited_s"])
         name = self._names[claim.rank] if 0 <= claim.rank < len(self._names) else claim.rank
-        text = f"rank {name} ({claim.card.process}) ended while the others were joining. Read its output."
-        self.interrupt(verdict("PeerLost", [name], text))
+        self.interrupt(ended_early(name, claim.card))
 
     async def run(self, listen: Callable[[bool], None]) -> dict[str, Any]:
         """The answer that every rank gets. `listen(wide)` makes this process listen on TCP."""
@@ -153,13 +159,14 @@ class Muster:
         wide = any(claim.card.host != first.host for claim in self._claims)
         listen(wide)
         self._claims[0].card = self._node.card
+        self._deaf = {claim.rank for claim in self._claims[1:]}
         for claim in self._claims[1:]:
             assert claim.connection is not None
             # A rank on another host has proved that it knows the secret already.
             secret = self._secret.hex() if claim.connection.is_local else None
             with contextlib.suppress(OSError):
                 await claim.connection.send({"listen": wide, "secret": secret})
-        while not self._interruption and self._listening < len(self._claims) - 1:
+        while not self._interruption and self._deaf:
             await self._next_change()
         return self._interruption
 
@@ -178,7 +185,9 @@ class Muster:
     async def _send_all(self, answer: dict[str, Any]) -> None:
         data = encode(answer)
         sends = [claim.connection.send_encoded(data) for claim in self._claims if claim.connection]
-        await asyncio.gather(*sends, return_exceptions=True)
+        with contextlib.suppress(TimeoutError):  # a frozen rank reads nothing
+            async with asyncio.timeout(self._node.liveness.timeout_s):
+                await asyncio.gather(*sends, return_exceptions=True)
 
     async def _next_change(self) -> None:
         await self._changed.wait()

@@ -21,9 +21,14 @@ from shoal._mesh.listener import Listener
 from shoal._mesh.liveness import Liveness
 from shoal._mesh.loop import Loop
 from shoal._mesh.peer import Card, Peer
+from shoal._mesh.recent import Recent
+from shoal._mesh.silence import SilenceWatch
 
 _CONTROL_PORT = 0
-_GOODBYE_TIMEOUT_S = 5.0
+_REMEMBERED_FLOODS = 4096
+_LAST_WORDS = 64
+_HASTY_GOODBYE_S = 2.0
+_DIALING_GOODBYE_S = 1.0
 
 _log = logging.getLogger("shoal")
 
@@ -51,11 +56,16 @@ class Node:
         self.loop = Loop()
         self.peers = [Peer(0, card, None, link="up")]  # by the engine's index
         self.closed = False
+        self.failed = False  # after an error, leaving does not wait for peers that are silent
+        self.last_words: Recent[str, Any] = Recent(_LAST_WORDS)  # these go out with the goodbye
         # All of these are called on the mesh's thread.
         self.handlers: dict[str, Callable[[Peer, dict[str, Any]], None]] = {}  # by a control message's type
         self.observers: list[Callable[[Event], None]] = []  # of mismatches and stalls
+        self.greeters: list[Callable[[Peer], None]] = []  # of links that have come up
         self.reporters: dict[str, Callable[[], Any]] = {}  # add to this process's report
         self.liveness = Liveness(self)
+        self._silence = SilenceWatch(self)
+        self._flooded: Recent[str, None] = Recent(_REMEMBERED_FLOODS)
         self.listener = Listener(self.loop, card.id)
         self.listener.services["link"] = functools.partial(links.accept_link, self)
         self._by_id = {card.id: self.peers[0]}
@@ -69,6 +79,7 @@ class Node:
             if cls._current is None:
                 cls._current = Node()
                 exits.at_exit(cls._close_current)
+                exits.leave_early_without(cls._current.engine.threads)
             cls._current._users += 1
             return cls._current
 
@@ -120,6 +131,11 @@ class Node:
                 port = self.listener.listen_on_tcp(own_addresses)
                 self.peers[0].card = dataclasses.replace(self.card, addresses=own_addresses, port=port)
 
+    def note_link(self, peer: Peer) -> None:
+        peer.link = "up"
+        for greeter in self.greeters:
+            greeter(peer)
+
     def note_crowding(self) -> None:
         """Tells the engine whether the processes that it knows on this machine outnumber their cores."""
         here = {
@@ -151,6 +167,13 @@ class Node:
         for peer in self._linked():
             self.engine.send_message(peer.index, _CONTROL_PORT, data)
 
+    def flood(self, key: str, fields: dict[str, Any]) -> None:
+        """Has every process that links lead to, and this one, handle a message. Each handles a key only once.
+
+        Call it on the mesh's thread.
+        """
+        self._on_control(self.peers[0], {**fields, "flood": key})
+
     def _linked(self) -> list[Peer]:
         return [peer for peer in self.peers[1:] if peer.link != "none" and not peer.departure]
 
@@ -169,32 +192,51 @@ class Node:
     def _on_event(self, event: Event) -> None:
         peer = self.peers[event.peer]
         if event.type == "control":
-            fields = json.loads(event.text)
-            if handler := self.handlers.get(fields["type"]):
-                handler(peer, fields)
+            self._on_control(peer, json.loads(event.text))
         elif event.type == "ended":
             self.liveness.on_link_ended(peer, event.text.decode())
         else:
-            self.liveness.on_attention()
+            self._silence.wake()
             for observer in self.observers:
                 observer(event)
 
-    def _close(self) -> None:
-        self.closed = True
-        self.loop.call(self.listener.services.pop, "link")
-        goodbye = {"type": "goodbye", "exception": exits.quote(exits.exception_in_flight())}
-        self._flush()  # the goodbye must not overtake a large message
-        self.broadcast(goodbye)
-        self._flush()
-        self.loop.close()
-        self.engine.close()
+    def _on_control(self, sender: Peer, fields: dict[str, Any]) -> None:
+        if key := fields.get("flood"):
+            if key in self._flooded:
+                return
+            self._flooded[key] = None
+            # Passed on before it takes effect, so that nobody hears of the effect first.
+            self.broadcast(fields)
+        if handler := self.handlers.get(fields["type"]):
+            handler(sender, fields)
 
-    def _flush(self) -> None:
-        deadline = time.monotonic() + _GOODBYE_TIMEOUT_S
-        while time.monotonic() < deadline:
-            silent = self.engine.silences()
-            linked = [peer for peer in self._linked() if peer.link == "up" and peer.index not in silent]
-            if all(self.engine.delivered(peer.index) for peer in linked):
+    def _close(self) -> None:
+        error = exits.exception_in_flight()
+        patient = not (error or self.failed)
+        self.closed = True
+        try:
+            self._flush(patient)  # the goodbye must not overtake a large message
+            self.loop.call(self._say_goodbye, exits.quote(error))
+            self._flush(patient)
+        finally:
+            self.loop.close()
+            self.engine.close()
+
+    def _say_goodbye(self, exception: str) -> None:
+        del self.listener.services["link"]
+        self.broadcast({"type": "goodbye", "exception": exception, "last_words": self.last_words})
+
+    def _flush(self, patient: bool) -> None:
+        """A silent peer may come back and need what was sent. It counts as delivered once it is given up."""
+        began = time.monotonic()
+        while (waited_s := time.monotonic() - began) < (
+            self.liveness.timeout_s if patient else _HASTY_GOODBYE_S
+        ):
+            silent = {} if patient else self.engine.silences()
+            # A peer that has just accepted a link would take its end for a crash.
+            states = ("up", "dialing") if waited_s < _DIALING_GOODBYE_S else ("up",)
+            peers = [peer for peer in self._linked() if peer.link in states and peer.index not in silent]
+            if all(self.engine.delivered(peer.index) for peer in peers):
                 return
             time.sleep(0.002)
 

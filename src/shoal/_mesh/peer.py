@@ -49,6 +49,7 @@ class Departure:
 
     kind: Literal["exited", "raised", "died", "silent", "unreachable"]
     detail: str = ""  # the exception, the length of the silence, or what went wrong with the link
+    last_words: dict[str, Any] = dataclasses.field(default_factory=dict)  # see Node.last_words
 
     @property
     def orderly(self) -> bool:
