@@ -29,3 +29,8 @@ def minority(sides: Sequence[Sequence[int]]) -> list[int]:
     ordered = sorted(sides, key=len, reverse=True)
     outvoted = ordered[1:] if len(ordered) > 1 and len(ordered[0]) > len(ordered[1]) else ordered
     return sorted({rank for side in outvoted for rank in side})
+
+
+def printable(text: str, keep: str = "") -> str:
+    """Text that cannot steer a terminal."""
+    return "".join(c if c.isprintable() or c in keep else ascii(c)[1:-1] for c in text)

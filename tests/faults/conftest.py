@@ -1,0 +1,26 @@
+"""Runs the tests that are marked with `trials.waits` side by side, the longest first."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+_AT_ONCE = 14
+_started = {}
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_pyfunc_call(pyfuncitem):
+    if _seconds(pyfuncitem) is None:
+        return None
+    if pyfuncitem not in _started:
+        pool = ThreadPoolExecutor(_AT_ONCE)
+        pyfuncitem.config.add_cleanup(lambda: pool.shutdown(cancel_futures=True))
+        items = [item for item in pyfuncitem.session.items if _seconds(item) is not None]
+        for item in sorted(items, key=_seconds, reverse=True):
+            _started[item] = pool.submit(item.obj, **(item.callspec.params if hasattr(item, "callspec") else {}))
+    _started[pyfuncitem].result()
+    return True
+
+
+def _seconds(item):
+    return getattr(getattr(item, "obj", None), "waits_s", None)
