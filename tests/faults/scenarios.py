@@ -45,6 +45,7 @@ class Fault:
     outside: Callable | None = None  # (scenario, trial), called while the job runs
     by_all: bool = False  # every rank calls `inside`, and the victim must raise too
     needs_hosts: bool = False
+    afterwards: Callable | None = None  # (scenario, rank), called by each rank that got the error
 
 
 @dataclass
@@ -113,8 +114,19 @@ def _stay_away(scenario, rank):
     time.sleep(2 * _HANG_S)
 
 
+def _regroup(scenario, rank):
+    shoal.regroup()
+    survivors = [other for other in range(scenario.size) if other != scenario.victim]
+    if (dist.get_rank(), dist.get_world_size()) != (survivors.index(rank), len(survivors)):
+        raise WrongResult(f"rank {rank} became {dist.get_rank()} of {dist.get_world_size()}")
+    run = WORKLOADS[scenario.workload](dist.get_rank(), len(survivors), [])
+    for step in range(3):
+        run(step)
+
+
 FAULTS = {
     "kill": Fault(shoal.PeerLost, outside=_signal(signal.SIGKILL)),
+    "regroup": Fault(shoal.PeerLost, outside=_signal(signal.SIGKILL), afterwards=_regroup),
     "crash": Fault(shoal.PeerLost, _crash),
     "raise": Fault(shoal.PeerLost, _raise),
     "exit": Fault(shoal.PeerLost, lambda *_: sys.exit()),
@@ -124,7 +136,9 @@ FAULTS = {
     "collective": _disagree(dist.all_reduce, lambda x: dist.broadcast(x, 0)),
     "dtype": _disagree(dist.all_reduce, lambda x: dist.all_reduce(x.int())),
     "size": _disagree(dist.all_reduce, lambda x: dist.all_reduce(x.repeat(9000))),
-    "operator": _disagree(dist.all_reduce, lambda x: dist.all_reduce(x, dist.ReduceOp.MAX, async_op=True).wait()),
+    "operator": _disagree(
+        dist.all_reduce, lambda x: dist.all_reduce(x, dist.ReduceOp.MAX, async_op=True).wait()
+    ),
     "root": _disagree(lambda x: dist.broadcast(x, 0), lambda x: dist.broadcast(x, 1)),
     "deadlock": Fault(shoal.Deadlock, _wait_for_a_neighbour, by_all=True),
     "absence": Fault(shoal.Timeout, _stay_away),
@@ -142,8 +156,12 @@ def play(scenario):
     with Trial(lambda rank: _work(scenario, rank), scenario.links, scenario.size, env=env) as trial:
         victims = [scenario.victim]
         if scenario.fault == "unplug":
-            victims = [rank for rank, host in enumerate(trial.host_of) if host == trial.host_of[scenario.victim]]
-        judged = [rank for rank in range(scenario.size) if fault.by_all or not fault.error or rank not in victims]
+            victims = [
+                rank for rank, host in enumerate(trial.host_of) if host == trial.host_of[scenario.victim]
+            ]
+        judged = [
+            rank for rank in range(scenario.size) if fault.by_all or not fault.error or rank not in victims
+        ]
         try:
             began = trial.marked("fault")
             if fault.outside:
@@ -214,4 +232,9 @@ def _work(scenario, rank):
             run(step)
     except shoal.Error:
         mark(f"error-{rank}")
+        if fault.afterwards:
+            try:
+                fault.afterwards(scenario, rank)
+            except shoal.Error as error:
+                raise WrongResult("the survivors could not go on") from error
         raise

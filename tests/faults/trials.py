@@ -42,6 +42,7 @@ class Trial(Job):
         self.size = size
         self._stack = contextlib.ExitStack()
         self.folder = Path(self._stack.enter_context(tempfile.TemporaryDirectory(prefix="shoal-test-")))
+        (self.folder / "log").touch()
         count = {"hosts": HOSTS, "apart": 1}.get(links)
         self.network = count and self._stack.enter_context(network(count))
         self.host_of = [rank * (count or 1) // size for rank in range(size)]
@@ -127,11 +128,11 @@ def hold_the_gil(seconds):
 
 
 def line_of(function, text):
-    """The `file:line` of the first line of a function that has this text."""
+    """The `:number` of a function's first line with this text. A pickled function may lose its file's name."""
     code = function.__code__
     lines = Path(code.co_filename).read_text().splitlines()
     number = next(n for n in range(code.co_firstlineno, len(lines) + 1) if text in lines[n - 1])
-    return f"{code.co_filename}:{number}"
+    return f":{number}"
 
 
 def shoal_command(*words):

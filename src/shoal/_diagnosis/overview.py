@@ -103,7 +103,11 @@ def _absence(job: Job, member: str) -> Overview:
             return {"state": "gone", "detail": report["departed"][member]}
     silence_s = max((report["silent"].get(member, 0) for report in job.reports.values()), default=0)
     if member in job.stopped:
-        return {"state": "frozen", "seconds": silence_s or None, "detail": "stopped by a signal or a debugger"}
+        return {
+            "state": "frozen",
+            "seconds": silence_s or None,
+            "detail": "stopped by a signal or a debugger",
+        }
     if silence_s:
         return {"state": "silent", "seconds": silence_s, "detail": "frozen, or cut off from the network"}
     return {"state": "busy", "detail": "does not answer; one of its threads may hold the GIL"}
@@ -116,7 +120,12 @@ def _activity(report: Report, reports: Reports) -> Overview:
     detail = fault and fault.partition("\n")[0]
     if blocked := waits.blocking_waits(report, reports):
         awaited = sorted({rank for wait in blocked for rank in wait.awaited.values()})
-        return {"state": "waiting", **_of_call(blocked[0].call, report), "waits_for": awaited, "detail": detail}
+        return {
+            "state": "waiting",
+            **_of_call(blocked[0].call, report),
+            "waits_for": awaited,
+            "detail": detail,
+        }
     if calls := report["parts"].get("rpc", {}).get("pending"):
         oldest = min(calls, key=lambda call: call["start_ns"])
         return {
@@ -172,4 +181,6 @@ def _stacks(ranks: list[Overview]) -> list[str]:
     for rank in ranks:
         for thread, stack in rank.get("stacks", {}).items():
             alike.setdefault((thread, stack), []).append(rank)
-    return [f"\n{_who(same)}, thread {thread!r}:\n{stack.rstrip()}" for (thread, stack), same in alike.items()]
+    return [
+        f"\n{_who(same)}, thread {thread!r}:\n{stack.rstrip()}" for (thread, stack), same in alike.items()
+    ]

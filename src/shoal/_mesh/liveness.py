@@ -70,8 +70,7 @@ class Liveness:
         departure = Departure(fields["kind"], fields["detail"])
         peer = self._node.find(fields["id"])
         if peer is self._node.peers[0]:
-            if departure.kind == "silent":
-                self.expelled = self.expelled or departure
+            self.expelled = self.expelled or departure
         elif peer and not sender.departure and not self.expelled:
             if peer.link == "up" and departure.kind in ("died", "unreachable"):
                 # The link will say the same if it is true, after the peer's last words.
