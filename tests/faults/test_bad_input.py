@@ -155,7 +155,7 @@ def test_a_job_on_one_host_listens_on_no_network(links, expected):
 
 def frame(kind, payload=b"", channel=0, number=0, signature=0, label=0, total=0, offset=0, size=None):
     size = len(payload) if size is None else size
-    return struct.pack("<IIQQQQQ8x", kind, size, channel, number, signature, label, total, offset) + payload
+    return struct.pack("<II6Q8x", kind, size, channel, number, signature, label, total, offset) + payload
 
 
 def message(text):

@@ -21,6 +21,7 @@ class Loop:
     def __init__(self) -> None:
         self._loop = asyncio.SelectorEventLoop()
         self._tasks: set[asyncio.Task[Any]] = set()
+        self._closing = False
         self._thread = threading.Thread(target=self._loop.run_forever, name="shoal-mesh", daemon=True)
         self._thread.start()
 
@@ -38,6 +39,8 @@ class Loop:
     def spawn(self, coroutine: Coroutine[Any, Any, object]) -> None:
         if self.is_current:
             self._start(coroutine)
+        elif self._closing:
+            coroutine.close()
         else:
             self.call_soon(self._start, coroutine)
 
@@ -70,12 +73,15 @@ class Loop:
                     task.cancel()
                 await asyncio.wait(tasks, timeout=0.1)
 
+        self._closing = True
         self.run(cancel_all())
         self.call_soon(self._loop.stop)
         self._thread.join()
         self._loop.close()
 
     def _start(self, coroutine: Coroutine[Any, Any, object]) -> None:
+        if self._closing:
+            return coroutine.close()
         task = self._loop.create_task(coroutine)
         self._tasks.add(task)
         task.add_done_callback(self._reap)
