@@ -62,6 +62,14 @@ void Engine::close() {
     finished_changed_.notify_all();
   }
   thread_.join();
+  // Python may keep this object for long, so the descriptors go now: as soon as no thread sleeps on them.
+  Lock held = lock();
+  while (!callers_.empty()) {
+    held.unlock();
+    std::this_thread::yield();
+    held.lock();
+  }
+  for (Fd* fd : {&epoll_, &doorbell_, &events_fd_, &presence_fd_}) fd->close();
 }
 
 Engine::Lock Engine::lock() {

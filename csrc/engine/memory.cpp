@@ -60,9 +60,10 @@ Fd::Fd(int fd, const char* what) : fd_(fd) {
   process.fds.insert(fd);
 }
 
-Fd::~Fd() {
+void Fd::close() {
   std::lock_guard lock(process.mutex);
   if (process.fds.erase(fd_)) ::close(fd_);
+  fd_ = -1;
 }
 
 int make_shared_memory(size_t bytes) {

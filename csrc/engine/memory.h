@@ -22,7 +22,8 @@ class Fd {
   Fd(int fd, const char* what);  // throws `what` with errno if fd is negative
   Fd(Fd&& other) noexcept : fd_(std::exchange(other.fd_, -1)) {}
   Fd& operator=(Fd&&) = delete;
-  ~Fd();
+  ~Fd() { close(); }
+  void close();
   int get() const { return fd_; }
 
  private:

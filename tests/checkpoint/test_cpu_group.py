@@ -1,7 +1,6 @@
 """`cpu_group`, and checkpoints under a default group that refuses CPU tensors."""
 
 import contextlib
-import gc
 
 import psutil
 import pytest
@@ -95,7 +94,6 @@ def test_save_and_restore_work_without_cpu_in_the_default_group_and_leave_nothin
             assert manager.restore(state) == step + 1 and state["own"] == rank + step
             error_of(manager.restore, {"other": 1})
             assert registered() == before
-            gc.collect()
             resources.append(psutil.Process().num_fds())
         assert resources[-1] <= resources[0]
 

@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 
 import shoal
+from shoal._bench.rpc import keep_ray_on_this_host
 from shoal._store import placement
 from tests.support.hosts import network
 from tests.support.programs import program
@@ -236,9 +237,8 @@ print(*ray.get([worker.reduce.remote(*sys.argv[1:], rank) for rank, worker in en
 
 def test_it_works_on_ray_actors(tmp_path):
     (script := tmp_path / "actors.py").write_text(RAY_SCRIPT)
-    # Ray listens widely and probes for clouds, so it gets a host with no way out.
-    variables = {**os.environ, "RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
-    with network(1) as net:
+    variables = {**os.environ, **keep_ray_on_this_host(str(tmp_path))}
+    with network(1) as net:  # Ray listens widely, so it also gets a host with no way out
         command = net.command(0, sys.executable, script, BACKENDS[-1], "shoal://127.0.0.1:29500")
         run = subprocess.run(command, env=variables, capture_output=True, text=True, timeout=150)
     assert [line for line in run.stdout.splitlines() if line.startswith("result")] == [

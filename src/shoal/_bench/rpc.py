@@ -79,7 +79,7 @@ def _rpc_worker(rank: int, module: str, folder: str, names: list[str], options: 
 
 
 def _ray_driver(rank: int, module: str, folder: str, names: list[str], options: Options) -> dict[str, float]:
-    _keep_ray_on_this_host(folder)
+    os.environ.update(keep_ray_on_this_host(folder))
     ray = importlib.import_module(module)
     ray.init(
         address="local",
@@ -114,15 +114,15 @@ def _ray_driver(rank: int, module: str, folder: str, names: list[str], options: 
         ray.shutdown()
 
 
-def _keep_ray_on_this_host(folder: str) -> None:
-    """Even with its statistics off, Ray queries the clouds' metadata services unless it finds this file."""
+def keep_ray_on_this_host(folder: str) -> dict[str, str]:
+    """Variables for Ray. Even with statistics off, it asks the clouds' metadata services unless it finds this file."""
     Path(folder, "ray_bootstrap_config.yaml").write_text("{}\n")
-    os.environ.update(
-        PYTHONUSERBASE=site.getuserbase(),
-        HOME=folder,
-        RAY_USAGE_STATS_ENABLED="0",
-        RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",  # on Linux too, this makes it use loopback
-    )
+    return {
+        "PYTHONUSERBASE": site.getuserbase(),
+        "HOME": folder,
+        "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on Linux too, this makes it use loopback
+    }
 
 
 def _median(call: Callable[[], Any], expected: Any, options: Options) -> float:
