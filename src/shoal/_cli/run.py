@@ -40,14 +40,26 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--nproc-per-node",
         "-n",
         "--nproc",
-        default="1",
         metavar="RANKS",
         help="a number, cpu, gpu or auto",
     )
     option(job, "--module", "-m", action="store_true", help="run a module, as `python -m` does")
+    option(
+        job,
+        "--drop-in",
+        action="store_true",
+        help="make gloo and torch's RPC resolve to shoal; with no -n, the script starts its own ranks",
+    )
     option(job, "--no-python", action="store_true", help="run any program")
     option(
         job, "--max-restarts", type=_whole(0), default=0, metavar="N", help="after a failure, start all again"
+    )
+    option(
+        job,
+        "--min-ranks",
+        type=_whole(1),
+        metavar="N",
+        help="go on while N ranks live, and replace the others",
     )
     option(
         job, "--shutdown-timeout", type=_seconds, default=30, metavar="S", help="from SIGTERM to SIGKILL (30)"
@@ -91,7 +103,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(args: argparse.Namespace) -> int:
     _settings.check()
-    return launch(to_spec(args))
+    spec = to_spec(args)
+    if args.drop_in:
+        from shoal._drop_in import announce
+
+        announce(launching=True)
+        if args.nproc_per_node is None and spec.one_host:
+            # The script starts its own ranks, which a launcher's RANK and store would mislead.
+            command = [spec.python, *spec.command] if spec.python else spec.command
+            os.execvp(command[0], command)
+    return launch(spec)
 
 
 def to_spec(args: argparse.Namespace) -> Spec:
@@ -110,7 +131,7 @@ def to_spec(args: argparse.Namespace) -> Spec:
     return Spec(
         command=command,
         python=python,
-        ranks=_count_ranks(args.nproc_per_node),
+        ranks=_count_ranks(args.nproc_per_node or "1"),
         min_hosts=min_hosts,
         max_hosts=max_hosts,
         host_index=host_index,
@@ -120,6 +141,7 @@ def to_spec(args: argparse.Namespace) -> Spec:
         run_id=args.rdzv_id,
         role=args.role,
         max_restarts=args.max_restarts,
+        min_ranks=args.min_ranks or 0,
         join_timeout_s=args.join_timeout or conf.get("join_timeout") or conf.get("timeout") or 600,
         last_call_s=conf.get("last_call_timeout", 30),
         shutdown_timeout_s=args.shutdown_timeout,

@@ -8,4 +8,6 @@ A *launcher* is one `shoal run`, and each host of a job has one. An *attempt* is
     failures.py    which failure came first               rank_main.py what runs in a rank around its script
     hub.py         the job's port, and who has joined     meeting.py   a launcher's side of the hub
     console.py     the launcher's output                  pane.py      a rank's bytes, as lines and bars
+    elastic.py     an attempt under --min-ranks           census.py    who lives, over all hosts
+    spare.py       forks a replacement, by way of         spare_main.py, which has imported torch
 """

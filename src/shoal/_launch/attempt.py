@@ -17,6 +17,7 @@ from shoal._launch.meeting import Notice
 from shoal._launch.prompts import Prompts
 from shoal._launch.rank import Rank
 from shoal._launch.roster import pack_failure, unpack_failure
+from shoal._launch.spare import Spare
 from shoal._launch.spec import Placement, Spec
 
 _PEERS_NOTICE_S = 1  # after a failure, for the other ranks to notice it and end by themselves
@@ -33,6 +34,7 @@ class Attempt:
         self._console = console
         self._prompts = Prompts(console)
         self._ranks: list[Rank] = []
+        self._spare: Spare | None = None
         self._failures: list[Failure] = []
         self._verdict: Verdict | None = None
         self._hub_lost = False
@@ -47,16 +49,12 @@ class Attempt:
             for resource in (self._hub, self._notice, self._prompts):
                 cleanup.callback(resource.close)
             cleanup.callback(asyncio.create_task(self._follow_hub()).cancel)
-            variables = environment.job_variables(self._spec, self._place, run_id)
+            cleanup.callback(self._close_ranks)
+            self._variables = environment.job_variables(self._spec, self._place, run_id)
+            self._folder = folder
             for local_rank in range(self._spec.ranks):
-                rank = Rank(self._spec, self._place, local_rank, self._console, self._on_report)
-                cleanup.callback(rank.close)
-                self._ranks.append(rank)
-                own_folder = folder / str(local_rank)
-                own_folder.mkdir(parents=True)
-                own_variables = environment.rank_variables(self._place, local_rank, own_folder)
-                rank.start(variables | own_variables, own_folder if self._spec.log_dir else None)
-            await self._until(lambda: self._all_ended() or bool(self._failures))
+                self._start_rank(local_rank, str(local_rank), {})
+            await self._watch_ranks()
             await self._stop_ranks()
             await self._end_leftovers()
             self._hub.send("done", stopped=self._stopped_a_rank)
@@ -84,6 +82,24 @@ class Attempt:
             rank.signal(signal.SIGSTOP if number == signal.SIGTSTP else number)
         return False
 
+    def _start_rank(self, local_rank: int, name: str, variables: dict[str, str]) -> Rank:
+        """`name` is that of its folder, and `variables` go over the usual ones."""
+        rank = Rank(self._spec, self._place, local_rank, self._console, self._on_report)
+        self._ranks.append(rank)
+        folder = self._folder / name
+        folder.mkdir(parents=True)
+        usual = self._variables | environment.rank_variables(self._place, local_rank, folder)
+        rank.start(usual | variables, folder if self._spec.log_dir else None, self._spare)
+        return rank
+
+    async def _watch_ranks(self) -> None:
+        """Returns when the ranks have ended, or must be stopped."""
+        await self._until(lambda: self._all_ended() or bool(self._failures))
+
+    def _close_ranks(self) -> None:
+        for rank in self._ranks:
+            rank.close()
+
     def _stop_for(self, number: int) -> None:
         if number == signal.SIGINT and self._stop_signal:
             self._hurry = True
@@ -98,11 +114,17 @@ class Attempt:
 
     def _on_report(self, rank: Rank, kind: str, fields: Any) -> None:
         if kind == "failed":
-            self._fail(fields)
+            self._on_rank_failed(rank, fields)
         elif kind == "asks":
             self._prompts.ask(rank, fields["debugger"])
         else:
             self._prompts.give_back(rank)
+
+    def _on_rank_failed(self, rank: Rank, failure: Failure) -> None:
+        self._fail(failure)
+
+    def _on_host_lost(self, index: int, failure: Failure) -> None:
+        self._note(failure)
 
     def _fail(self, failure: Failure) -> None:
         self._hub.send("failed", **pack_failure(failure))
@@ -117,18 +139,20 @@ class Attempt:
     async def _follow_hub(self) -> None:
         try:
             while self._verdict is None:
-                kind, fields = await self._hub.receive()
-                if kind == "failed":
-                    self._note(unpack_failure(fields))
-                elif kind == "waiting":
-                    self._notice.update(fields["text"])
-                else:
-                    self._verdict = Verdict(**fields)
+                self._on_hub_message(*await self._hub.receive())
         except ConnectionError as error:
             self._hub_lost = True
             what = f"lost the launcher of host 0 (at {self._place.address}): {error}"
-            self._note(Failure(None, what, 1, time.monotonic()))
+            self._on_host_lost(0, Failure(None, what, 1, time.monotonic()))
         self._changed.set()
+
+    def _on_hub_message(self, kind: str, fields: dict[str, Any]) -> None:
+        if kind == "failed":
+            self._note(unpack_failure(fields))
+        elif kind == "waiting":
+            self._notice.update(fields["text"])
+        else:
+            self._verdict = Verdict(**fields)
 
     async def _stop_ranks(self) -> None:
         def settled() -> bool:

@@ -46,14 +46,14 @@ def judge(failures: Sequence[Failure]) -> Verdict:
     cause = first_cause(failures)
     others = [failure for failure in failures if failure is not cause and failure.rank is not None]
     if cause.rank is not None:
-        closing = _in_full(cause, " first" if others else "")
+        closing = in_full(cause, " first" if others else "")
     else:
         closing = f"shoal: {cause.what}\n"
         # Where Ctrl-C found the job is worth one traceback. An error while saving is worth more.
         if traced := [failure for failure in others if failure.detail and not failure.consequence]:
             shown = min(traced, key=lambda failure: (failure.code == 128 + signal.SIGINT, failure.rank))
             others.remove(shown)
-            closing = _in_full(shown, "") + closing
+            closing = in_full(shown) + closing
     return Verdict(cause.code, _in_brief(others, cause) + closing, grows=cause.code == 0)
 
 
@@ -77,7 +77,7 @@ def signal_name(number: int) -> str:
         return f"signal {number}"
 
 
-def _in_full(failure: Failure, order: str) -> str:
+def in_full(failure: Failure, order: str = "") -> str:
     detail = failure.detail.rstrip("\n")
     heading = f"shoal: rank {failure.rank} ({failure.where}) failed{order}: it {failure.what}\n"
     return heading + (detail and f"{detail}\n")

@@ -118,6 +118,8 @@ class Hub:
                     kind, fields = await channel.receive()
                     if kind == "failed":
                         roster.fail(unpack_failure(fields), origin=host)
+                    elif kind == "census":
+                        roster.relay(host, kind, **fields)
                     else:
                         roster.finish(host, stopped=fields["stopped"])
                     self._review()

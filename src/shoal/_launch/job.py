@@ -12,9 +12,10 @@ from pathlib import Path
 from shoal._errors import Error
 from shoal._launch import guard
 from shoal._launch.attempt import Attempt
+from shoal._launch.channel import Channel
 from shoal._launch.console import Console
 from shoal._launch.meeting import Meeting
-from shoal._launch.spec import Spec
+from shoal._launch.spec import Placement, Spec
 
 
 def launch(spec: Spec) -> int:
@@ -73,7 +74,7 @@ class _Job:
         restarts = attempts = 0
         while True:
             hub, place = await meeting.join(restarts)
-            self._attempt = Attempt(spec, place, hub, self._console)
+            self._attempt = self._new_attempt(place, hub)
             try:
                 verdict = await self._attempt.run(run_id, (logs or self._scratch) / f"attempt_{attempts}")
             finally:
@@ -90,6 +91,16 @@ class _Job:
                 await meeting.leave()
                 return verdict.code or int(verdict.grows)
             self._console.say(f"restart {restarts} of {spec.max_restarts}")
+
+    def _new_attempt(self, place: Placement, hub: Channel) -> Attempt:
+        least = self._spec.min_ranks
+        if least > place.world_size:
+            raise Error(f"--min-ranks is {least}, but the job has only {place.world_size} ranks. Lower it.")
+        if not least:
+            return Attempt(self._spec, place, hub, self._console)
+        from shoal._launch.elastic import ElasticAttempt  # here, to keep it out of every other start
+
+        return ElasticAttempt(self._spec, place, hub, self._console, self._scratch)
 
     def _make_log_folder(self, run_id: str) -> Path | None:
         root = self._spec.log_dir

@@ -17,6 +17,7 @@ from shoal._errors import Error
 from shoal._launch.console import STDERR, STDOUT, Console
 from shoal._launch.failures import Failure, signal_name
 from shoal._launch.relay import Relay
+from shoal._launch.spare import Spare
 from shoal._launch.spec import Placement, Spec
 
 _RANK_MAIN = str(Path(__file__).with_name("rank_main.py"))
@@ -48,7 +49,7 @@ class Rank:
         self._relays: list[Relay] = []
         self._files = contextlib.ExitStack()
 
-    def start(self, variables: dict[str, str], logs: Path | None) -> None:
+    def start(self, variables: dict[str, str], logs: Path | None, spare: Spare | None) -> None:
         # One channel for both streams keeps the order in which the rank wrote to them.
         names = {STDOUT: "stdout.log", STDERR: "stderr.log"}
         streams = [STDOUT] if self._console.streams_are_one and not logs else [STDOUT, STDERR]
@@ -74,17 +75,17 @@ class Rank:
                 passed += [reports.fileno(), terminal]
                 command = [self._spec.python, "-u", _RANK_MAIN, *map(str, passed[1:]), *command]
             out, err = self._relays[0].rank_end, self._relays[-1].rank_end
-            try:
-                self._process = subprocess.Popen(
-                    command, env=variables, stdout=out, stderr=err, pass_fds=passed, process_group=0
-                )
-            except OSError as error:
-                raise Error(f"cannot start {command[0]}: {error.strerror}") from None
-            self.pid, self.running = self._process.pid, True
+            forked = spare.fork(variables, [out, err, *passed]) if spare else None
+            self.pid = forked or self._spawn(command, variables, out, err, passed)
+            self.running = True
             _kill_group_when_closed(tripwire, self.pid)
         loop = asyncio.get_running_loop()
         loop.add_reader(self._reports, self._read_reports)
         self._files.callback(loop.remove_reader, self._reports)
+
+    @property
+    def where(self) -> str:
+        return f"pid {self.pid}" if self._spec.one_host else f"pid {self.pid} on {socket.gethostname()}"
 
     def signal(self, number: int) -> None:
         """Only a script's own process gets a signal that asks it to save: it still needs its data loaders."""
@@ -100,7 +101,6 @@ class Rank:
         self.signal(signal.SIGCONT)
 
     def on_exit(self, code: int) -> None:
-        self._process.returncode = code
         self.running = False
         while self._read_reports():
             pass
@@ -133,6 +133,18 @@ class Rank:
     def close(self) -> None:
         self._files.close()
 
+    def _spawn(
+        self, command: list[str], variables: dict[str, str], out: int, err: int, passed: list[int]
+    ) -> int:
+        try:
+            process = subprocess.Popen(
+                command, env=variables, stdout=out, stderr=err, pass_fds=passed, process_group=0
+            )
+        except OSError as error:
+            raise Error(f"cannot start {command[0]}: {error.strerror}") from None
+        process.returncode = 0  # the launcher reaps its children itself, and Popen must not
+        return process.pid
+
     def _read_reports(self) -> bool:
         try:
             data = self._reports.recv(1 << 16)
@@ -158,8 +170,7 @@ class Rank:
 
     def _fail(self, **fields: Any) -> None:
         self.failed = True
-        where = f"pid {self.pid}" if self._spec.one_host else f"pid {self.pid} on {socket.gethostname()}"
-        failure = Failure(rank=self.number, where=where, late=bool(self._signals_sent), **fields)
+        failure = Failure(rank=self.number, where=self.where, late=bool(self._signals_sent), **fields)
         self._relays[-1].drain()
         self._relays[-1].log(failure.detail.encode(errors="backslashreplace"))
         self._on_report(self, "failed", failure)

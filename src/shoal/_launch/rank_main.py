@@ -182,7 +182,7 @@ def _search_first(folder: str) -> None:
         sys.path.insert(0, folder)
 
 
-def _main() -> None:
+def main() -> None:
     if not sys.flags.safe_path:
         del sys.path[0]  # this file's folder
     launcher = _Launcher(int(sys.argv[1]), int(sys.argv[2]))
@@ -197,4 +197,4 @@ def _main() -> None:
 
 
 if __name__ == "__main__":
-    _main()
+    main()

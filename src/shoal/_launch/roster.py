@@ -42,6 +42,7 @@ def terms(spec: Spec) -> dict[str, str]:
         "--rdzv-id": spec.run_id or "unset",
         "--nnodes": hosts,
         "--max-restarts": str(spec.max_restarts),
+        "--min-ranks": str(spec.min_ranks or "unset"),
     }
 
 
@@ -108,9 +109,7 @@ class Roster:
         """The other hosts hear only of a failure that changes the first cause, or that brings a signal."""
         self._failures.append(failure)
         if failure.signal or first_cause(self._failures) is failure:
-            for host in self.hosts:
-                if host is not origin:
-                    host.line.send("failed", **pack_failure(failure))
+            self.relay(origin, "failed", **pack_failure(failure))
 
     def finish(self, host: Host, *, stopped: bool) -> None:
         """The host's ranks have ended: by themselves, or because they were `stopped`."""
@@ -132,8 +131,16 @@ class Roster:
             self._tell_all("waiting", text=self._missing())
         elif not host.done:
             what = f"lost the launcher of host {host.index} ({host}): {reason}"
-            self.fail(Failure(None, what, 1, time.monotonic()), origin=host)
+            if self._spec.min_ranks:
+                self.relay(host, "lost", host=host.index, what=what)
+            else:
+                self.fail(Failure(None, what, 1, time.monotonic()), origin=host)
             self.finish(host, stopped=True)
+
+    def relay(self, origin: Host | None, kind: str, **fields: Any) -> None:
+        for host in self.hosts:
+            if host is not origin:
+                host.line.send(kind, **fields)
 
     def _has(self, index: int) -> bool:
         return any(host.index == index for host in self.hosts)

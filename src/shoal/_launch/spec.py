@@ -18,6 +18,7 @@ class Spec:
     run_id: str | None
     role: str
     max_restarts: int
+    min_ranks: int  # of the whole job; 0 if the first failure stops it
     join_timeout_s: float
     last_call_s: float  # how long `min_hosts` hosts wait for more
     shutdown_timeout_s: float

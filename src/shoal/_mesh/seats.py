@@ -45,6 +45,11 @@ class Seat:
         return cls(Path(path)) if (path := _settings.seat()) else None
 
     @property
+    def variables(self) -> dict[str, str]:
+        """What a process must start with to have this seat."""
+        return {"SHOAL_RUN_SEAT": str(self.path)}
+
+    @property
     def is_replacement(self) -> bool:
         return self.path.suffix == f".{_REPLACEMENT}"
 

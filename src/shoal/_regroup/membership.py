@@ -78,6 +78,11 @@ class Membership:
         members = self.agreement.world.members
         return next((p.card.id for p in self._knockers if not p.departure and p.card.id not in members), None)
 
+    def expelled(self) -> list[str]:
+        """Those who were left out, and may still be running."""
+        doubtful = self.peers(sorted(self.agreement.gone - self.agreement.dead))
+        return [peer.card.id for peer in doubtful if not (peer.departure and peer.departure.orderly)]
+
     def open(self) -> None:
         if self.agreement.world.members and not self.node.liveness.expelled:
             self.agreement.open(self.newcomer())
@@ -149,7 +154,8 @@ class Membership:
             self._act()
 
     def _on_departure(self, peer: Peer) -> None:
-        if peer.departure and peer.departure.orderly:
+        # A goodbye that others passed on may have been meant for them alone.
+        if peer.departure and peer.departure.orderly and peer.link == "up":
             self.agreement.witness_death(peer.card.id)
         else:
             self.agreement.lose(peer.card.id)
@@ -210,7 +216,7 @@ class Membership:
     def _cut_off(self, member: str) -> None:
         [peer] = self.peers([member])
         self.node.liveness.record(peer, Departure("died", self._reasons.pop(member, "is in another world")))
-        if peer.card.host == self.node.card.host and not (peer.departure and peer.departure.orderly):
+        if peer.card.host == self.node.card.host and member not in self.agreement.dead:
             witness.leave_word(self.node, peer)
             self.node.loop.spawn(self._witness(peer))
 

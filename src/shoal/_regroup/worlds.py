@@ -121,7 +121,6 @@ def _report(epoch: int, peers: list[Peer]) -> None:
     """Tells `shoal run --min-ranks`, and through it any replacement, who is in the job."""
     if seat := Seat.own():
         members = membership()
-        agreement = members.agreement
         seat.write(
             Report(
                 own=members.node.card.id,
@@ -129,7 +128,7 @@ def _report(epoch: int, peers: list[Peer]) -> None:
                 generation=_process.generation,
                 epoch=epoch,
                 cards=[peer.card.to_json() for peer in peers],
-                expelled=members.node.loop.call(lambda: sorted(agreement.gone - agreement.dead)),
+                expelled=members.node.loop.call(members.expelled),
                 secret=replacement.shared_secret(members.secret),
             )
         )
