@@ -1,11 +1,14 @@
 """Checks the arguments of a call, before anything is sent."""
 
+import numbers
 from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any, NamedTuple
 
 import torch
 from torch.distributed import ReduceOp
+
+Factor = float | torch.Tensor | None  # of premul_sum
 
 _FLOATS = {torch.float16, torch.bfloat16, torch.float32, torch.float64}
 _SIGNED = {torch.int8, torch.int16, torch.int32, torch.int64}
@@ -23,6 +26,7 @@ _OPERATORS = {
     ReduceOp.BXOR: ("bxor", _EXACT),
 }
 _BY_NUMBER = {int(op): entry for op, entry in _OPERATORS.items()}  # type: ignore[call-overload]
+_NO_OPERATOR: tuple[str, set[torch.dtype]] = "", set()
 _SUM = ReduceOp(ReduceOp.SUM)
 
 
@@ -32,7 +36,7 @@ class ArgumentError(ValueError, RuntimeError):
 
 class Reduction(NamedTuple):
     op: str
-    factor: float | torch.Tensor | None = None  # of premul_sum
+    factor: Factor = None
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -42,7 +46,7 @@ def dtype_name(dtype: torch.dtype) -> str:
 def reduction(opts: Any, dtype: torch.dtype) -> Reduction:
     """`opts` is torch's options object, a bare operator, or None for a sum."""
     op = _SUM if opts is None else getattr(opts, "reduceOp", opts)
-    name, dtypes = _BY_NUMBER.get(hash(op), ("", set()))  # an operator's hash is its number
+    name, dtypes = _BY_NUMBER.get(hash(op), _NO_OPERATOR)  # an operator's hash is its number
     if dtype not in dtypes:
         if not name:
             raise ArgumentError(f"{op!r} is not an operator. Use one of torch.distributed.ReduceOp.")
@@ -51,7 +55,7 @@ def reduction(opts: Any, dtype: torch.dtype) -> Reduction:
         raise ArgumentError(f"Cannot use ReduceOp.{name.upper()} with {dtype_name(dtype)}. {cure}")
     if name != "premul_sum":
         return Reduction(name)
-    factor = op.__getstate__()[1] if isinstance(op, ReduceOp) else None  # type: ignore[index]
+    factor = op.__getstate__()[1] if type(op) is ReduceOp else None  # type: ignore[index]
     if factor is None or (isinstance(factor, torch.Tensor) and factor.numel() != 1):
         raise ArgumentError("ReduceOp.PREMUL_SUM needs one factor, as in ReduceOp.PREMUL_SUM(0.5).")
     return Reduction(name, factor.reshape(()) if isinstance(factor, torch.Tensor) else factor)
@@ -70,6 +74,11 @@ def rank(number: int, size: int, role: str) -> int:
     if not 0 <= number < size:
         raise ArgumentError(f"invalid {role} rank {number}: this group has the ranks 0 to {size - 1}.")
     return number
+
+
+def tag(value: Any) -> None:
+    if not (isinstance(value, numbers.Integral) and -(1 << 63) <= int(value) < 1 << 63):
+        raise ArgumentError(f"a tag must be an integer of 64 bits, and this one is {value!r}.")
 
 
 def only(items: Any, what: str) -> Any:

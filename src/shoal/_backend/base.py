@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.autograd.profiler import record_function
 
 from shoal._backend import arguments
 from shoal._backend.calls import Prepared
@@ -22,7 +21,9 @@ from shoal._diagnosis.channel import Channel
 from shoal._diagnosis.reports import describe, to_call
 from shoal._mesh import exits
 from shoal._mesh.join import Roster
+from shoal._torch import functional
 from shoal._torch import process_group as private
+from shoal._torch.spans import Span
 
 DONE = Done()
 
@@ -51,6 +52,7 @@ class Group(private.GroupBase):
         self._batch: list[Work] | None = None
         self._shutting_down = threading.Lock()
         runtime.groups[self] = None
+        functional.add_kernels()
 
     def setGroupDesc(self, desc: str) -> None:
         super().setGroupDesc(desc)
@@ -123,7 +125,7 @@ class Group(private.GroupBase):
     def _launch(
         self, parts: Sequence[Prepared], memory: Memory, outputs: Sequence[torch.Tensor], opts: Any
     ) -> dist.Work:
-        """Starts the collectives of one call. Only a call that torch marks as blocking waits for them here."""
+        """Starts the collectives of one call. Only a call that torch marks as blocking waits here."""
         if not parts:
             return DONE
         if len(parts) > 1:
@@ -137,9 +139,9 @@ class Group(private.GroupBase):
                 self._run(self._plan(call), addresses)
             memory.finish()
             return DONE
-        span = self._open_span(parts[0][0].kind)
+        span = self._open_span(parts[0][0].kind, memory, outputs)
         plans = [self._plan(call) for call, _ in parts]
-        # A group's collectives finish in order, and none succeeds after one has failed: the last speaks for all.
+        # Collectives finish in order, and none succeeds after one has failed: the last speaks for all.
         try:
             for plan, (_, addresses) in zip(plans, parts, strict=True):
                 op = self._engine.start(self.channel.id, plan, addresses)
@@ -150,16 +152,17 @@ class Group(private.GroupBase):
         work.limit_s = limit_s
         if blocking:
             work.wait()
+        elif functional.graphs_await_works():
+            work.offer_to_graphs()
         return work
 
-    def _open_span(self, kind: str) -> record_function | None:
-        return (
-            record_function(f"{self.getBackendName()}:{kind}").__enter__() if private.is_profiling() else None
-        )
+    def _open_span(self, kind: str, memory: Memory, outputs: Sequence[torch.Tensor]) -> Span | None:
+        if not private.is_profiling():
+            return None
+        name = f"{private.backend_asked_for(self)}:{kind.replace(' ', '_')}"
+        return Span(name, memory.inputs(outputs), self.channel.node.loop.call)
 
-    def _track(
-        self, op: Op, memory: Memory, outputs: Sequence[torch.Tensor], span: record_function | None
-    ) -> Work:
+    def _track(self, op: Op, memory: Memory, outputs: Sequence[torch.Tensor], span: Span | None) -> Work:
         if not op.id:  # the group had failed before
             raise self.channel.error(op.outcome)
         work = Work(self.channel, op, memory, outputs, self._runtime.unsettled)

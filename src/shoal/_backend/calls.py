@@ -31,6 +31,16 @@ class Calls:
         address = staging.output(tensor, is_input=True, factor=factor)
         return _call("all_reduce", tensor, (tensor.numel(),), op), (address,)
 
+    def all_reduce_coalesced(self, staging: Staging, tensors: Sequence[Tensor], opts: Any) -> list[Prepared]:
+        if not tensors:
+            return []
+        (op, factor), *_ = [arguments.reduction(opts, tensor.dtype) for tensor in tensors]
+        addresses = staging.outputs(tensors, is_input=True, factor=factor)
+        return [
+            (_call("all_reduce", tensor, (tensor.numel(),), op), (address,))
+            for tensor, address in zip(tensors, addresses, strict=True)
+        ]
+
     def broadcast(self, staging: Staging, tensor: Tensor, root: int) -> Prepared:
         address = staging.input(tensor) if root == self._rank else staging.output(tensor)
         return _call("broadcast", tensor, (tensor.numel(),), root=root), (address,)

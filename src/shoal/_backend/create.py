@@ -34,7 +34,6 @@ def make_group(
     timeout: Any,
     name: str,
     ranks: Sequence[int],
-    backend: str = "shoal",
 ) -> ShoalGroup:
     """`ranks` holds the members' global ranks, and is empty for the default group."""
     timeout_s = arguments.timeout_s(timeout) or math.inf
@@ -46,7 +45,8 @@ def make_group(
         if isinstance(world, ShoalGroup):
             # The members know each other already, so they need neither the store nor to wait for each other.
             roster, job, peers = None, world.channel.job, [world.channel.peers[member] for member in ranks]
-            world.subgroups[name, tuple(ranks)] += 1
+            if not name.isdecimal():  # torch never repeats a number, but it does repeat a hashed name
+                world.subgroups[name, tuple(ranks)] += 1
             channel_id = fingerprint(f"{job} {name} {ranks} {world.subgroups[name, tuple(ranks)]}")
         else:
             roster = join(runtime.node, store, "group", rank, size, timeout_s, global_ranks=ranks)
@@ -55,4 +55,4 @@ def make_group(
     except BaseException:
         runtime.release()
         raise
-    return ShoalGroup(runtime, channel, roster, store, backend, name)
+    return ShoalGroup(runtime, channel, roster, store, "shoal", name)

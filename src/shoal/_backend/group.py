@@ -37,7 +37,12 @@ class ShoalGroup(Group):
     def allreduce(self, tensors: Any, opts: Any = None, **named: Any) -> Work:
         tensor = only(tensors, "all_reduce")
         opts = _options(opts, named) if named else opts
-        if not getattr(opts, "asyncOp", True) and is_plain(tensor) and not is_profiling():
+        if (
+            not getattr(opts, "asyncOp", True)
+            and opts.timeout.days < 0
+            and is_plain(tensor)
+            and not is_profiling()
+        ):
             # The most common call of all skips the checks that an equal one has passed.
             key = (tensor.dtype, tensor.numel(), hash(opts.reduceOp))
             if (plan := self._shortcuts.get(key)) is not None and (address := tensor.data_ptr()):
@@ -48,13 +53,14 @@ class ShoalGroup(Group):
             total = SparseSum(tensor, opts, self._size, lambda call, at: self._run(self._plan(call), at))
             return self._launch([total.prepared], total, [tensor], opts)
         staging = Staging()
-        return self._launch([self._calls.all_reduce(staging, tensor, opts)], staging, [tensor], opts)
+        work = self._launch([self._calls.all_reduce(staging, tensor, opts)], staging, [tensor], opts)
+        if tensor.numel() == 1:
+            self.keep_if_lent_to_ddp(work)
+        return work
 
     def allreduce_coalesced(self, tensors: Sequence[Tensor], opts: Any = None) -> Work:
         staging = Staging()
-        return self._launch(
-            [self._calls.all_reduce(staging, t, opts) for t in tensors], staging, tensors, opts
-        )
+        return self._launch(self._calls.all_reduce_coalesced(staging, tensors, opts), staging, tensors, opts)
 
     def broadcast(self, tensors: Any, opts: Any = None, **named: Any) -> Work:
         tensor, staging, opts = only(tensors, "broadcast"), Staging(), _options(opts, named)
@@ -160,8 +166,14 @@ class ShoalGroup(Group):
     def send(self, tensors: Any, dstRank: int, tag: int = 0) -> Work:
         tensor, staging = only(tensors, "send"), Staging()
         self.channel.connect(arguments.rank(dstRank, self._size, "destination"))
-        address, span = staging.input(tensor), self._open_span("send")
-        op = self._engine.send(self.channel.id, dstRank, tag, _dtype(tensor.dtype), address, tensor.nbytes)
+        address, span = staging.input(tensor), self._open_span("send", staging, (tensor,))
+        try:
+            op = self._engine.send(
+                self.channel.id, dstRank, tag, _dtype(tensor.dtype), address, tensor.nbytes
+            )
+        except TypeError:
+            arguments.tag(tag)
+            raise
         return self._track(op, staging, [tensor], span)
 
     def recv(self, tensors: Any, srcRank: int, tag: int = 0) -> Work:
@@ -179,8 +191,12 @@ class ShoalGroup(Group):
     def _recv(self, tensor: Tensor, source: int, tag: int, kind: str) -> Work:
         staging = Staging()
         address = staging.output(tensor, is_input=True)  # a shorter send leaves the rest as it was
-        span = self._open_span(kind)
-        op = self._engine.recv(self.channel.id, source, tag, _dtype(tensor.dtype), address, tensor.nbytes)
+        span = self._open_span(kind, staging, (tensor,))
+        try:
+            op = self._engine.recv(self.channel.id, source, tag, _dtype(tensor.dtype), address, tensor.nbytes)
+        except TypeError:
+            arguments.tag(tag)
+            raise
         work = self._track(op, staging, [tensor], span)
         work.is_recv = True
         return work

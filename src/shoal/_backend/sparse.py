@@ -1,6 +1,6 @@
 """all_reduce of a sparse tensor: every rank gathers all entries, and adds them up in rank order."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -15,7 +15,7 @@ _ALIGNMENT = 16  # of the largest element
 
 
 class SparseSum:
-    """The ranks first trade their numbers of entries, which blocks; the entries then travel as any collective."""
+    """The ranks trade their numbers of entries, which blocks. The entries then travel as in all_gather."""
 
     def __init__(
         self, tensor: torch.Tensor, opts: Any, size: int, run: Callable[[Call, tuple[int, ...]], None]
@@ -48,6 +48,9 @@ class SparseSum:
             part.copy_(content)
         call = Call("sparse all_reduce", "uint8", 1, tuple(map(len, self._packs)), shapes=shapes)
         self.prepared: Prepared = call, (self._own.data_ptr(), *(pack.data_ptr() for pack in self._packs))
+
+    def inputs(self, outputs: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
+        return outputs
 
     def finish(self) -> None:
         tensor = self._tensor

@@ -1,13 +1,13 @@
 """Gives the engine plain host memory for any tensor.
 
-A contiguous CPU tensor is used where it lies. Any other goes through a copy, and is written only after success.
+A contiguous CPU tensor is used where it lies. Any other goes through a copy, written back on success.
 """
 
 from collections.abc import Sequence
 
 import torch
 
-from shoal._backend.arguments import ArgumentError
+from shoal._backend.arguments import ArgumentError, Factor
 from shoal._torch import process_group as private
 
 _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
@@ -34,28 +34,29 @@ class Staging:
         self._copies: list[tuple[torch.Tensor, torch.Tensor]] = []
         self._written: list[tuple[int, int]] = []  # each an address and a length in bytes
 
-    def output(
-        self, tensor: torch.Tensor, *, is_input: bool = False, factor: float | torch.Tensor | None = None
-    ) -> int:
+    def output(self, tensor: torch.Tensor, *, is_input: bool = False, factor: Factor = None) -> int:
         """The address to write to. With `is_input` it starts with the tensor's values, times the factor."""
         if factor is None and is_plain(tensor):
             address = self._keep(tensor)
             self._written.append((address, tensor.nbytes))
             return address
-        tensor = _dense(tensor)
-        if tensor.numel() and any(
-            step == 0 and n > 1 for step, n in zip(tensor.stride(), tensor.shape, strict=True)
-        ):
-            raise ArgumentError(
-                "cannot write to an expanded tensor, whose elements share memory. Pass its clone()."
-            )
-        copy = _copy_of(tensor, factor) if is_input else _empty_like(tensor)
-        self._copies.append((tensor, copy))
-        return self._keep(copy)
+        return self._output_by_copy(tensor, is_input, factor)
 
-    def input(
-        self, tensor: torch.Tensor, *, factor: float | torch.Tensor | None = None, may_lie_at: int = 0
-    ) -> int:
+    def outputs(
+        self, tensors: Sequence[torch.Tensor], *, is_input: bool = False, factor: Factor = None
+    ) -> list[int]:
+        """Where outputs overlap each other, the last one's values stand."""
+        first, copies = len(self._written), len(self._copies)
+        addresses = [self.output(tensor, is_input=is_input, factor=factor) for tensor in tensors]
+        end = 0
+        for at, size in sorted(self._written[first:]):
+            if at < end:  # the engine writes them in any order, and may pass on what it has written
+                del self._written[first:], self._copies[copies:]
+                return [self._output_by_copy(tensor, is_input, factor) for tensor in tensors]
+            end = at + size
+        return addresses
+
+    def input(self, tensor: torch.Tensor, *, factor: Factor = None, may_lie_at: int = 0) -> int:
         """The address to read from. Give the outputs first: an input that overlaps one is copied.
 
         `may_lie_at` is the address at which it overlaps one output in just the way that the call allows.
@@ -70,8 +71,10 @@ class Staging:
                 return self._keep(tensor)
         return self._keep(_copy_of(_dense(tensor), factor))
 
-    def outputs(self, tensors: Sequence[torch.Tensor]) -> list[int]:
-        return [self.output(tensor) for tensor in tensors]
+    def inputs(self, outputs: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
+        """What the call reads, for the profiler."""
+        written = {id(tensor) for tensor in (*outputs, *(copy for _, copy in self._copies))}
+        return [tensor for tensor in self._kept if id(tensor) not in written] or outputs
 
     def finish(self) -> None:
         if self._copies:
@@ -80,6 +83,18 @@ class Staging:
                     tensor.data.copy_(copy)  # through `data`, since a collective bumps no version counter
                     if tensor.is_cuda:
                         torch.cuda.current_stream(tensor.device).synchronize()
+
+    def _output_by_copy(self, tensor: torch.Tensor, is_input: bool, factor: Factor) -> int:
+        tensor = _dense(tensor)
+        if tensor.numel() and any(
+            step == 0 and n > 1 for step, n in zip(tensor.stride(), tensor.shape, strict=True)
+        ):
+            raise ArgumentError(
+                "cannot write to an expanded tensor, whose elements share memory. Pass its clone()."
+            )
+        copy = _copy_of(tensor, factor) if is_input else _empty_like(tensor)
+        self._copies.append((tensor, copy))
+        return self._keep(copy)
 
     def _keep(self, tensor: torch.Tensor) -> int:
         address = tensor.data_ptr()
@@ -108,6 +123,6 @@ def _empty_like(tensor: torch.Tensor) -> torch.Tensor:
     return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
 
 
-def _copy_of(tensor: torch.Tensor, factor: float | torch.Tensor | None) -> torch.Tensor:
+def _copy_of(tensor: torch.Tensor, factor: Factor) -> torch.Tensor:
     with torch.no_grad():
         return _empty_like(tensor).copy_(tensor if factor is None else tensor * factor)

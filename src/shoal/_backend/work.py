@@ -1,30 +1,37 @@
-"""Work, and its contract: it finishes exactly once, with a result or an error, and that wakes every waiter and
-callback. `Work.settle` is the one place where that happens. Whoever first sees the op's outcome calls it: a waiter,
-a poller, or the completing thread in runtime.py.
+"""Work, and its contract: it finishes once, with a result or an error, and wakes every waiter and callback.
+
+`Work.settle` is the one place where that happens. Whoever first sees the op's outcome calls it: a waiter, a
+poller, or the completing thread in runtime.py.
 """
 
+import contextlib
 import copy
 import math
 import sys
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from datetime import timedelta
+from types import FrameType
 from typing import Any, Protocol
 
 import torch
-from torch.autograd.profiler import record_function
 
 from shoal import _errors
 from shoal._backend import arguments
 from shoal._core.engine import PENDING, Op
 from shoal._diagnosis.channel import Channel
+from shoal._torch import functional
 from shoal._torch import process_group as private
+from shoal._torch.spans import Span
 
 _EXPLAIN_TIMEOUT_S = 0.25
+_COLLECTIVES = ("all_reduce", "all_gather", "all_to_all", "reduce_scatter", "broadcast")
 
 
 class Memory(Protocol):
     """What an op reads and writes. It must outlive the op."""
+
+    def inputs(self, outputs: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]: ...
 
     def finish(self) -> None: ...
 
@@ -33,7 +40,8 @@ class Work(private.WorkBase):
     _error: Exception | None = None
     _settled = False
     _future: "Future | None" = None
-    span: record_function | None = None  # in torch.profiler
+    _offered = False
+    span: Span | None = None  # in torch.profiler
     limit_s: float | None = None  # the call's own timeout: running past it fails the group
     is_recv = False
 
@@ -62,6 +70,8 @@ class Work(private.WorkBase):
             if self._memory is None:
                 return
             try:
+                if self.span:
+                    self.span.end()
                 if outcome:
                     self._error = self.channel.error(outcome)
                 else:
@@ -72,8 +82,6 @@ class Work(private.WorkBase):
             self._settled = True
             future = self._future
         self._unsettled.pop(self.op.id, None)
-        if self.span:
-            self.span.__exit__(None, None, None)
         if future is not None:
             future.complete(self._outputs, self._error)
 
@@ -86,16 +94,26 @@ class Work(private.WorkBase):
                     self._time_out(seconds or 0, for_good=seconds == self.limit_s)
             finally:
                 self.settle()
+        if self._future is not None:
+            self._future.await_completion()
         if self._error is not None:
             raise _fresh(self._error)
+        if self._offered:
+            self._offered = False
+            functional.unregister(self._outputs)
         return True
+
+    def offer_to_graphs(self) -> None:
+        """Lets `wait_tensor` on an output wait for this work."""
+        self._offered = True
+        functional.register(self, self._outputs)
 
     def is_completed(self) -> bool:
         if not self._settled:
             if self.op.outcome == PENDING:
                 self.channel.node.engine.poll()
             self.settle()
-        return self._settled
+        return self._settled and (self._future is None or self._future.done())
 
     def is_success(self) -> bool:
         return self.is_completed() and self._error is None
@@ -115,7 +133,7 @@ class Work(private.WorkBase):
 
     def get_future(self) -> torch.futures.Future:
         if private.is_in_backward():
-            # DDP's reducer would report a failure without its type. Wait ahead of it, so that backward raises ours.
+            # DDP's reducer would lose a failure's type. Wait ahead of it, so that backward raises ours.
             if private.is_after_backward():
                 self.wait()
             else:
@@ -126,9 +144,7 @@ class Work(private.WorkBase):
                 future = self._future = Future(self)
                 if self._settled:  # it has no callbacks yet
                     future.complete(self._outputs, self._error)
-        # C++ callers use only the native future inside, and would take an exception set on it for a result.
-        caller = sys._getframe().f_back
-        return future if caller and "get_future" in caller.f_code.co_names else future.native
+        return future if _stays_in_python(sys._getframe().f_back) else future.native
 
     def _time_out(self, seconds: float, *, for_good: bool) -> None:
         channel = self.channel
@@ -165,6 +181,22 @@ class Future(torch.futures.Future):
             work.wait()
         return super().wait()
 
+    def then(self, callback: Callable[[Any], Any]) -> Any:
+        """A DDP hook's callback that makes a collective runs here and now.
+
+        Run later, it would race with the hook of the next bucket, and the ranks' calls would differ in order.
+        """
+        if _is_hook_with_collective(callback):
+            with contextlib.suppress(RuntimeError):  # the callback will meet the error
+                self.wait()
+        return super().then(callback)
+
+    def await_completion(self) -> None:
+        """For a work that is settled: another thread may be just about to complete its future."""
+        if not self.done():
+            with contextlib.suppress(RuntimeError):
+                super().wait()
+
 
 class Done(private.WorkBase):
     """What a blocking call returns."""
@@ -199,6 +231,22 @@ class Batch(private.WorkBase):
         return torch.futures.collect_all(futures).then(
             lambda _: [t for future in futures for t in future.value()]
         )
+
+
+def _stays_in_python(caller: FrameType | None) -> bool:
+    """C++ sees only the native part of our future, and would take an exception set on it for a result."""
+    if caller is None or "get_future" not in caller.f_code.co_names:
+        return False
+    frames = caller, caller.f_back or caller  # the first may be a comprehension
+    return not any(name in frame.f_code.co_names for frame in frames for name in ("wait_all", "collect_all"))
+
+
+def _is_hook_with_collective(callback: Callable[[Any], Any]) -> bool:
+    code = getattr(callback, "__code__", None)
+    if code is None or not any(name.startswith(_COLLECTIVES) for name in code.co_names):
+        return False
+    # A rank that has joined runs the hook outside backward.
+    return private.is_in_backward() or callback.__module__.startswith("torch.distributed.algorithms")
 
 
 def _unwrap(trigger: torch.futures.Future) -> list[torch.Tensor]:

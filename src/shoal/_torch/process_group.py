@@ -1,7 +1,9 @@
 """What a process group needs of torch's private names, and offers under them."""
 
 import inspect
+from collections import deque
 from datetime import timedelta
+from types import FrameType
 from typing import Any
 
 import torch
@@ -12,12 +14,24 @@ _graph_task = torch._C._current_graph_task_id
 
 
 def requested_backends() -> dict[str, str]:
-    """The backend for each device, in the group that torch is making. A creator is not told, so ask its caller."""
-    frame = inspect.currentframe()
-    while frame and frame.f_code.co_name != "_new_process_group_helper":
-        frame = frame.f_back
+    """The backend for each device, in the group that torch is making. Only a creator's caller knows."""
+    frame = _find_caller("_new_process_group_helper", depth=32)
     config = frame.f_locals.get("backend_config") if frame else None
     return config.get_device_backend_map() if config else {}
+
+
+def backend_asked_for(group: dist.ProcessGroup) -> str:
+    """Under drop-in that is "gloo"."""
+    return dist.distributed_c10d._world.pg_map.get(group, [group.name()])[0]
+
+
+def _find_caller(name: str, depth: int) -> FrameType | None:
+    frame = inspect.currentframe()
+    for _ in range(depth):
+        if frame is None or frame.f_code.co_name == name:
+            return frame
+        frame = frame.f_back
+    return None
 
 
 def is_profiling() -> bool:
@@ -60,11 +74,17 @@ class GroupBase(dist.ProcessGroup):
     supports_splitting = False
 
     def __init__(self, store: dist.Store, rank: int, size: int, backend: str, name: str) -> None:
-        super().__init__(rank, size)  # type: ignore[call-arg,arg-type]
+        super().__init__(rank, size)  # type: ignore[call-arg]
         self._store = store
         self._backend = backend
         self._name = name
         self._desc = "undefined"
+        self._lent: deque[dist.Work] = deque(maxlen=16)
+
+    def keep_if_lent_to_ddp(self, work: dist.Work) -> None:
+        """Under `join`, DDP's reducer holds a work from forward to backward, but only its C++ half."""
+        if _find_caller("notify_join_context", depth=8):
+            self._lent.append(work)
 
     def collectives_started(self) -> int:
         raise NotImplementedError
