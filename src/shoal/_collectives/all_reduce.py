@@ -1,8 +1,8 @@
 """all_reduce and barrier. Buffer 0 is reduced in place.
 
-Each delegate of a team reduces one slice of the team's data, has it reduced with the other teams' one level up, and
-hands it back to its team. Small data is not sliced, so that a team needs few messages. Sources are reduced in rank
-order, by one rank or in the same way by all: so every rank gets the same bits.
+Each delegate of a team reduces one slice of the team's data, has it reduced with the other teams' one level
+up, and hands it back to its team. Small data is not sliced, so that a team needs few messages. Sources are
+reduced in rank order, by one rank or in the same way by all: so every rank gets the same bits.
 """
 
 from collections.abc import Sequence

@@ -32,8 +32,8 @@ def scatter(topology: Topology, rank: int, nbytes: int, root: int) -> Plan:
 def all_to_all(topology: Topology, rank: int, sent: Sequence[int], received: Sequence[int]) -> Plan:
     """Buffer r is the input for rank r, and buffer size + r the output from it.
 
-    No rank knows all the sizes, so they cannot be in the signature. Pacing makes both ends of each pair compare
-    them, and a barrier then keeps the other ranks from returning before all pairs have.
+    No rank knows all the sizes, so they cannot be in the signature. Pacing makes both ends of each pair
+    compare them, and a barrier then keeps the other ranks from returning before all pairs have.
     """
     builder, chunk, size = Builder(), topology.chunk_bytes(topology.size), topology.size
     for other in _from_next(topology, rank):

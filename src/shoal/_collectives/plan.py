@@ -1,18 +1,20 @@
 """A plan is one rank's part in a collective. The engine runs it; the simulator checks it.
 
-- A **step** writes one target from its sources. One source is a copy, a send or a receive; several are reduced, in
-  the order given. The n-th message that a rank sends to a peer is the n-th that the peer receives from it.
+- A **step** writes one target from its sources. One source is a copy, a send or a receive; several are
+  reduced, in the order given. The n-th message that a rank sends to a peer is the n-th that the peer receives
+  from it.
 - A **stage** holds steps that do not depend on each other, and that run in any order. Stages run in order.
 - The **opening** runs once, first, and carries no data.
-- The **body** runs once for each **pass**. In pass k a step handles a **chunk**: `width` bytes, k strides into its
-  buffers, cut off at `nbytes`. Scratch is not strided: each pass has its own. A step that is used up is skipped,
-  but every step takes part in pass 0.
+- The **body** runs once for each **pass**. In pass k a step handles a **chunk**: `width` bytes, k strides
+  into its buffers, cut off at `nbytes`. Scratch is not strided: each pass has its own. A step that is used up
+  is skipped, but every step takes part in pass 0.
 - A **lane** runs every `lanes`-th pass, so that many passes overlap.
-- In a **paced** plan a chunk is sent only when its receiver has begun that pass, and has named the same `nbytes`.
-  A token (a step of width 0) is never paced.
+- In a **paced** plan a chunk is sent only when its receiver has begun that pass, and has named the same
+  `nbytes`. A token (a step of width 0) is never paced.
 
-Every plan keeps two promises. No rank finishes before it has heard, directly or not, from all: so if any rank's
-signature differs, none returns. And no rank can be sent more than a few chunks that it has not asked for.
+Every plan keeps two promises. No rank finishes before it has heard, directly or not, from all: so if any
+rank's signature differs, none returns. And no rank can be sent more than a few chunks that it has not asked
+for.
 """
 
 from collections import Counter

@@ -1,6 +1,7 @@
-"""Collectives that move blocks along trees: all_gather and broadcast outward, reduce_scatter and reduce inward.
+"""Collectives along trees: all_gather and broadcast outward, reduce_scatter and reduce inward.
 
-A route is one rank's hops, stage by stage, as each block spreads from its root. Run backward, it is a reduction.
+A route is one rank's hops, stage by stage, as each block spreads from its root. Run backward, it is a
+reduction.
 """
 
 from collections.abc import Mapping, Sequence
@@ -115,10 +116,10 @@ def _reduce_along(
 
 
 def _route_between_all(topology: Topology, rank: int) -> list[Leg]:
-    """Each block crosses to each host once: delegates trade blocks one level up, then share them with their team.
+    """Each block crosses to each host once: delegates trade blocks one level up, then share them.
 
-    The first members of a team, as many as the smallest team has, are its delegates. Each other member hands its
-    blocks to one of them first.
+    The first members of a team, as many as the smallest team has, are its delegates. Each other member hands
+    its blocks to one of them first.
     """
     up: list[Leg] = []
     down: list[Leg] = []

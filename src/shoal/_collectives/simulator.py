@@ -1,0 +1,292 @@
+"""Runs the plans of all ranks as the engine would, on symbols, and proves them or finds their flaw.
+
+The steps of a stage, and the passes of different lanes, are shown to be independent. So the one order that is
+run stands for all orders. `python -m shoal._collectives.simulator` prints what collectives cost in large
+jobs.
+"""
+
+import functools
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from shoal import _wording
+from shoal._collectives import costs, meaning, symbolic
+from shoal._collectives.communicator import Call, make_plan
+from shoal._collectives.plan import BUFFER, PEER, Place, Plan, Stage, Step
+from shoal._collectives.symbolic import Flaw, Memory, Run
+from shoal._collectives.topology import SMALL_BYTES, Topology
+
+_OPENING = -1  # in place of a pass
+_CHUNK, _READY = "chunk", "request"
+
+_Address = tuple[str, int, int, int, int]  # kind, sender, receiver, label, offset
+
+
+class _Frame(NamedTuple):
+    total: int
+    nbytes: int
+    runs: list[Run]
+    heard: int
+    rounds: int
+
+
+@dataclass(slots=True)
+class _Lane:
+    rank: int
+    number: int  # of its pass
+    # As its stage began: whom it had heard from (a bit for each rank), and by how long a chain of messages.
+    heard: int
+    rounds: int
+    next_heard: int = 0
+    next_rounds: int = 0
+    stage: int = -1
+    open_steps: int = 0
+    scratch: Memory | None = None
+
+
+def prove(
+    topology: Topology,
+    calls: Sequence[Call],
+    plans: Sequence[Plan] | None = None,
+    *,
+    slow: int = 0,
+    in_place: bool = False,
+) -> list[costs.Cost]:
+    """What the collective cost each rank. Raises Flaw for a wrong result, or a broken rule of plan.py.
+
+    The `slow` rank takes a step only when no other can. With `in_place`, a rank's own block is its buffer 0.
+    """
+    plans = plans or [make_plan(topology, rank, call) for rank, call in enumerate(calls)]
+    return _Simulation(topology, calls, plans, slow, in_place).run()
+
+
+class _Simulation:
+    def __init__(
+        self, topology: Topology, calls: Sequence[Call], plans: Sequence[Plan], slow: int, in_place: bool
+    ) -> None:
+        size = topology.size
+        self._topology, self._plans, self._slow, self._call = topology, plans, slow, calls[0]
+        self._buffers = [meaning.buffers(call, rank, size) for rank, call in enumerate(calls)]
+        self._memories = [[Memory(b.nbytes, b.before) for b in buffers] for buffers in self._buffers]
+        for rank in range(size) if in_place and self._call.kind in meaning.SHARING_A_BLOCK else ():
+            self._share_block(rank)
+        self._passes = [_count_passes(plan) for plan in plans]
+        self._passes_left = list(self._passes)
+        self._mail: dict[_Address, _Frame] = {}
+        self._blocked: dict[_Address, Callable[[], None]] = {}
+        self._tasks: tuple[deque[Callable[[], None]], ...] = deque(), deque()  # the slow rank's come second
+        self._heard, self._rounds, self._unasked = [0] * size, [0] * size, [0] * size
+        self._sent: list[dict[int, int]] = [{} for _ in range(size)]
+        self._peers: list[set[int]] = [set() for _ in range(size)]
+
+    def run(self) -> list[costs.Cost]:
+        for rank, plan in enumerate(self._plans):
+            _check_steps(plan, self._memories[rank], self._call.itemsize or 1, self._passes[rank])
+            self._later(rank, functools.partial(self._next_stage, _Lane(rank, _OPENING, 1 << rank, 0)))
+        while tasks := self._tasks[0] or self._tasks[1]:
+            tasks.popleft()()
+
+        if stuck := [rank for rank, left in enumerate(self._passes_left) if left]:
+            raise Flaw(f"{_wording.ranks(stuck)} would wait for ever")
+        for kind, sender, receiver, *_ in self._mail:
+            raise Flaw(f"rank {receiver} never takes a {kind} from rank {sender}")
+        for rank, heard in enumerate(self._heard):
+            if heard.bit_count() < len(self._plans):
+                raise Flaw(f"rank {rank} may finish before it has heard from all")
+            self._check_result(rank)
+        return [
+            costs.Cost.of(self._topology, rank, self._rounds[rank], self._sent[rank], self._peers[rank])
+            for rank in range(len(self._plans))
+        ]
+
+    def _share_block(self, rank: int) -> None:
+        buffers, memories = self._buffers[rank], self._memories[rank]
+        if len(buffers) > 1:
+            given, got = sorted((buffers[0], buffers[1 + rank]), key=lambda buffer: buffer.before is None)
+            buffers[0] = buffers[1 + rank] = got
+            memories[0] = memories[1 + rank] = Memory(given.nbytes, given.before)
+
+    def _later(self, rank: int, task: Callable[[], None]) -> None:
+        self._tasks[rank == self._slow].append(task)
+
+    def _offset(self, lane: _Lane) -> int:
+        return max(lane.number, 0) * self._plans[lane.rank].stride
+
+    def _next_stage(self, lane: _Lane) -> None:
+        plan, offset = self._plans[lane.rank], self._offset(lane)
+        stages = plan.opening if lane.number == _OPENING else plan.body
+        lane.heard |= lane.next_heard
+        lane.rounds = max(lane.rounds, lane.next_rounds)
+        while (stage := lane.stage + 1) < len(stages):
+            lane.stage = stage
+            if steps := [step for step in stages[stage] if _takes_part(step, offset)]:
+                lane.open_steps = len(steps)
+                for step in steps:
+                    self._later(lane.rank, functools.partial(self._try_step, lane, step))
+                return
+        self._end_pass(lane)
+
+    def _end_pass(self, lane: _Lane) -> None:
+        rank, lanes = lane.rank, self._plans[lane.rank].lanes
+        self._heard[rank] |= lane.heard
+        if lane.number == 0:
+            self._rounds[rank] = lane.rounds
+        self._passes_left[rank] -= lane.number != _OPENING
+        for number in range(lanes) if lane.number == _OPENING else [lane.number + lanes]:
+            if number < self._passes[rank]:
+                self._later(
+                    rank, functools.partial(self._begin_pass, _Lane(rank, number, lane.heard, lane.rounds))
+                )
+
+    def _begin_pass(self, lane: _Lane) -> None:
+        plan, offset = self._plans[lane.rank], self._offset(lane)
+        for step in (step for stage in plan.body for step in stage) if plan.paced else ():
+            for source in step.sources:
+                if source.where == PEER and step.width and _takes_part(step, offset):
+                    request = _Frame(step.nbytes, 0, [], lane.heard, lane.rounds + 1)
+                    self._post((_READY, lane.rank, source.number, source.position, offset), request)
+        self._next_stage(lane)
+
+    def _try_step(self, lane: _Lane, step: Step) -> None:
+        rank, offset, target = lane.rank, self._offset(lane), step.target
+        nbytes = min(step.width, step.nbytes - offset)
+        needed = [(_CHUNK, s.number, rank, s.position, offset) for s in step.sources if s.where == PEER]
+        if target.where == PEER and step.width and self._plans[rank].paced:
+            needed = [(_READY, target.number, rank, target.position, offset)]
+        for address in needed:
+            frame = self._mail.get(address)
+            # The engine halts at a frame of another size, which to the other ranks is the same as waiting.
+            if not frame or frame.total != step.nbytes or (address[0] == _CHUNK and frame.nbytes != nbytes):
+                self._blocked[address] = functools.partial(self._try_step, lane, step)
+                return
+
+        frames = [self._take(address) for address in needed]
+        heard, rounds = lane.heard, lane.rounds
+        for frame in frames:
+            heard |= frame.heard
+            rounds = max(rounds, frame.rounds)
+        runs = self._compute(lane, step, frames, nbytes) if nbytes else []
+        if target.where == PEER:
+            chunk = _Frame(step.nbytes, nbytes, runs, heard, rounds + 1)
+            self._post((_CHUNK, rank, target.number, target.position, offset), chunk)
+        elif nbytes:
+            memory, start = self._locate(lane, target)
+            memory.write(start, runs)
+        lane.next_heard |= heard
+        lane.next_rounds = max(lane.next_rounds, rounds)
+        lane.open_steps -= 1
+        if not lane.open_steps:
+            self._next_stage(lane)
+
+    def _compute(self, lane: _Lane, step: Step, frames: list[_Frame], nbytes: int) -> list[Run]:
+        arrived, sources = iter(frames), []
+        for source in step.sources:
+            if source.where == PEER:
+                sources.append(next(arrived).runs)
+            else:
+                memory, start = self._locate(lane, source)
+                sources.append(memory.read(start, nbytes))
+        return (
+            symbolic.reduce(sources, step.divisor) if len(sources) > 1 else sources[0]
+        )  # a copy does not divide
+
+    def _locate(self, lane: _Lane, place: Place) -> tuple[Memory, int]:
+        if place.where == BUFFER:
+            return self._memories[lane.rank][place.number], place.position + self._offset(lane)
+        lane.scratch = lane.scratch or Memory(1 << 62)
+        return lane.scratch, place.position
+
+    def _post(self, address: _Address, frame: _Frame) -> None:
+        kind, sender, receiver, *_ = address
+        if address in self._mail:
+            raise Flaw(f"rank {sender} sends rank {receiver} the same {kind} twice")
+        self._mail[address] = frame
+        self._sent[sender][receiver] = self._sent[sender].get(receiver, 0) + frame.nbytes
+        self._peers[sender].add(receiver)
+        self._peers[receiver].add(sender)
+        if not (plan := self._plans[receiver]).paced:
+            self._unasked[receiver] += frame.nbytes
+            # A peer may be a pass ahead on each lane, and each level of teams may send something small.
+            if self._unasked[receiver] > 2 * plan.lanes * plan.held_bytes + 4 * SMALL_BYTES:
+                raise Flaw(
+                    f"rank {receiver} is sent {self._unasked[receiver]} bytes that it has not asked for"
+                )
+        if task := self._blocked.pop(address, None):
+            self._later(receiver, task)
+
+    def _take(self, address: _Address) -> _Frame:
+        frame = self._mail.pop(address)
+        self._unasked[address[2]] -= frame.nbytes
+        return frame
+
+    def _check_result(self, rank: int) -> None:
+        for number, (buffer, memory) in enumerate(
+            zip(self._buffers[rank], self._memories[rank], strict=True)
+        ):
+            start = 0
+            for nbytes, term, origin in memory.content():
+                if not term or term[:3] != buffer.after[:3] or origin != start:
+                    raise Flaw(f"buffer {number} of rank {rank} is wrong from byte {start}")
+                if term.roundings > 1 and len(self._topology.hosts) == 1:
+                    raise Flaw(f"within one host, rank {rank} gets a sum that was rounded more than once")
+                start += nbytes
+        if (
+            self._call.kind == "all_reduce"
+            and self._memories[rank][0].content() != self._memories[0][0].content()
+        ):
+            raise Flaw(f"ranks 0 and {rank} may get different bits")
+
+
+def _takes_part(step: Step, offset: int) -> bool:
+    return offset == 0 or offset < step.nbytes
+
+
+def _count_passes(plan: Plan) -> int:
+    return max([1, *(-(-step.nbytes // plan.stride) for stage in plan.body for step in stage)])
+
+
+def _check_steps(plan: Plan, memories: list[Memory], itemsize: int, passes: int) -> None:
+    if any(step.width for stage in plan.opening for step in stage):
+        raise Flaw("an opening carries data")
+    for stage in plan.body:
+        for step in stage:
+            places = (step.target, *step.sources)
+            if step.target.where == PEER and (len(step.sources) > 1 or step.sources[0].where == PEER):
+                raise Flaw("a send takes one local source")
+            if step.width > plan.stride or (
+                passes > 1
+                and any(p.where == BUFFER and p.position + step.width > plan.stride for p in places)
+            ):
+                raise Flaw("a step reaches into the next pass")
+            if len(step.sources) > 1 and min(step.width, step.nbytes) % itemsize:
+                raise Flaw("a step reduces a part of an element")
+        _check_independence(stage, memories)
+
+
+def _check_independence(stage: Stage, memories: list[Memory]) -> None:
+    """Pass 0 speaks for all, as no chunk of a later one is larger."""
+    uses: list[tuple[int, int, int, bool, int]] = []  # memory, start, end, whether written, step
+    for index, step in enumerate(stage):
+        if nbytes := min(step.width, step.nbytes):
+            target, *sources = [
+                None if p.where == PEER else (id(memories[p.number]) if p.where == BUFFER else 0, p.position)
+                for p in (step.target, *step.sources)
+            ]
+            if target and sources != [target]:  # a copy onto itself is skipped
+                uses.append((*target, target[1] + nbytes, True, index))
+                sources = [source for source in sources if source != target]
+            uses += [(*source, source[1] + nbytes, False, index) for source in sources if source]
+    current, used_until, written_until = -1, 0, 0
+    for memory, start, end, written, index in sorted(uses):
+        if memory != current:
+            current, used_until, written_until = memory, 0, 0
+        if start < (used_until if written else written_until):
+            raise Flaw(f"the steps of one stage depend on each other: {stage[index]}")
+        used_until = max(used_until, end)
+        written_until = max(written_until, end if written else 0)
+
+
+if __name__ == "__main__":
+    print(costs.report())
