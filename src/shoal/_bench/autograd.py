@@ -1,14 +1,14 @@
 """A training step through four small remote layers (forward, backward, optimizer), beside torch's."""
 
+import contextlib
 import importlib
 import itertools
 import math
 import os
 import statistics
 import tempfile
-import time
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -16,9 +16,10 @@ import torch.distributed as dist
 
 from shoal._bench import Options, Row
 from shoal._bench.ranks import run_ranks
+from shoal._bench.timing import Timed, measure
 
 _LAYERS, _WIDTH, _BATCH, _RATE = 4, 64, 32, 0.05
-_CHECKED_STEPS = 5
+_CHECKED_STEPS, _ROUNDS = 5, 3
 _TARGET = 1.5
 _PACKAGES = {"shoal": "shoal", "torch": "torch.distributed"}
 
@@ -28,10 +29,7 @@ def run(options: Options) -> Iterator[Row]:
         case = f"training step, {_LAYERS} remote layers on {servers} worker{'s' * (servers > 1)}"
         if options.only in case:
             with tempfile.TemporaryDirectory(prefix="shoal-bench-") as folder:
-                seconds = {
-                    name: run_ranks(servers + 1, _worker, package, f"{folder}/{name}", options)[0]
-                    for name, package in _PACKAGES.items()
-                }
+                seconds = run_ranks(servers + 1, _worker, folder, options)[0]
             yield Row(case, seconds.pop("shoal"), seconds, {"torch": _TARGET})
 
 
@@ -42,22 +40,34 @@ def _layer(seed: int) -> torch.nn.Module:
     return torch.nn.Sequential(linear, torch.nn.Tanh())
 
 
-def _worker(package: str, path: str, options: Options) -> float:
+def _worker(folder: str, options: Options) -> dict[str, float]:
+    """Both RPCs run in the same processes, so that their batches can take turns."""
     os.environ["TP_SOCKET_IFNAME"] = "lo"
-    warnings.simplefilter("ignore", DeprecationWarning)  # torch's optimizer is compiled by TorchScript
-    rpc, autograd, nn, optim = (
-        importlib.import_module(f"{package}.{name}") for name in ("rpc", "autograd", "nn", "optim")
-    )
+    modules = {
+        name: [importlib.import_module(f"{package}.{part}") for part in ("rpc", "autograd", "nn", "optim")]
+        for name, package in _PACKAGES.items()
+    }
+    warnings.showwarning = lambda *_, **__: None  # torch's RPC and optimizer use what torch has deprecated
     rank, size = dist.get_rank(), dist.get_world_size()
-    settings = rpc.TensorPipeRpcBackendOptions(init_method=f"file://{path}")
-    rpc.init_rpc(f"worker{rank}", rank=rank, world_size=size, rpc_backend_options=settings)
-    try:
-        return 0 if rank else _train(autograd, nn, optim, size - 1, options)
-    finally:
-        rpc.shutdown()
+    with contextlib.ExitStack() as stack:
+        for name, (rpc, *_) in modules.items():
+            settings = rpc.TensorPipeRpcBackendOptions(init_method=f"file://{folder}/{name}")
+            rpc.init_rpc(f"worker{rank}", rank=rank, world_size=size, rpc_backend_options=settings)
+            stack.callback(rpc.shutdown)
+        if rank:
+            return {}
+        steps = {name: Timed(_trainer(size - 1, *rest), _nothing) for name, (_, *rest) in modules.items()}
+        rounds = [measure(steps, float, options) for _ in range(1 if options.quick else _ROUNDS)]
+        del steps  # torch's shutdown wants no RRef left
+        return {name: statistics.median(seconds[name] for seconds in rounds) for name in modules}
 
 
-def _train(autograd: Any, nn: Any, optim: Any, servers: int, options: Options) -> float:
+def _nothing() -> None:
+    """A step writes all its buffers itself."""
+
+
+def _trainer(servers: int, autograd: Any, nn: Any, optim: Any) -> Callable[[], torch.Tensor]:
+    """A function that takes one step. Its first steps have been checked against one process."""
     layers = [nn.RemoteModule(f"worker{1 + i % servers}/cpu", _layer, (i,)) for i in range(_LAYERS)]
     parameters = [rref for layer in layers for rref in layer.remote_parameters()]
     optimizer = optim.DistributedOptimizer(torch.optim.SGD, parameters, lr=_RATE)
@@ -76,15 +86,7 @@ def _train(autograd: Any, nn: Any, optim: Any, servers: int, options: Options) -
     for expected in itertools.islice(_local_losses(inputs, targets), _CHECKED_STEPS):
         if not math.isclose(loss := step().item(), expected, rel_tol=1e-5):
             raise AssertionError(f"a step's loss is {loss}, and in one process it is {expected}")
-    samples: list[float] = []
-    for seconds in (0.0, 0.02) if options.quick else (0.3, 1.5):  # to warm up, and to measure
-        samples.clear()
-        end = time.perf_counter() + seconds
-        while len(samples) < 3 or time.perf_counter() < end:
-            start = time.perf_counter()
-            step()
-            samples.append(time.perf_counter() - start)
-    return statistics.median(samples)
+    return step
 
 
 def _local_losses(inputs: torch.Tensor, targets: torch.Tensor) -> Iterator[float]:

@@ -40,6 +40,11 @@ def node_class(function: Any) -> Any:
     return function._backward_cls
 
 
+def bare_apply(function: Any) -> Callable[..., Any]:
+    """`function.apply` without its Python wrapper, which serves `torch.func` and costs as much again."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
+
+
 def run_last(node: Any) -> None:
     """Of the nodes that are ready, the engine takes the one with the highest sequence number."""
     node._set_sequence_nr(0)

@@ -11,13 +11,12 @@ from torch.nn import Parameter
 
 from shoal._errors import Error
 from shoal.autograd import _links
-from shoal.autograd._messages import tell
 from shoal.rpc import WorkerInfo, _state
 from shoal.rpc import _context as seam
 from shoal.rpc._workers import Worker
 
 if TYPE_CHECKING:
-    from shoal.autograd._part import Part, PassId
+    from shoal.autograd._part import Part
 
 _RANK_SHIFT = 48  # as in torch, an id is its creator's rank and then a count
 
@@ -47,7 +46,7 @@ class Context:
         self.handles: dict[int, Tensor] = {}  # of the tensors that were sent, by stamp
         self.copies: dict[Tensor, tuple[Worker, int]] = {}  # the parameters that came, with their links
         self.gradients: dict[Tensor, Tensor] = {}
-        self.parts: dict[PassId, Part] = {}
+        self.parts: dict[int, Part] = {}
 
     def sending(self, receiver: WorkerInfo, tensors: list[Tensor], is_reply: bool, /) -> "Arrival | None":
         if not is_reply and receiver not in self.callees:
@@ -86,7 +85,7 @@ class Context:
     def close(self) -> None:
         self.closed = True
         for part in list(self.parts.values()):
-            part.fail(Error(f"Autograd context {self.id} ended while its backward pass was running."))
+            part.check()
         self.handles, self.copies, self.gradients, self.parts = {}, {}, {}, {}
 
 
@@ -208,13 +207,14 @@ def _release(context_id: int, creator_serial: int, census: Census) -> None:
         callees = context.callees - {agent.me.info, creator.info}
     context.close()
     for callee in callees:
-        tell(agent.directory.find(callee), _release, context_id, creator_serial, census)
+        agent.calls.tell(agent.directory.find(callee), _release, (context_id, creator_serial, census))
 
 
 def _turn_to_creator(context: Context) -> None:
     """The worker that brought the context here is gone, and cannot pass on its end."""
     context.introducer = context.creator
-    tell(context.creator, _adopt, context.id, _state.require_agent().me.info)
+    if agent := _state.agent:
+        agent.calls.tell(context.creator, _adopt, (context.id, agent.me.info))
 
 
 def _adopt(context_id: int, orphan: WorkerInfo) -> None:
@@ -224,7 +224,7 @@ def _adopt(context_id: int, orphan: WorkerInfo) -> None:
             context.callees.add(orphan)
             return
         census = _own_census(agent.me)
-    tell(agent.directory.find(orphan), _release, context_id, agent.me.serial, census)
+    agent.calls.tell(agent.directory.find(orphan), _release, (context_id, agent.me.serial, census))
 
 
 def _on_worker_gone(_: WorkerInfo) -> None:
@@ -234,7 +234,7 @@ def _on_worker_gone(_: WorkerInfo) -> None:
         contexts = list(_open.values())
     for context in contexts:
         for part in list(context.parts.values()):
-            part.check_workers()
+            part.check()
         if context.creator.gone:
             if _open.pop(context.id, None):
                 context.close()

@@ -1,7 +1,6 @@
-"""Leads a backward pass: finds the links that its roots depend on, runs each worker's part, and awaits them."""
+"""Leads a backward pass: finds the links that its roots depend on, then has each worker run its part."""
 
 import contextlib
-import functools
 import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -11,10 +10,11 @@ from torch.autograd.graph import get_gradient_edge
 
 from shoal._errors import Error, Timeout
 from shoal._torch import autograd as private
-from shoal.autograd import _contexts, _links, _part
+from shoal.autograd import _contexts, _links
 from shoal.autograd._contexts import Context
-from shoal.autograd._messages import ask, tell
-from shoal.autograd._part import Needs, Part, PassId, Stalled
+from shoal.autograd._mailbox import EXPLORE, FINISHED, NEEDS, START, Mailbox
+from shoal.autograd._part import Needs, Part, Stalled
+from shoal.rpc import _context as seam
 from shoal.rpc import _state
 from shoal.rpc._future import Future
 from shoal.rpc._kinds import CALL
@@ -23,7 +23,8 @@ from shoal.rpc.constants import UNSET_RPC_TIMEOUT
 
 _PROBE_S = 1.0  # how long a worker has to say what it is doing, once the pass has timed out
 
-_numbers = itertools.count()
+# A pass's port is this far past its leader's first, which is random. RPC's own count up from that one.
+_port_offsets = itertools.count(1 << 32)
 
 
 def lead(
@@ -33,124 +34,123 @@ def lead(
     retain_graph: bool,
     outer: Part | None = None,
 ) -> None:
-    agent = _state.require_agent()
-    part = Part(context, (context.id, agent.me.serial, next(_numbers)), outer)
-    part.patience_s = agent.calls.limit(UNSET_RPC_TIMEOUT)
-    others: list[Worker] = []
-    runs: dict[Worker, Future[None]] = {}
-    try:
-        _explore_everywhere(part, roots, others)
-        for worker in others:
-            runs[worker] = agent.calls.start(
-                worker, CALL, "backward", (_run, (part.id, retain_graph), None), 0
-            )
-            runs[worker].add_done_callback(functools.partial(_report, part, worker))
-        part.run(roots, gradients, retain_graph)
-        for worker in others:
-            part.take(_finished(worker))
-    except BaseException as error:
-        timeout = _timeout(part, runs) if isinstance(error, Stalled) else None
-        for worker in others:
-            tell(worker, _abort, part.id)
-        if timeout:
-            raise timeout from None
-        raise
-    finally:
-        part.end()
+    me = _state.require_agent().me
+    with Part(context, me.request_port + next(_port_offsets), me, outer) as part:
+        _Leader(part, retain_graph).run(roots, gradients)
 
 
-def _explore_everywhere(part: Part, roots: Sequence[Tensor], others: list[Worker]) -> None:
-    """Follows links in rounds, and adds each other worker that it meets to `others`."""
-    agent = _state.require_agent()
-    edges = [
-        (root.grad_fn, root.output_nr) if root.grad_fn else get_gradient_edge(root)[:2] for root in roots
-    ]
-    found = [part.explore((), edges)]
-    while found:
-        needs: Needs = {}
-        while found:
-            for serial, stamps in found.pop().items():
-                if serial == agent.me.serial:
-                    found.append(part.explore(stamps))
+class _Leader:
+    def __init__(self, part: Part, retain_graph: bool) -> None:
+        self._agent = _state.require_agent()
+        self._part = part
+        self._retain_graph = retain_graph
+        self._followers: dict[Worker, Future[None]] = {}  # each with the call in which it runs its part
+        part.patience_s = self._agent.calls.limit(UNSET_RPC_TIMEOUT)
+
+    def run(self, roots: Sequence[Tensor], gradients: Sequence[Tensor]) -> None:
+        part = self._part
+        try:
+            self._explore(roots)
+            for worker in self._followers:
+                part.mailbox.send(worker, START)
+            part.run(roots, gradients, self._retain_graph)
+            while part.signals < len(self._followers):
+                part.listen()
+        except BaseException as error:
+            timeout = self._timeout() if isinstance(error, Stalled) else None
+            for worker in self._followers:
+                self._agent.calls.tell(worker, _abort, (part.context.id, part.id))
+            if timeout:
+                raise timeout from None
+            raise
+
+    def _explore(self, roots: Sequence[Tensor]) -> None:
+        """Follows the links from worker to worker, until every question has its answer."""
+        part, workers = self._part, self._agent.directory.by_serial
+        edges = [(r.grad_fn, r.output_nr) if r.grad_fn else get_gradient_edge(r)[:2] for r in roots]
+        part.answers.append(part.explore((), edges))
+        questions = 1
+        while questions:
+            while not part.answers:
+                part.listen()
+            needs: Needs = part.answers.pop()
+            questions += len(needs) - 1
+            for serial, stamps in needs.items():
+                if (worker := workers[serial]) is self._agent.me:
+                    part.answers.append(part.explore(stamps))
+                elif worker in self._followers:
+                    part.mailbox.send(worker, EXPLORE, stamps)
                 else:
-                    needs.setdefault(serial, []).extend(stamps)
-        answers = []
-        for serial, stamps in needs.items():
-            worker = agent.directory.by_serial[serial]
-            if worker not in others:
-                others.append(worker)
-            answers.append(ask(worker, _explore, part.id, stamps))
-        found = [answer.wait() for answer in answers]
+                    self._recruit(worker, stamps)
 
+    def _recruit(self, worker: Worker, stamps: list[int]) -> None:
+        part = self._part
+        request = _follow, (part.context.id, part.id, self._agent.me.serial, stamps, self._retain_graph), None
 
-def _finished(worker: Worker) -> int:
-    """The key under which the leader's part hears that a worker has finished. No stamp is negative."""
-    return -1 - worker.serial
+        def report(call: Future[None]) -> None:
+            try:
+                call.value()
+            except Exception as error:
+                if part.id in part.context.parts:
+                    part.fail(error.with_traceback(None))
 
+        token = seam.current.set(None)
+        try:
+            call = self._followers[worker] = self._agent.calls.start(worker, CALL, "backward", request, 0)
+        finally:
+            seam.current.reset(token)
+        call.add_done_callback(report)
 
-def _report(part: Part, worker: Worker, run: Future[None]) -> None:
-    try:
-        run.value()
-    except Exception as error:
-        part.fail(error.with_traceback(None))
-    else:
-        part.accept({_finished(worker): None})
-
-
-def _timeout(part: Part, runs: dict[Worker, Future[None]]) -> Timeout:
-    """Blames the workers that have not finished, and do not wait for another."""
-    probes = {
-        worker: ask(worker, _is_waiting, part.id, timeout=_PROBE_S)
-        for worker in runs
-        if not runs[worker].done()
-    }
-    stuck = list(probes)
-    for worker, probe in probes.items():
-        with contextlib.suppress(Error):
-            if probe.wait():
-                stuck.remove(worker)
-    stuck = stuck or list(runs)
-    return Timeout(
-        f"The backward pass has waited for more than {part.patience_s:g} s for {' and '.join(map(str, stuck))}. "
-        "If it is only slow, raise `rpc_timeout` in the options of init_rpc.",
-        [worker.info.id for worker in stuck],
-    )
+    def _timeout(self) -> Timeout:
+        """Blames the workers that have not finished, and do not wait for another."""
+        part, request = self._part, (_is_waiting, (self._part.context.id, self._part.id), None)
+        probes = {
+            worker: self._agent.calls.start(worker, CALL, "backward", request, _PROBE_S, internal=True)
+            for worker, call in self._followers.items()
+            if not call.done()
+        }
+        stuck = list(probes)
+        for worker, probe in probes.items():
+            with contextlib.suppress(Error):
+                if probe.wait():
+                    stuck.remove(worker)
+        stuck = stuck or list(self._followers)
+        return Timeout(
+            f"The backward pass has waited for more than {part.patience_s:g} s for "
+            f"{' and '.join(map(str, stuck))}. If it is only slow, raise `rpc_timeout` in init_rpc's options.",
+            [worker.info.id for worker in stuck],
+        )
 
 
 # What the leader has the other workers run.
 
 
-def _explore(pass_id: PassId, stamps: list[int]) -> Needs:
-    context = _contexts.find(pass_id[0])
-    return (context.parts.get(pass_id) or Part(context, pass_id)).explore(stamps)
-
-
-def _run(pass_id: PassId, retain_graph: bool) -> None:
-    part = _part.find(pass_id)
-    if part is None:
-        _contexts.find(pass_id[0])
-        return
-    try:
+def _follow(context_id: int, pass_id: int, leader_serial: int, stamps: list[int], retain_graph: bool) -> None:
+    leader = _state.require_agent().directory.by_serial[leader_serial]
+    with contextlib.suppress(Stalled), Part(_contexts.find(context_id), pass_id, leader) as part:
+        part.mailbox.send(leader, NEEDS, part.explore(stamps))
+        while not part.signals:
+            part.listen()
         part.run((), (), retain_graph)
-    except _Aborted:
-        pass
-    finally:
-        part.end()
+        part.mailbox.send(leader, FINISHED)
 
 
-class _Aborted(Error):
-    """The leader knows of a failure already."""
+def _abort(context_id: int, pass_id: int) -> None:
+    """The part stops without a word, as the leader knows what failed. So does one that has yet to start."""
+    if part := _find(context_id, pass_id):
+        part.fail(Stalled())
+    elif agent := _state.agent:
+        Mailbox(agent, pass_id).close()
 
 
-def _abort(pass_id: PassId) -> None:
-    if part := _part.find(pass_id):
-        part.fail(_Aborted())
-        part.end()
+def _is_waiting(context_id: int, pass_id: int) -> bool:
+    part = _find(context_id, pass_id)
+    return part is not None and part.is_waiting
 
 
-def _is_waiting(pass_id: PassId) -> bool:
-    part = _part.find(pass_id)
-    return part is None or part.is_waiting
+def _find(context_id: int, pass_id: int) -> Part | None:
+    context = _contexts.get(context_id)
+    return context.parts.get(pass_id) if context else None
 
 
 def _on_engine_call(engine: Callable[..., Any], *args: Any, **options: Any) -> Any:

@@ -24,7 +24,7 @@ _ddp_models = private.watch_ddp()
 _hooks_lock = threading.RLock()
 
 
-def watch(node: Any) -> Tensor:
+def _watch(node: Any) -> Tensor:
     """The node's leaf. Its hook stays on, as passes share the node, and does nothing in a local backward."""
     leaf, notes = node.variable, node.metadata
     if _WATCHED not in notes:
@@ -57,11 +57,12 @@ class Harvest:
         self._averaged: set[Tensor] = set()
         self._loans: contextlib.ExitStack | None = None
 
-    def prepare(self, leaves: set[Tensor]) -> None:
+    def prepare(self, nodes: list[Any]) -> None:
         """DDP reads and writes `.grad`, so its parameters hold the context's gradients during the pass."""
+        leaves = [_watch(node) for node in nodes]
         for model in list(_ddp_models) if _ddp_models else ():
             parameters = private.averaged_parameters(model)
-            if not leaves.isdisjoint(parameters) and self._averaged.isdisjoint(parameters):
+            if not set(leaves).isdisjoint(parameters) and self._averaged.isdisjoint(parameters):
                 self._loans = self._loans or contextlib.ExitStack()
                 self._loans.enter_context(_lend(model, parameters, self._context))
                 self._averaged.update(parameters)

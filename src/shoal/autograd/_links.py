@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from shoal._errors import Error
-from shoal._torch.autograd import node_class
+from shoal._torch.autograd import bare_apply, node_class
 from shoal.rpc._workers import Worker
 
 if TYPE_CHECKING:
@@ -88,12 +88,13 @@ class Receive(torch.autograd.Function):
 
 
 ReceiveNode = node_class(Receive)
+_record_send, _record_receive = bare_apply(Send), bare_apply(Receive)
 
 
 def send(tensor: Tensor) -> tuple[int, Tensor]:
     """A new link's stamp and handle."""
     stamp = _clock.tick()
-    return stamp, Send.apply(tensor, stamp)
+    return stamp, _record_send(tensor, stamp)
 
 
 def witness(stamp: int) -> None:
@@ -104,7 +105,7 @@ def receive(tensors: Sequence[Tensor], context_id: int, sender: Worker, stamps: 
     """Turns leaves that have just arrived into the outputs of one node."""
     bare = [tensor.requires_grad_(False) for tensor in tensors]
     if torch.is_grad_enabled():
-        Receive.apply(_ANCHOR, bare, context_id, sender, stamps)
+        _record_receive(_ANCHOR, bare, context_id, sender, stamps)
     else:
         with torch.enable_grad():
-            Receive.apply(_ANCHOR, bare, context_id, sender, stamps)
+            _record_receive(_ANCHOR, bare, context_id, sender, stamps)

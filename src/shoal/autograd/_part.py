@@ -7,49 +7,60 @@ ready. That cannot deadlock: the latest link that lacks its gradient depends on 
 """
 
 import math
-import threading
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor
 
 from shoal._errors import Error, RankError
 from shoal._torch import autograd as private
-from shoal.autograd import _contexts, _leaves, _links
+from shoal.autograd import _leaves, _links
 from shoal.autograd._contexts import Context
-from shoal.autograd._messages import tell
+from shoal.autograd._mailbox import EXPLORE, GRADIENTS, NEEDS, Mailbox
 from shoal.rpc import _context as seam
 from shoal.rpc import _state
-from shoal.rpc._pool import waiting
 from shoal.rpc._workers import Worker
 
-PassId = tuple[int, int, int]  # the context's id, the leader's serial, and a count
 Needs = dict[int, list[int]]  # the stamps of links, by the serial of their sender
 
 
 class Stalled(Exception):
-    """A wait has outlasted the part's patience."""
+    """A wait has outlasted the leader's patience, or the leader has given the pass up."""
 
 
 class Part:
-    def __init__(self, context: Context, pass_id: PassId, outer: "Part | None" = None) -> None:
+    """`pass_id` is also the pass's port. Only `fail` and `check` may be called from other threads."""
+
+    def __init__(self, context: Context, pass_id: int, leader: Worker, outer: "Part | None" = None) -> None:
         agent = _state.require_agent()
         self.context = context
         self.id = pass_id
         self.is_nested = outer is not None
         self.harvest: _leaves.Harvest = outer.harvest if outer else _leaves.Harvest(context)
+        self.mailbox = Mailbox(agent, pass_id)
         self.patience_s = math.inf
         self.is_waiting = False
+        self.answers: list[Needs] = []  # the NEEDS that have come
+        self.signals = 0  # how many START or FINISHED have come
         self._me = agent.me
-        self._leader = agent.directory.by_serial[pass_id[1]]
+        self._leader = leader
         self._nodes: set[Any] = set()
-        self._leaves: set[Tensor] = set()
+        self._ends: list[Any] = []  # the nodes of leaves
         self._handles: dict[int, Tensor] = {}
         self._arrived: dict[int, Tensor | None] = {}
         self._failure: BaseException | None = None
-        self._changed = threading.Condition(threading.Lock())
-        context.parts[pass_id] = self
+
+    def __enter__(self) -> Self:
+        self.context.parts[self.id] = self
+        self.check()
+        return self
+
+    def __exit__(self, failed: object, *_: object) -> None:
+        self.context.parts.pop(self.id, None)
+        self._failure = None  # its traceback holds this part
+        if failed:
+            self.mailbox.close()
 
     def explore(self, stamps: Iterable[int], roots: Iterable[Any] = ()) -> Needs:
         """Adds these links and nodes to the pass, and returns the links that they depend on."""
@@ -59,7 +70,7 @@ class Part:
                 handle = self._handles[stamp] = self.context.handles[stamp]
                 edges.append((handle.grad_fn, 0))
         needs: Needs = {}
-        seen = self._nodes
+        seen, copies = self._nodes, self.context.copies
         while edges:
             node, output = edges.pop()
             kind = type(node)
@@ -70,8 +81,8 @@ class Part:
                 continue
             seen.add(node)
             if kind is private.AccumulateGrad:
-                self._leaves.add(leaf := _leaves.watch(node))
-                if link := self.context.copies.get(leaf):
+                self._ends.append(node)
+                if copies and (link := copies.get(node.variable)):
                     needs.setdefault(link[0].serial, []).append(link[1])
                 continue
             private.run_before_the_last(node)
@@ -86,8 +97,8 @@ class Part:
         tokens = _links.running.set(self), seam.current.set(self.context)
         succeeded = False
         try:
-            self.harvest.prepare(self._leaves)
-            self._leaves.clear()
+            self.harvest.prepare(self._ends)
+            self._ends.clear()
             private.run_engine(roots, gradients, retain_graph)
             succeeded = True
         except Exception as error:
@@ -108,46 +119,43 @@ class Part:
         if self._failure:
             raise self._failure
         if sender is self._me:
-            self.accept(gradients)
-            return
-        for stamp, gradient in gradients.items():
-            if gradient is not None and not gradient.is_cpu:  # so that it needs no device map
-                gradients[stamp] = gradient.cpu()
-        tell(sender, _deliver, self.id, gradients)
+            self._arrived.update(gradients)
+        else:
+            self.mailbox.send_gradients(sender, gradients)
 
-    def accept(self, arrivals: dict[int, Tensor | None]) -> None:
-        with self._changed:
-            self._arrived.update(arrivals)
-            self._changed.notify()
+    def take(self, stamp: int) -> Tensor | None:
+        while stamp not in self._arrived:
+            self.listen()
+        return self._arrived.pop(stamp)
 
-    def take(self, key: int) -> Tensor | None:
-        """Waits for what `accept` is given under this key."""
-        with self._changed:
-            if key not in self._arrived and not self._failure:
-                self.is_waiting = True
-                limit = min(self.patience_s, threading.TIMEOUT_MAX)
-                with waiting:
-                    came = self._changed.wait_for(lambda: key in self._arrived or self._failure, limit)
-                self.is_waiting = False
-                if not came:
-                    raise Stalled
-            if self._failure:
-                raise self._failure
-            return self._arrived.pop(key)
+    def listen(self) -> None:
+        """Waits for one message, and acts on it."""
+        self.is_waiting = True
+        message = self.mailbox.receive(self.patience_s)
+        self.is_waiting = False
+        if self._failure or message is None:
+            raise self._failure or Stalled
+        kind, content = message
+        if kind == GRADIENTS:
+            self._arrived.update(content)
+        elif kind == EXPLORE:
+            self.mailbox.send(self._leader, NEEDS, self.explore(content))
+        elif kind == NEEDS:
+            self.answers.append(content)
+        else:
+            self.signals += 1
 
     def fail(self, error: BaseException) -> None:
-        with self._changed:
-            self._failure = self._failure or error
-            self._changed.notify()
+        self._failure = self._failure or error
+        self.mailbox.close()
 
-    def check_workers(self) -> None:
+    def check(self) -> None:
+        """Fails if what the pass rests on has gone."""
         for worker in self._leader, self.context.creator:
             if worker.gone:
                 self.fail(worker.lost("its backward pass cannot finish"))
-                self.end()
-
-    def end(self) -> None:
-        self.context.parts.pop(self.id, None)
+        if self.context.closed:
+            self.fail(Error(f"Autograd context {self.context.id} ended while its backward pass was running."))
 
     def _chain(self) -> Tensor:
         """A root that reaches the handles through a row of sums, each of which runs when nothing else can."""
@@ -165,13 +173,3 @@ class Part:
                 f"from {node.sender} in another context, {node.context_id}. detach() what you carry from one "
                 "context to the next, such as a hidden state."
             )
-
-
-def find(pass_id: PassId) -> Part | None:
-    context = _contexts.get(pass_id[0])
-    return context.parts.get(pass_id) if context else None
-
-
-def _deliver(pass_id: PassId, gradients: dict[int, Tensor | None]) -> None:
-    if part := find(pass_id):
-        part.accept(gradients)

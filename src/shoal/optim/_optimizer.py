@@ -2,6 +2,7 @@
 
 import collections
 import copy
+import functools
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
@@ -191,19 +192,20 @@ def _call(method: Callable[..., Any], shard: RRef[Shard], *args: Any) -> Any:
 def _call_all(calls: list[Call]) -> list[Any]:
     """The results. It raises only when all the calls have ended, so that no step is left running."""
     token = seam.current.set(None)
+    results, errors = [], []
     try:
-        futures = [rpc.rpc_async(*call) for call in calls]
+        # This thread makes the last call itself, which spares that reply a hand-over between threads.
+        waits = [rpc.rpc_async(*call).wait for call in calls[:-1]]
+        for wait in [*(functools.partial(rpc.rpc_sync, *call) for call in calls[-1:]), *waits]:
+            try:
+                results.append(wait())
+            except Exception as error:
+                errors.append(error)
     finally:
         seam.current.reset(token)
-    results, errors = [], []
-    for future in futures:
-        try:
-            results.append(future.wait())
-        except Exception as error:
-            errors.append(error)
     if errors:
-        raise errors[0]
-    return results
+        raise errors.pop(0)
+    return results[1:] + results[:1]
 
 
 def _listed(parameters: Any) -> list[Any]:
