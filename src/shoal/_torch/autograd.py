@@ -13,26 +13,22 @@ from torch.utils._pytree import tree_map_only
 # The class of the node at which the gradient of a leaf ends.
 AccumulateGrad: Any = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
 
-_run_engine = torch.autograd._engine_run_backward
+_engine: Any = torch.autograd.Variable._execution_engine
 
 
 def run_engine(roots: Sequence[Tensor], gradients: Sequence[Tensor], retain_graph: bool) -> None:
     """A whole local backward, all of it on this thread, even the nodes of a GPU."""
-    with torch.autograd.set_multithreading_enabled(False):
-        _run_engine(
-            tuple(roots),
-            tuple(gradients),
-            retain_graph,
-            False,
-            (),
-            allow_unreachable=True,
-            accumulate_grad=True,
-        )
+    threaded = torch._C._is_multithreading_enabled()
+    torch._C._set_multithreading_enabled(False)
+    try:
+        _engine.run_backward(tuple(roots), tuple(gradients), retain_graph, False, (), True, True)
+    finally:
+        torch._C._set_multithreading_enabled(threaded)
 
 
 def intercept_engine(interceptor: Callable[..., Any]) -> None:
-    """`torch.autograd.backward` and `grad` call `interceptor(engine, roots, gradients, retain_graph, ...)`."""
-    torch.autograd._engine_run_backward = functools.partial(interceptor, _run_engine)
+    """Has `backward` and `grad` call `interceptor(engine, roots, gradients, retain_graph, ...)`."""
+    torch.autograd._engine_run_backward = functools.partial(interceptor, torch.autograd._engine_run_backward)
 
 
 def node_class(function: Any) -> Any:

@@ -1,8 +1,7 @@
 """Contexts: how one follows calls from worker to worker, and how it ends on all of them."""
 
-import contextlib
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -169,11 +168,11 @@ def end(context: Context) -> None:
     _release(context.id, context.creator.serial, census)
 
 
-@contextlib.contextmanager
-def frozen(context_id: int) -> Iterator[bool]:
-    """A block in which no context opens on this worker. It gives whether any but this one is open."""
+def if_alone(context_id: int, action: Callable[..., None], *args: Any) -> None:
+    """Runs the action unless another context is open on this worker. None opens meanwhile."""
     with _lock:
-        yield len(_open) > (context_id in _open)
+        if len(_open) <= (context_id in _open):
+            action(*args)
 
 
 def _own_census(me: Worker) -> Census:

@@ -12,11 +12,10 @@ from shoal._errors import Error, Timeout
 from shoal._torch import autograd as private
 from shoal.autograd import _contexts, _links
 from shoal.autograd._contexts import Context
-from shoal.autograd._mailbox import EXPLORE, FINISHED, NEEDS, START, Mailbox
+from shoal.autograd._mailbox import EXPLORE, FAILED, FINISHED, NEEDS, START, Mailbox
 from shoal.autograd._part import Needs, Part, Stalled
-from shoal.rpc import _context as seam
 from shoal.rpc import _state
-from shoal.rpc._future import Future
+from shoal.rpc._failure import Failure
 from shoal.rpc._kinds import CALL
 from shoal.rpc._workers import Worker
 from shoal.rpc.constants import UNSET_RPC_TIMEOUT
@@ -44,7 +43,7 @@ class _Leader:
         self._agent = _state.require_agent()
         self._part = part
         self._retain_graph = retain_graph
-        self._followers: dict[Worker, Future[None]] = {}  # each with the call in which it runs its part
+        self._followers: list[Worker] = []
         part.patience_s = self._agent.calls.limit(UNSET_RPC_TIMEOUT)
 
     def run(self, roots: Sequence[Tensor], gradients: Sequence[Tensor]) -> None:
@@ -54,7 +53,7 @@ class _Leader:
             for worker in self._followers:
                 part.mailbox.send(worker, START)
             part.run(roots, gradients, self._retain_graph)
-            while part.signals < len(self._followers):
+            while part.awaited:
                 part.listen()
         except BaseException as error:
             timeout = self._timeout() if isinstance(error, Stalled) else None
@@ -85,36 +84,25 @@ class _Leader:
 
     def _recruit(self, worker: Worker, stamps: list[int]) -> None:
         part = self._part
-        request = _follow, (part.context.id, part.id, self._agent.me.serial, stamps, self._retain_graph), None
-
-        def report(call: Future[None]) -> None:
-            try:
-                call.value()
-            except Exception as error:
-                if part.id in part.context.parts:
-                    part.fail(error.with_traceback(None))
-
-        token = seam.current.set(None)
-        try:
-            call = self._followers[worker] = self._agent.calls.start(worker, CALL, "backward", request, 0)
-        finally:
-            seam.current.reset(token)
-        call.add_done_callback(report)
+        self._followers.append(worker)
+        part.awaited.add(worker)
+        part.check()
+        arguments = part.context.id, part.id, self._agent.me.serial, stamps, self._retain_graph
+        self._agent.calls.tell(worker, _follow, arguments)
 
     def _timeout(self) -> Timeout:
         """Blames the workers that have not finished, and do not wait for another."""
         part, request = self._part, (_is_waiting, (self._part.context.id, self._part.id), None)
         probes = {
             worker: self._agent.calls.start(worker, CALL, "backward", request, _PROBE_S, internal=True)
-            for worker, call in self._followers.items()
-            if not call.done()
+            for worker in part.awaited
         }
         stuck = list(probes)
         for worker, probe in probes.items():
             with contextlib.suppress(Error):
                 if probe.wait():
                     stuck.remove(worker)
-        stuck = stuck or list(self._followers)
+        stuck = stuck or list(probes)
         return Timeout(
             f"The backward pass has waited for more than {part.patience_s:g} s for "
             f"{' and '.join(map(str, stuck))}. If it is only slow, raise `rpc_timeout` in init_rpc's options.",
@@ -126,13 +114,20 @@ class _Leader:
 
 
 def _follow(context_id: int, pass_id: int, leader_serial: int, stamps: list[int], retain_graph: bool) -> None:
-    leader = _state.require_agent().directory.by_serial[leader_serial]
-    with contextlib.suppress(Stalled), Part(_contexts.find(context_id), pass_id, leader) as part:
-        part.mailbox.send(leader, NEEDS, part.explore(stamps))
-        while not part.signals:
-            part.listen()
-        part.run((), (), retain_graph)
-        part.mailbox.send(leader, FINISHED)
+    agent = _state.require_agent()
+    leader, mailbox = agent.directory.by_serial[leader_serial], Mailbox(agent, pass_id)
+    try:
+        with Part(_contexts.find(context_id), pass_id, leader) as part:
+            mailbox.send(leader, NEEDS, part.explore(stamps))
+            while not part.has_started:
+                part.listen()
+            part.run((), (), retain_graph)
+    except Stalled:
+        pass
+    except BaseException as error:
+        mailbox.send(leader, FAILED, Failure.of(error, agent.me))
+    else:
+        mailbox.send(leader, FINISHED, agent.me.serial)
 
 
 def _abort(context_id: int, pass_id: int) -> None:

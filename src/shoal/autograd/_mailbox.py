@@ -10,12 +10,15 @@ from typing import Any
 from torch import Tensor
 
 from shoal.rpc._agent import Agent
-from shoal.rpc._pool import waiting
 from shoal.rpc._tensors import Packer, unpack
 from shoal.rpc._workers import Worker
 
-# The first three kinds of message hold stamps, the links that those depend on, and gradients by stamp.
-EXPLORE, NEEDS, GRADIENTS, START, FINISHED = range(5)
+EXPLORE = 0  # to a follower: stamps that the roots depend on
+NEEDS = 1  # its answer: the links that those depend on
+START = 2  # to a follower: nothing is left to explore
+GRADIENTS = 3  # to anyone, by stamp
+FINISHED = 4  # from a follower: its serial
+FAILED = 5  # from a follower: what makes its error
 
 
 class Mailbox:
@@ -37,8 +40,7 @@ class Mailbox:
 
     def receive(self, timeout_s: float) -> tuple[int, Any] | None:
         """None after the timeout, or once it is closed."""
-        with waiting:
-            message = self._engine.receive_message(self._port, timeout_s)
+        message = self._engine.receive_message(self._port, timeout_s)
         if message is None:
             return None
         kind, content = pickle.loads(message[1])

@@ -17,9 +17,10 @@ from shoal._errors import Error, RankError
 from shoal._torch import autograd as private
 from shoal.autograd import _leaves, _links
 from shoal.autograd._contexts import Context
-from shoal.autograd._mailbox import EXPLORE, GRADIENTS, NEEDS, Mailbox
+from shoal.autograd._mailbox import EXPLORE, FINISHED, GRADIENTS, NEEDS, START, Mailbox
 from shoal.rpc import _context as seam
 from shoal.rpc import _state
+from shoal.rpc._pool import waiting
 from shoal.rpc._workers import Worker
 
 Needs = dict[int, list[int]]  # the stamps of links, by the serial of their sender
@@ -42,8 +43,10 @@ class Part:
         self.patience_s = math.inf
         self.is_waiting = False
         self.answers: list[Needs] = []  # the NEEDS that have come
-        self.signals = 0  # how many START or FINISHED have come
+        self.has_started = False
+        self.awaited: set[Worker] = set()  # on the leader, the followers that have not finished
         self._me = agent.me
+        self._workers = agent.directory.by_serial
         self._leader = leader
         self._nodes: set[Any] = set()
         self._ends: list[Any] = []  # the nodes of leaves
@@ -54,9 +57,11 @@ class Part:
     def __enter__(self) -> Self:
         self.context.parts[self.id] = self
         self.check()
+        waiting.__enter__()
         return self
 
     def __exit__(self, failed: object, *_: object) -> None:
+        waiting.__exit__()
         self.context.parts.pop(self.id, None)
         self._failure = None  # its traceback holds this part
         if failed:
@@ -91,7 +96,9 @@ class Part:
         return needs
 
     def run(self, roots: Sequence[Tensor], gradients: Sequence[Tensor], retain_graph: bool) -> None:
-        if self._handles:
+        if len(self._handles) == 1 and not roots:
+            roots, gradients = list(self._handles.values()), [_links.NOTHING]
+        elif self._handles:
             roots, gradients = [*roots, self._chain()], [*gradients, _links.NOTHING]
         self._nodes.clear()
         tokens = _links.running.set(self), seam.current.set(self.context)
@@ -142,8 +149,13 @@ class Part:
             self.mailbox.send(self._leader, NEEDS, self.explore(content))
         elif kind == NEEDS:
             self.answers.append(content)
+        elif kind == START:
+            self.has_started = True
+        elif kind == FINISHED:
+            self.awaited.remove(self._workers[content])
         else:
-            self.signals += 1
+            self._failure = content()
+            raise self._failure
 
     def fail(self, error: BaseException) -> None:
         self._failure = self._failure or error
@@ -151,16 +163,16 @@ class Part:
 
     def check(self) -> None:
         """Fails if what the pass rests on has gone."""
-        for worker in self._leader, self.context.creator:
+        for worker in self._leader, self.context.creator, *self.awaited.copy():
             if worker.gone:
-                self.fail(worker.lost("its backward pass cannot finish"))
+                self.fail(worker.lost("the backward pass cannot finish"))
         if self.context.closed:
             self.fail(Error(f"Autograd context {self.context.id} ended while its backward pass was running."))
 
     def _chain(self) -> Tensor:
         """A root that reaches the handles through a row of sums, each of which runs when nothing else can."""
         total = _links.NOTHING
-        with torch.enable_grad():
+        with torch.set_grad_enabled(True):
             for stamp in sorted(self._handles):
                 total = total + self._handles[stamp]
                 private.run_last(total.grad_fn)

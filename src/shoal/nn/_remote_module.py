@@ -1,5 +1,6 @@
 """RemoteModule."""
 
+import weakref
 from collections.abc import Callable
 from typing import Any, NoReturn, Self
 
@@ -11,6 +12,7 @@ from shoal._errors import Error
 from shoal._torch.autograd import map_tensors, parse_remote_device
 from shoal.rpc import RRef, _state
 from shoal.rpc import _context as seam
+from shoal.rpc._ledger import Id
 
 # Methods of `nn.Module` that would act on the empty stand-in, and so silently do nothing.
 _UNSUPPORTED = (
@@ -53,10 +55,14 @@ class RemoteModule(nn.Module):
         return _stand_in(*_parse(remote_device), module_rref)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        return rpc.rpc_sync(self.module_rref.owner(), _forward, self._request(args, kwargs))
+        rref = self.module_rref
+        # The reference is held here until the call returns, so after the first its id is enough.
+        result = rpc.rpc_sync(rref.owner(), _forward, self._request(rref._id if rref is self._known else rref, args, kwargs))
+        self._known = rref
+        return result
 
     def forward_async(self, *args: Any, **kwargs: Any) -> torch.futures.Future[Any]:
-        return rpc.rpc_async(self.module_rref.owner(), _forward, self._request(args, kwargs))
+        return rpc.rpc_async(self.module_rref.owner(), _forward, self._request(self.module_rref, args, kwargs))
 
     def remote_parameters(self, recurse: bool = True) -> list[RRef[nn.Parameter]]:
         """An RRef to each of the module's parameters, for a `DistributedOptimizer`."""
@@ -81,9 +87,10 @@ class RemoteModule(nn.Module):
         self.on, self.device = on, device
         self.is_device_map_set = bool(_state.require_agent().directory.find(on).request_devices)
         self.is_scriptable = False
+        self._known: RRef[nn.Module] | None = None  # the reference by whose id its owner finds the module
 
-    def _request(self, args: Any, kwargs: Any) -> tuple[Any, ...]:
-        return self.module_rref, self.device, self.is_device_map_set, args, kwargs
+    def _request(self, module: RRef[nn.Module] | Id, args: Any, kwargs: Any) -> tuple[Any, ...]:
+        return module, self.device, self.is_device_map_set, args, kwargs
 
 
 def _refusal(name: str) -> Callable[..., NoReturn]:
@@ -131,6 +138,8 @@ def _stand_in(on: str | int, device: str, module_rref: RRef[nn.Module]) -> Remot
 
 # What runs on the module's owner.
 
+_modules: weakref.WeakValueDictionary[Id, nn.Module] = weakref.WeakValueDictionary()
+
 
 def _build(module_cls: Callable[..., Any], args: Any, kwargs: Any, device: str) -> nn.Module:
     module = module_cls(*args, **kwargs)
@@ -142,8 +151,11 @@ def _build(module_cls: Callable[..., Any], args: Any, kwargs: Any, device: str) 
     return module.to(device)
 
 
-def _forward(rref: RRef[nn.Module], device: str, is_device_map_set: bool, args: Any, kwargs: Any) -> Any:
-    module = rref.local_value()
+def _forward(name: RRef[nn.Module] | Id, device: str, is_device_map_set: bool, args: Any, kwargs: Any) -> Any:
+    if isinstance(name, RRef):
+        module = _modules[name._id] = name.local_value()
+    else:
+        module = _modules[name]
     if device == "cpu":
         return module(*args, **kwargs)
     result = module(*_moved(args, device), **_moved(kwargs, device))

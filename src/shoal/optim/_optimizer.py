@@ -14,7 +14,7 @@ from shoal import rpc
 from shoal._errors import Error
 from shoal._torch.autograd import OptimizerBase
 from shoal.autograd._api import find
-from shoal.optim._shard import Group, Shard, make_shard, options_of
+from shoal.optim._shard import Group, Handle, call, make_shard, options_of
 from shoal.rpc import RRef, WorkerInfo
 from shoal.rpc import _context as seam
 
@@ -40,7 +40,7 @@ class DistributedOptimizer(OptimizerBase):
                 f"optimizer_class must be a class such as torch.optim.SGD, not {optimizer_class!r}."
             )
         self._recipe = optimizer_class, args, kwargs
-        self._shards: dict[WorkerInfo, RRef[Shard]] = {}
+        self._shards: dict[WorkerInfo, Handle] = {}
         self._held: dict[WorkerInfo, list[int]] = {}  # the groups that each worker has parameters of
         self._unchanged: list[Group] = []  # each group's options that the user has never set
         self.__setstate__({"defaults": {}, "state": collections.defaultdict(dict), "param_groups": []})
@@ -53,7 +53,7 @@ class DistributedOptimizer(OptimizerBase):
         """Applies the context's gradients, on all workers at once."""
         find(context_id)
         changes = self._changes()
-        self._on_shards(Shard.step, lambda worker: (context_id, [changes[i] for i in self._held[worker]]))
+        self._on_shards("step", lambda worker: (context_id, [changes[i] for i in self._held[worker]]))
 
     def clip_grad_norm_(
         self, context_id: int, max_norm: float, norm_type: float = 2.0, error_if_nonfinite: bool = False
@@ -63,7 +63,7 @@ class DistributedOptimizer(OptimizerBase):
         max_norm, norm_type = float(max_norm), float(norm_type)
         if not max_norm >= 0:
             raise ValueError(f"max_norm must not be negative, and is {max_norm}.")
-        norms = [n for part in self._on_shards(Shard.norms, lambda _: (context_id, norm_type)) for n in part]
+        norms = [n for part in self._on_shards("norms", lambda _: (context_id, norm_type)) for n in part]
         total = torch.linalg.vector_norm(torch.tensor(norms or [0], dtype=torch.float64), norm_type).item()
         if error_if_nonfinite and not math.isfinite(total):
             raise Error(
@@ -71,7 +71,7 @@ class DistributedOptimizer(OptimizerBase):
             )
         factor = max_norm / (total + 1e-6)
         if not factor >= 1:
-            self._on_shards(Shard.scale, lambda _: (context_id, factor))
+            self._on_shards("scale", lambda _: (context_id, factor))
         return torch.tensor(total)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
@@ -82,7 +82,7 @@ class DistributedOptimizer(OptimizerBase):
 
     def collect_state(self) -> dict[str, Any]:
         changes = self._changes()
-        parts = self._on_shards(Shard.state_dict, lambda worker: ([changes[i] for i in self._held[worker]],))
+        parts = self._on_shards("state_dict", lambda worker: ([changes[i] for i in self._held[worker]],))
         numbers = self._numbers()
         groups = [
             {**copy.deepcopy(options_of(group)), "params": list(members)}
@@ -118,7 +118,7 @@ class DistributedOptimizer(OptimizerBase):
             extras = state.get(_EXTRAS, {}).get(worker.name, {})
             return ({**extras, "state": values, "param_groups": groups},)
 
-        self._on_shards(Shard.load_state_dict, share)
+        self._on_shards("load_state_dict", share)
         for index, (group, loaded) in enumerate(zip(self.param_groups, saved, strict=True)):
             group.update(copy.deepcopy(options_of(loaded)))
             self._unchanged[index] = options_of(group)
@@ -138,7 +138,7 @@ class DistributedOptimizer(OptimizerBase):
                 share.setdefault(index, {**group, "params": []})["params"].append(rref)
         kind, args, kwargs = self._recipe
         calls: list[Call] = [
-            (worker, _call, (Shard.add_group, self._shards[worker], share[0]))
+            (worker, call, (self._shards[worker].key, "add_group", share[0]))
             if worker in self._shards
             else (worker, make_shard, (kind, list(share.values()), args, kwargs))
             for worker, share in shares.items()
@@ -181,12 +181,8 @@ class DistributedOptimizer(OptimizerBase):
         members = zip(numbers[index], self.param_groups[index]["params"], strict=True)
         return [number for number, rref in members if rref.owner() == worker]
 
-    def _on_shards(self, method: Callable[..., Any], arguments: Callable[[WorkerInfo], Any]) -> list[Any]:
-        return _call_all([(w, _call, (method, shard, *arguments(w))) for w, shard in self._shards.items()])
-
-
-def _call(method: Callable[..., Any], shard: RRef[Shard], *args: Any) -> Any:
-    return method(shard.local_value(), *args)
+    def _on_shards(self, method: str, arguments: Callable[[WorkerInfo], Any]) -> list[Any]:
+        return _call_all([(w, call, (shard.key, method, *arguments(w))) for w, shard in self._shards.items()])
 
 
 def _call_all(calls: list[Call]) -> list[Any]:
@@ -195,8 +191,8 @@ def _call_all(calls: list[Call]) -> list[Any]:
     results, errors = [], []
     try:
         # This thread makes the last call itself, which spares that reply a hand-over between threads.
-        waits = [rpc.rpc_async(*call).wait for call in calls[:-1]]
-        for wait in [*(functools.partial(rpc.rpc_sync, *call) for call in calls[-1:]), *waits]:
+        waits = [rpc.rpc_async(*each).wait for each in calls[:-1]]
+        for wait in [*(functools.partial(rpc.rpc_sync, *each) for each in calls[-1:]), *waits]:
             try:
                 results.append(wait())
             except Exception as error:

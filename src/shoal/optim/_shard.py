@@ -2,11 +2,13 @@
 
 import copy
 import threading
+import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import increment_version
 from torch.nn import Parameter
 
 from shoal.autograd import _contexts
@@ -41,20 +43,19 @@ class Shard:
         gradients = _gradients(context_id)
         with _turn:
             self._apply(changes)
-            addresses = [_follow(twin, parameter) for parameter, twin in self._twins.items()]
+            lent = []
             try:
                 for parameter, twin in self._twins.items():
+                    lent.append((parameter, twin, _follow(twin, parameter)))
                     twin.grad = gradients.get(parameter)
                 self._optimizer.step()
             finally:
-                for (parameter, twin), address in zip(self._twins.items(), addresses, strict=True):
+                for parameter, twin, address in lent:
                     twin.grad = None
                     if address is None or twin.data_ptr() != address:  # the optimizer assigned to `.data`
                         parameter.data = twin.data
         # With nobody else training, autograd should notice a backward through values that have changed.
-        with _contexts.frozen(context_id) as shared:
-            if not shared:
-                torch.autograd.graph.increment_version([p for p in self._twins if p in gradients])
+        _contexts.if_alone(context_id, increment_version, [p for p in self._twins if p in gradients])
 
     def norms(self, context_id: int, norm_type: float) -> list[float]:
         """The norm of each gradient."""
@@ -107,9 +108,22 @@ class Shard:
         return self._twins[parameter]
 
 
-def make_shard(*args: Any) -> tuple[RRef[Shard], Group, list[Group]]:
+class Handle(NamedTuple):
+    rref: RRef[Shard]  # keeps the shard alive
+    key: int  # finds it, at less cost than sending the RRef with every step
+
+
+_shards: weakref.WeakValueDictionary[int, Shard] = weakref.WeakValueDictionary()
+
+
+def make_shard(*args: Any) -> tuple[Handle, Group, list[Group]]:
     shard = Shard(*args)
-    return RRef(shard), *shard.describe()
+    _shards[id(shard)] = shard
+    return Handle(RRef(shard), id(shard)), *shard.describe()
+
+
+def call(key: int, method: str, *args: Any) -> Any:
+    return getattr(_shards[key], method)(*args)
 
 
 def options_of(group: Group) -> Group:
