@@ -52,9 +52,8 @@ def run_before_the_last(node: Any) -> None:
         node._set_sequence_nr(1)
 
 
-def post_accumulate_hooks(leaf: Tensor) -> list[Callable[[Tensor], None]]:
-    hooks = leaf._post_accumulate_grad_hooks
-    return list(hooks.values()) if hooks else []
+def has_post_accumulate_hooks(leaf: Tensor) -> bool:
+    return bool(leaf._post_accumulate_grad_hooks)
 
 
 def is_sole_owner(tensor: Tensor) -> bool:

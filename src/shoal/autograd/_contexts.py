@@ -21,8 +21,8 @@ _RANK_SHIFT = 48  # as in torch, an id is its creator's rank and then a count
 
 
 class Census(NamedTuple):
-    """Which of a creator's contexts had ended at some moment. An ending can overtake a call, and by the latest
-    census a worker knows not to open the context again for that call."""
+    """Which of a creator's contexts had ended at some moment. An ending can overtake a call, and by the
+    latest census a worker knows not to open the context again for that call."""
 
     ended: int  # how many; it orders censuses
     next_id: int
@@ -69,7 +69,7 @@ class Context:
         return function(*args, **kwargs)
 
     def receive(self, sender: Worker, tensors: list[Tensor], links: list[tuple[int, int]]) -> None:
-        _links.witness(links[-1][1])
+        _links.clock.witness(links[-1][1])
         plain, stamps = [], []
         for place, stamp in links:
             # A Parameter stays a leaf, so that a module can be sent and then trained where it lands.

@@ -18,20 +18,20 @@ from shoal.autograd._contexts import Context
 from shoal.autograd._links import running
 from shoal.rpc._pool import waiting
 
-_WATCHED = "shoal.autograd"
+_DIVERTED, _RECLAIMED = "shoal.diverted", "shoal.reclaimed"
 
 _ddp_models = private.watch_ddp()
-_hooks_lock = threading.RLock()
+_watch_lock, _hooks_lock = threading.Lock(), threading.RLock()
 
 
 def _watch(node: Any) -> Tensor:
-    """The node's leaf. Its hook stays on, as passes share the node, and does nothing in a local backward."""
+    """The node's leaf. Its hooks stay on, as passes share the node, and do nothing in a local backward."""
     leaf, notes = node.variable, node.metadata
-    if _WATCHED not in notes:
-        with _hooks_lock:
-            if _WATCHED not in notes:
-                node.register_prehook(functools.partial(_divert, leaf))
-                notes[_WATCHED] = True
+    with _watch_lock:
+        if _DIVERTED not in notes:
+            notes[_DIVERTED] = node.register_prehook(functools.partial(_divert, leaf))
+        if private.has_post_accumulate_hooks(leaf) and _RECLAIMED not in notes:
+            notes[_RECLAIMED] = node.register_hook(_reclaim)
     return leaf
 
 
@@ -47,6 +47,11 @@ def _divert(leaf: Tensor, gradients: tuple[Tensor | None]) -> tuple[None] | None
     return (None,)
 
 
+def _reclaim(*_: object) -> None:
+    if part := running.get():
+        part.harvest.reclaim()
+
+
 class Harvest:
     """The gradients that one pass, with the passes nested in it, yields on this worker."""
 
@@ -55,6 +60,7 @@ class Harvest:
         self._gradients: dict[Tensor, Tensor] = {}
         self._scratch: WeakTensorKeyDictionary | None = None
         self._averaged: set[Tensor] = set()
+        self._lent: list[tuple[Tensor, Tensor | None]] = []  # a leaf, and the `.grad` that it had
         self._loans: contextlib.ExitStack | None = None
 
     def prepare(self, nodes: list[Any]) -> None:
@@ -74,15 +80,28 @@ class Harvest:
         if nested and not isinstance(leaf, Parameter):
             self._note(leaf, gradient)
             return False
-        if hooks := private.post_accumulate_hooks(leaf):
-            self._add_with_hooks(leaf, gradient, hooks)
-        elif leaf in self._gradients:
+        if private.has_post_accumulate_hooks(leaf):
+            # They expect the sum in `.grad`, and may change or drop it. `reclaim` follows them at once.
+            _hooks_lock.acquire()
+            self._lent.append((leaf, leaf.grad))
+            leaf.grad = self._context.gradients.pop(leaf, None)
+            return False
+        if leaf in self._gradients:
             self._gradients[leaf] = _sum(self._gradients[leaf], gradient)
         else:
             self._gradients[leaf] = gradient.data  # unlike `detach`, this does not hold the base of a view
         return True
 
+    def reclaim(self) -> None:
+        while self._lent:
+            leaf, before = self._lent.pop()
+            if leaf.grad is not None:
+                self._context.gradients[leaf] = leaf.grad
+            leaf.grad = before
+            _hooks_lock.release()
+
     def finish(self, succeeded: bool) -> None:
+        self.reclaim()
         if self._loans:
             self._loans.close()
         for leaf, (before, gradient) in list(self._scratch.items()) if self._scratch else ():
@@ -96,27 +115,14 @@ class Harvest:
         self._gradients.clear()
 
     def _note(self, leaf: Tensor, gradient: Tensor) -> None:
-        """A reentrant checkpoint makes leaves of its inputs, and reads their `.grad`. They die before the pass
-        ends, and so differ from the user's own leaves, whose `.grad` is put back then."""
+        """A reentrant checkpoint makes leaves of its inputs, and reads their `.grad`. They die before the
+        pass ends, and so differ from the user's own leaves, whose `.grad` is put back then."""
         if self._scratch is None:
             self._scratch = WeakTensorKeyDictionary()
         if leaf not in self._scratch:
             self._scratch[leaf], leaf.grad = (leaf.grad, None), None
         before, total = self._scratch[leaf]
         self._scratch[leaf] = before, _sum(total, gradient.data)
-
-    def _add_with_hooks(self, leaf: Tensor, gradient: Tensor, hooks: list[Any]) -> None:
-        """Hooks that run after accumulation expect the sum in `.grad`, and may change or drop it."""
-        with _hooks_lock:
-            kept, before = self._context.gradients, leaf.grad
-            leaf.grad = _own(leaf, _sum(kept.pop(leaf, None), gradient))
-            try:
-                for hook in hooks:
-                    hook(leaf)
-                if leaf.grad is not None:
-                    kept[leaf] = leaf.grad
-            finally:
-                leaf.grad = before
 
 
 class _Loan:

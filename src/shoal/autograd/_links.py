@@ -1,7 +1,7 @@
 """The nodes at which the graph leaves a worker and enters another.
 
-A *link* is one tensor that needs a gradient, on one trip. Its name is its sender and its *stamp*, a reading of
-the sender's Lamport clock: whatever is computed from the tensor, on any worker, is sent with a later stamp.
+A *link* is one tensor that needs a gradient, on one trip. Its name is its sender and its *stamp*, a reading
+of the sender's Lamport clock: all that is computed from the tensor, on any worker, has a later stamp.
 """
 
 import threading
@@ -43,7 +43,7 @@ class _Clock:
             self._time = max(self._time, stamp)
 
 
-_clock = _Clock()
+clock = _Clock()
 
 
 class Send(torch.autograd.Function):
@@ -93,12 +93,8 @@ _record_send, _record_receive = bare_apply(Send), bare_apply(Receive)
 
 def send(tensor: Tensor) -> tuple[int, Tensor]:
     """A new link's stamp and handle."""
-    stamp = _clock.tick()
+    stamp = clock.tick()
     return stamp, _record_send(tensor, stamp)
-
-
-def witness(stamp: int) -> None:
-    _clock.witness(stamp)
 
 
 def receive(tensors: Sequence[Tensor], context_id: int, sender: Worker, stamps: list[int]) -> None:

@@ -1,9 +1,9 @@
 """One worker's part of a backward pass.
 
-A part is a single local backward, so every node and hook runs once, and torch's own machinery (DDP, activation
-checkpointing) sees what it expects. It starts from the links that the roots really depend on, and waits at
-each for its gradient. It takes them latest stamp first, and turns to the next only when no other node is
-ready. That cannot deadlock: the latest link that lacks its gradient depends on later ones alone.
+A part is a single local backward, so every node and hook runs once, and torch's own machinery (DDP,
+activation checkpointing) sees what it expects. It starts from the links that the roots really depend on, and
+waits at each for its gradient. It takes them latest stamp first, and turns to the next only when no other
+node is ready. That cannot deadlock: the latest link that lacks its gradient depends on later ones alone.
 """
 
 import math
@@ -38,6 +38,7 @@ class Part:
         self.context = context
         self.id = pass_id
         self.is_nested = outer is not None
+        self._began: int = outer._began if outer else _links.clock.tick()
         self.harvest: _leaves.Harvest = outer.harvest if outer else _leaves.Harvest(context)
         self.mailbox = Mailbox(agent, pass_id)
         self.patience_s = math.inf
@@ -120,6 +121,10 @@ class Part:
             seam.current.reset(tokens[1])
             if not self.is_nested:
                 self.harvest.finish(succeeded)
+            elif not retain_graph:  # a recomputed block is of no more use, and holds its scratch leaves
+                for stamp in self._handles:
+                    if stamp > self._began:
+                        self.context.handles.pop(stamp, None)
 
     def give(self, sender: Worker, gradients: dict[int, Tensor | None]) -> None:
         """Sends gradients back along their links."""

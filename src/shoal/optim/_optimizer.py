@@ -157,7 +157,7 @@ class DistributedOptimizer(OptimizerBase):
             self._unchanged.append(options_of(self.param_groups[-1]))
 
     def _changes(self) -> list[Group]:
-        """The options that the user or a scheduler has ever set. The optimizer itself may change the others."""
+        """The options that the user or a scheduler has ever set. An optimizer may change the others."""
         changes = []
         for group, unchanged in zip(self.param_groups, self._unchanged, strict=True):
             changed = {

@@ -21,8 +21,8 @@ _turn = threading.RLock()
 
 
 class Shard:
-    """A local optimizer over *twins* of the parameters: tensors with the same memory, and their own `.grad` and
-    version. A step then disturbs neither the parameter's `.grad` nor another trainer's backward pass."""
+    """A local optimizer over *twins* of the parameters: tensors with the same memory, and their own `.grad`
+    and version. A step then disturbs neither the parameter's `.grad` nor another trainer's backward pass."""
 
     def __init__(self, kind: Callable[..., Any], groups: list[Group], args: Any, kwargs: Any) -> None:
         self._twins: dict[Tensor, Tensor] = {}
@@ -137,7 +137,7 @@ def _gradients(context_id: int) -> dict[Tensor, Tensor]:
 
 
 def _follow(twin: Tensor, parameter: Tensor) -> int | None:
-    """Catches up with a parameter that was moved, converted or frozen. Returns its address, if it is dense."""
+    """Catches up with a parameter that was moved, converted or frozen. Returns a dense one's address."""
     address = parameter.data_ptr() if parameter.layout is torch.strided else None
     if address is None or twin.data_ptr() != address:
         twin.data = parameter.data

@@ -1,0 +1,133 @@
+"""Random programs over three workers give the gradients that one process gives, and run each node as often."""
+
+import collections
+import functools
+
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from shoal import autograd, rpc
+from tests.autograd.tools import all_counts, counted, counts, same
+from tests.rpc.workers import on_first
+
+WORKERS, WEIGHTS = 3, 2
+OPERATIONS = {
+    "add": lambda a, b: [a + b],
+    "mul": lambda a, b: [torch.tanh(a) * b],
+    "halves": lambda a, b: [half.repeat(2) for half in (a - b).chunk(2)],
+    "detach": lambda a, b: [a.detach() * b],
+    "in place": lambda a, b: [a.clone().mul_(2).add_(b)],
+    "constant": lambda a, b: [a.detach() + 1],
+}
+
+# A program is a list of steps, and the places of its results. Each step adds values to a list, and a place is
+# taken modulo that list's length.
+places = st.integers(0, 30)
+some_places = st.lists(places, min_size=1, max_size=3)
+operations = st.tuples(st.sampled_from(sorted(OPERATIONS)), places, places)
+weights = st.tuples(st.just("weight"), st.integers(0, WEIGHTS - 1))
+
+
+def programs(depth):
+    steps = [operations, weights]
+    if depth:
+        ways = st.sampled_from(["sync", "async", "remote", "fetched twice", "no_grad"])
+        calls = st.tuples(st.just("call"), ways, st.integers(0, WORKERS - 1), some_places, programs(depth - 1))
+        steps += [calls, calls.map(tuple)]
+    return st.tuples(st.lists(st.one_of(steps), min_size=1 + depth, max_size=3 + 2 * depth), some_places)
+
+
+@functools.cache
+def weight(worker, number):
+    generator = torch.Generator().manual_seed(10 * worker + number)
+    tensor = torch.randn(4, dtype=torch.float64, generator=generator)
+    tensor = torch.nn.Parameter(tensor) if number else tensor.requires_grad_()
+    tensor.register_hook(lambda _: counts.update([f"weight {worker} {number}"]))
+    return tensor
+
+
+def evaluate(program, inputs, worker, spread, path):
+    steps, results = program
+    values = list(inputs["values"])
+
+    def at(place):
+        return values[-1 - place % len(values)]
+
+    for number, (kind, *details) in enumerate(steps):
+        name = f"{path}/{number}"
+        if kind == "weight":
+            values.append(weight(worker, *details))
+        elif kind == "call":
+            way, callee, arguments, inner = details
+            call = inner, {"values": [at(place) for place in arguments]}, callee, spread, name
+            values += (call_remotely if spread else call_here)(way, callee, call)
+        else:
+            values += [counted(value, name) for value in OPERATIONS[kind](*map(at, details))]
+    return [at(place) for place in results]
+
+
+def call_remotely(way, callee, call):
+    if way == "no_grad":
+        with torch.no_grad():
+            return [value.detach() for value in rpc.rpc_sync(callee, evaluate, call)]
+    if way == "sync":
+        return rpc.rpc_sync(callee, evaluate, call)
+    if way == "async":
+        return rpc.rpc_async(callee, evaluate, call).wait()
+    rref = rpc.remote(callee, evaluate, call)
+    return rref.to_here() if way == "remote" else rref.to_here() + rref.to_here()
+
+
+def call_here(way, callee, call):
+    values = evaluate(*call)
+    if way == "no_grad":
+        return [value.detach() for value in values]
+    return values + values if way == "fetched twice" else values
+
+
+def loss_of(program, spread):
+    results = evaluate(program, {"values": [weight(0, 0), weight(0, 1)]}, 0, spread, "")
+    return sum((number + 1) * result.sin().sum() for number, result in enumerate(results)) + weight(0, 0).sum()
+
+
+def gradients_here(context_id):
+    try:
+        gradients = autograd.get_gradients(context_id)
+    except RuntimeError:
+        gradients = {}
+    tensors = [weight(rpc.get_worker_info().id, number) for number in range(WEIGHTS)]
+    assert all(tensor.grad is None for tensor in tensors)
+    return [gradients.get(tensor) for tensor in tensors]
+
+
+def clear_counts():
+    counts.clear()
+
+
+def test_random_graphs_have_the_gradients_of_one_process():
+    def main():
+        everything = [weight(worker, number) for worker in range(WORKERS) for number in range(WEIGHTS)]
+        reached = collections.Counter()
+
+        @settings(max_examples=120)
+        @given(programs(depth=2))
+        def check(program):
+            counts.clear()
+            expected = torch.autograd.grad(local := loss_of(program, False), everything, allow_unused=True)
+            expected_counts = counts.copy()
+            for worker in range(WORKERS):
+                rpc.rpc_sync(worker, clear_counts)
+            with autograd.context() as context_id:
+                autograd.backward(context_id, [loss := loss_of(program, True)])
+                actual = [g for w in range(WORKERS) for g in rpc.rpc_sync(w, gradients_here, (context_id,))]
+            same(loss, local)
+            same(actual, list(expected))
+            assert all_counts(WORKERS) == expected_counts
+            reached[len({n // WEIGHTS for n, gradient in enumerate(actual) if gradient is not None})] += 1
+
+        check()
+        return reached
+
+    reached = on_first(WORKERS, main)
+    assert reached[2] >= 10 and reached[3] >= 2, f"too few of the graphs span workers: {reached}"
