@@ -19,9 +19,20 @@ def test_the_manuals_example_learns(tmp_path):
 
 
 def test_the_model_parallel_example_learns_more_than_the_frequencies_of_letters():
-    command = [sys.executable, "-m", "shoal", "run", "-n", "3", ROOT / "examples/model_parallel.py", "--steps=40"]
+    command = [
+        sys.executable,
+        "-m",
+        "shoal",
+        "run",
+        "-n",
+        "3",
+        ROOT / "examples/model_parallel.py",
+        "--steps=40",
+    ]
     output = subprocess.run(command, capture_output=True, text=True, check=True).stdout
-    loss, baseline = map(float, re.search(r"held-out loss (\S+); by frequencies alone (\S+)", output).groups())
+    loss, baseline = map(
+        float, re.search(r"held-out loss (\S+); by frequencies alone (\S+)", output).groups()
+    )
     assert loss < 0.8 * baseline
 
 

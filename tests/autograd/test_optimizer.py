@@ -68,7 +68,15 @@ def in_groups(parameters):
 
 def test_any_optimizer_class_steps_as_it_does_in_one_process():
     def main():
-        for kind in optim.SGD, optim.AdamW, optim.Adagrad, optim.NAdam, optim.Adafactor, optim.Muon, Rebinding:
+        for kind in (
+            optim.SGD,
+            optim.AdamW,
+            optim.Adagrad,
+            optim.NAdam,
+            optim.Adafactor,
+            optim.Muon,
+            Rebinding,
+        ):
             twins = Twins(bias=kind is not optim.Muon).optimizers(kind, lr=0.01)
             for _ in range(3):
                 twins.step()
@@ -161,7 +169,9 @@ def test_a_parameter_that_the_pass_did_not_reach_is_left_alone():
         with autograd.context() as context_id:
             autograd.backward(context_id, [twins.remote[0](INPUTS).sum()])
             twins.ours.step(context_id)
-        return [torch.equal(r.to_here(), p) for r, p in zip(twins.rrefs, twins.local.parameters(), strict=True)]
+        return [
+            torch.equal(r.to_here(), p) for r, p in zip(twins.rrefs, twins.local.parameters(), strict=True)
+        ]
 
     assert on_first(3, main) == [False] * 2 + [True] * 4
 

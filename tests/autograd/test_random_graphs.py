@@ -33,7 +33,9 @@ def programs(depth):
     steps = [operations, weights]
     if depth:
         ways = st.sampled_from(["sync", "async", "remote", "fetched twice", "no_grad"])
-        calls = st.tuples(st.just("call"), ways, st.integers(0, WORKERS - 1), some_places, programs(depth - 1))
+        calls = st.tuples(
+            st.just("call"), ways, st.integers(0, WORKERS - 1), some_places, programs(depth - 1)
+        )
         steps += [calls, calls.map(tuple)]
     return st.tuples(st.lists(st.one_of(steps), min_size=1 + depth, max_size=3 + 2 * depth), some_places)
 
@@ -88,7 +90,9 @@ def call_here(way, callee, call):
 
 def loss_of(program, spread):
     results = evaluate(program, {"values": [weight(0, 0), weight(0, 1)]}, 0, spread, "")
-    return sum((number + 1) * result.sin().sum() for number, result in enumerate(results)) + weight(0, 0).sum()
+    return (
+        sum((number + 1) * result.sin().sum() for number, result in enumerate(results)) + weight(0, 0).sum()
+    )
 
 
 def gradients_here(context_id):
@@ -101,7 +105,12 @@ def gradients_here(context_id):
     return [gradients.get(tensor) for tensor in tensors]
 
 
-def clear_counts():
+def clear_counts(size):
+    for worker in range(size):
+        rpc.rpc_sync(worker, clear_own_counts)
+
+
+def clear_own_counts():
     counts.clear()
 
 
@@ -113,11 +122,10 @@ def test_random_graphs_have_the_gradients_of_one_process():
         @settings(max_examples=120)
         @given(programs(depth=2))
         def check(program):
-            counts.clear()
+            clear_counts(WORKERS)
             expected = torch.autograd.grad(local := loss_of(program, False), everything, allow_unused=True)
-            expected_counts = counts.copy()
-            for worker in range(WORKERS):
-                rpc.rpc_sync(worker, clear_counts)
+            expected_counts = all_counts(1)
+            clear_counts(WORKERS)
             with autograd.context() as context_id:
                 autograd.backward(context_id, [loss := loss_of(program, True)])
                 actual = [g for w in range(WORKERS) for g in rpc.rpc_sync(w, gradients_here, (context_id,))]

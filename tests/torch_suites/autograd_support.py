@@ -32,7 +32,10 @@ def load_remote_module_test():
 
     # A test that names no mode runs once on a plain module and once on a TorchScript one: keep the first.
     suite = sys.modules["torch.testing._internal.distributed.nn.api.remote_module_test"]
-    modules, plain = suite.CommonRemoteModuleTest._create_remote_module_iter, suite.ModuleCreationMode.MODULE_CTOR
+    modules, plain = (
+        suite.CommonRemoteModuleTest._create_remote_module_iter,
+        suite.ModuleCreationMode.MODULE_CTOR,
+    )
     suite.CommonRemoteModuleTest._create_remote_module_iter = staticmethod(
         lambda remote_device, modes=(plain,): modules(remote_device, modes)
     )

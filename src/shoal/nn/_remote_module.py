@@ -57,12 +57,16 @@ class RemoteModule(nn.Module):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         rref = self.module_rref
         # The reference is held here until the call returns, so after the first its id is enough.
-        result = rpc.rpc_sync(rref.owner(), _forward, self._request(rref._id if rref is self._known else rref, args, kwargs))
+        result = rpc.rpc_sync(
+            rref.owner(), _forward, self._request(rref._id if rref is self._known else rref, args, kwargs)
+        )
         self._known = rref
         return result
 
     def forward_async(self, *args: Any, **kwargs: Any) -> torch.futures.Future[Any]:
-        return rpc.rpc_async(self.module_rref.owner(), _forward, self._request(self.module_rref, args, kwargs))
+        return rpc.rpc_async(
+            self.module_rref.owner(), _forward, self._request(self.module_rref, args, kwargs)
+        )
 
     def remote_parameters(self, recurse: bool = True) -> list[RRef[nn.Parameter]]:
         """An RRef to each of the module's parameters, for a `DistributedOptimizer`."""
