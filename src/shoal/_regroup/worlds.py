@@ -86,6 +86,7 @@ def install(formed: Formed, backend: str, timeout_s: float) -> bool:
     for number, peer in enumerate(formed.peers):
         peer.rank = number
     node.note_crowding()
+    node.failed = False
     rank = formed.peers.index(node.peers[0])
     _process.store, _process.formed = TorchStore(client), formed
     try:

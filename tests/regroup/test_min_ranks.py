@@ -1,0 +1,210 @@
+"""`shoal run --min-ranks`: real launchers, ranks and replacements."""
+
+import json
+import os
+import signal
+import time
+
+import pytest
+
+from tests.launch.launchers import Launchers, is_alive
+from tests.support.docs import examples
+from tests.support.hosts import network
+from tests.support.ranks import free_port, wait_until
+
+# Counts steps, and takes the count from a peer. It ends when a file says so.
+COUNTER = """
+    import torch, torch.distributed as dist, shoal
+    replaces = os.environ["SHOAL_RUN_SEAT"].endswith("replacement")
+    dist.init_process_group("shoal", init_method=os.environ.get("INIT"))
+    step, size = 0, None
+    while True:
+        try:
+            if shoal.regroup(if_needed=True) or size is None:
+                dist.all_reduce(newest := torch.tensor(step), dist.ReduceOp.MAX)
+                step, size = int(newest), dist.get_world_size()
+                print(f"rank {dist.get_rank()} of {size} is pid {os.getpid()}.")
+            dist.all_reduce(end := torch.tensor(int(Path("end").exists())))
+            if end:
+                break
+            time.sleep(0.01)
+            step += 1
+        except shoal.PeerLost:
+            size = None
+            shoal.regroup()
+    print(json.dumps([step, dist.get_rank(), int(os.environ["LOCAL_RANK"]), replaces]))
+"""
+
+# Reports a world as shoal would, and so tests the launcher's own rules without the seconds that torch takes.
+PRETENDER = """
+    from shoal._mesh.seats import Report, Seat
+    seat = Seat.own()
+    def report(*members, epoch=0):
+        seat.write(Report(str(rank), 1, 1, epoch, [{"id": str(member)} for member in members], [], ""))
+"""
+
+
+@pytest.fixture
+def launchers(tmp_path):
+    started = Launchers(tmp_path)
+    yield started
+    started.close()
+
+
+def pid_of(launcher, rank, size):
+    text = f"rank {rank} of {size} is pid "
+    return int(launcher.expect(text).out.rpartition(text)[2].partition(".")[0])
+
+
+def test_killed_and_frozen_ranks_are_replaced_and_the_job_succeeds(launchers):
+    variables = {"SHOAL_PEER_TIMEOUT": "2", "INIT": "shoal://"}
+    job = launchers.run(f"-n 3 --min-ranks 2 --log-dir {launchers.folder}/logs", COUNTER, env=variables)
+    os.kill(pid_of(job, 0, 3), signal.SIGKILL)
+    job.expect(" of 3 is", 6)
+    os.kill(frozen := pid_of(job, 0, 3), signal.SIGSTOP)
+    job.expect(" of 3 is", 9)
+    (launchers.folder / "end").touch()
+    ends = job.succeeded().values()
+    step = ends[0][0]
+    assert ends == {2: [step, 0, 2, False], 0: [step, 1, 0, True], 1: [step, 2, 1, True]}
+    assert "failed: it was killed by SIGKILL" in job.err
+    assert f"rank 1 (pid {frozen}) failed: it was left out by the others" in job.err
+    assert not is_alive(frozen)
+    assert len(list(launchers.folder.glob("logs/*/attempt_0/*/stdout.log"))) == 5
+
+
+def test_the_manuals_script_survives_an_exception_on_one_rank(launchers):
+    loop, script, _ = examples("docs/regroup.md")
+    fault = """
+plain_loss = compute_loss
+def compute_loss(model, step):
+    if step == 5 and rank == 0:
+        raise ValueError("a bad batch")
+    time.sleep(0.1 * (dist.get_world_size() == 1))
+    return plain_loss(model, step)
+train("""
+    [command] = examples("docs/regroup.md", "sh")
+    flags = command.replace("-n 4 --min-ranks 2", "-n 2 --min-ranks 1").split()[1:]
+    launchers.script(loop + script.replace("\ntrain(", fault), "train.py")
+    job = launchers.shoal(*flags).succeeded()
+    first, second = sorted(line.partition("] ")[2] for line in job.out.splitlines())
+    assert second == first.replace("rank 0", "rank 1")
+    assert json.loads(first.partition("weights ")[2]) == [pytest.approx([1] * 8, abs=0.01)]
+    assert 'raise ValueError("a bad batch")' in job.err
+
+
+def test_a_replacement_joins_across_hosts_and_the_job_outlives_host_0(launchers):
+    with network(3) as net:
+        flags = f"--nnodes 3 --master-addr {net.addresses[0]} --min-ranks 2 --node-rank"
+        hosts = [launchers.run(f"{flags} {host}", COUNTER, under=net.command(host)) for host in range(3)]
+        os.kill(pid_of(hosts[1], 1, 3), signal.SIGKILL)
+        hosts[1].expect("rank 2 of 3 is")
+        hosts[0].process.kill()
+        hosts[1].expect("rank 1 of 2 is")
+        (launchers.folder / "end").touch()
+        replacement, survivor = hosts[1].succeeded().values()[1], hosts[2].succeeded().values()[2]
+    assert (survivor[1:], replacement) == ([0, 0, False], [survivor[0], 1, 0, True])
+    assert "lost the launcher of host 0" in hosts[2].err
+
+
+@pytest.mark.parametrize(("least", "code"), [(2, 0), (3, 1)])
+def test_the_ranks_of_a_lost_host_count_against_the_minimum(launchers, least, code):
+    source = """
+    report(0, 1, 2)
+    print("reported")
+    wait_for("go")
+    report(0, 1, epoch=1)
+    """
+    flags = f"--nnodes 3 --rdzv-endpoint 127.0.0.1:{free_port()} --min-ranks {least} --node-rank"
+    hosts = [launchers.run(f"{flags} {host}", PRETENDER + source) for host in range(3)]
+    for host in hosts:
+        host.expect("reported")
+    time.sleep(1)  # launchers read their ranks' reports five times a second
+    hosts[2].process.kill()
+    hosts[0].expect("lost the launcher of host 2")
+    if not code:
+        (launchers.folder / "go").touch()
+    assert [host.code for host in hosts[:2]] == [code, code]
+
+
+def test_too_few_ranks_stop_the_job_with_the_first_cause(launchers):
+    source = """
+    report(0, 1, 2) if not seat.is_replacement else time.sleep(60)
+    if rank == 1:
+        raise ValueError("the first")
+    if rank == 0:
+        wait_for("go")
+        sys.exit(7)
+    time.sleep(60)
+    """
+    job = launchers.run("-n 3 --min-ranks 2", PRETENDER + source).expect("starting a replacement for rank 1")
+    (launchers.folder / "go").touch()
+    assert job.code == 1
+    assert "too few ranks are left: 1, and --min-ranks is 2" in job.err
+    assert job.err.endswith("ValueError: the first\n")
+
+
+def test_a_failure_that_no_regroup_follows_fails_the_job(launchers):
+    source = """
+    report(0, 1) if not seat.is_replacement else time.sleep(60)
+    if rank == 0:
+        raise OSError("the disk is full")
+    """
+    job = launchers.run("-n 2 --min-ranks 1", PRETENDER + source)
+    assert job.code == 1
+    assert job.err.endswith("OSError: the disk is full\n")
+
+
+def test_a_failure_before_the_job_has_formed_is_an_ordinary_one(launchers):
+    source = """
+    if os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
+        sys.exit(3) if rank else time.sleep(60)
+    """
+    job = launchers.run("-n 2 --min-ranks 1 --max-restarts 1", source).succeeded()
+    assert "restart 1 of 1" in job.err
+    assert "replacement" not in job.err
+
+
+def test_replacements_that_keep_failing_are_given_up_and_the_job_goes_on(launchers):
+    source = """
+    if seat.is_replacement:
+        sys.exit(f"no data for rank {rank} at local rank {os.environ['LOCAL_RANK']}")
+    report(0, 1, 2)
+    if rank == 0:
+        os.kill(os.getpid(), signal.SIGKILL)
+    wait_for("go")
+    report(1, 2, epoch=1)
+    """
+    job = launchers.run("-n 3 --min-ranks 2", PRETENDER + source).expect("starting no more")
+    (launchers.folder / "go").touch()
+    assert job.succeeded().err.count("no data for rank 2 at local rank 0") == 3
+
+
+def test_a_signal_stops_the_ranks_and_a_waiting_replacement(launchers):
+    source = """
+    if seat.is_replacement:
+        Path("pid").write_text(str(os.getpid()))
+    else:
+        report(0, 1)
+    sys.exit(5) if rank == 0 else time.sleep(60)
+    """
+    job = launchers.run("-n 2 --min-ranks 1", PRETENDER + source)
+    pid = int(
+        wait_until(lambda: (launchers.folder / "pid").exists() and (launchers.folder / "pid").read_text())
+    )
+    job.process.terminate()
+    assert job.code == 128 + signal.SIGTERM
+    assert not is_alive(pid)
+
+
+@pytest.mark.parametrize(
+    ("flags", "complaint"),
+    [
+        ("-n 2 --min-ranks 3", "--min-ranks is 3, but the job has only 2 ranks"),
+        ("--min-ranks 0", "whole number"),
+    ],
+)
+def test_a_minimum_that_cannot_be_met_is_refused(launchers, flags, complaint):
+    job = launchers.run(flags, "")
+    assert job.code != 0
+    assert complaint in job.err
