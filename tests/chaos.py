@@ -3,6 +3,7 @@
 import argparse
 import os
 import random
+import signal
 import statistics
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -38,6 +39,7 @@ def main(argv=None):
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--jobs", type=int, default=6, help="how many run at once")
     args = parser.parse_args(argv)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that jobs and namespaces are cleaned up
     scenarios, verdicts = list(draw(args.faults, args.seed)), []
     with ThreadPoolExecutor(args.jobs) as pool:
         for scenario, verdict in zip(scenarios, pool.map(play, scenarios), strict=True):

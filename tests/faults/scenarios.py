@@ -1,6 +1,6 @@
-"""Injects one fault into a real job, and judges what each rank made of it. Tests and the chaos run share this.
+"""Injects one fault into a real job, and judges what each rank made of it.
 
-A new kind of fault is an entry in FAULTS.
+Tests and the chaos run share this. A new kind of fault is an entry in FAULTS.
 """
 
 import ctypes

@@ -50,7 +50,7 @@ REQUESTS = [
 
 @contextlib.contextmanager
 def working_job():
-    """Yields rank 1's card. The job must go on, with right results and no complaint, whatever happens meanwhile."""
+    """Yields rank 1's card. Whatever happens meanwhile, the job must go on without complaint."""
 
     def work(rank):
         run = WORKLOADS["blocking"](rank, 2, [])

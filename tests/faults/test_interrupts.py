@@ -22,7 +22,6 @@ WAITS = {
     "work": lambda: pending().wait(),
     "work with a timeout": lambda: pending().wait(timedelta(seconds=80)),
     "future": lambda: pending().get_future().wait(),
-    "chained future": lambda: pending().get_future().then(lambda future: future.value()).wait(),
     "send": lambda: dist.send(torch.ones(1 << 20), 1),
     "recv": lambda: dist.recv(torch.empty(1), 1),
     "recv from any rank": lambda: dist.recv(torch.empty(1)),

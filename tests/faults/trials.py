@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import gc
 import logging
 import os
 import sys
@@ -50,6 +51,7 @@ class Trial(Job):
         common |= {"SHOAL_SECRET": "trial"} if links == "hosts" else {}
 
         def main(rank):
+            gc.freeze()  # a collection would copy every page that the fork server's torch lies in
             tempfile.tempdir = None
             logging.getLogger("shoal").addHandler(logging.FileHandler(_shared("log")))
             if init:
@@ -94,7 +96,7 @@ class Trial(Job):
         return [outcome.value for outcome in outcomes]
 
     def errors(self, kind, culprits, ranks=None):
-        """The messages of these ranks, which must each raise this error with these culprits, and then exit."""
+        """The messages of these ranks, which must raise this error with these culprits, and exit."""
         ranks = range(self.size) if ranks is None else ranks
         outcomes = self.outcomes(ranks)
         for rank, outcome in zip(ranks, outcomes, strict=True):
@@ -128,7 +130,7 @@ def hold_the_gil(seconds):
 
 
 def line_of(function, text):
-    """The `:number` of a function's first line with this text. A pickled function may lose its file's name."""
+    """The `:number` of a function's first line with this text. Pickling may lose the file's name."""
     code = function.__code__
     lines = Path(code.co_filename).read_text().splitlines()
     number = next(n for n in range(code.co_firstlineno, len(lines) + 1) if text in lines[n - 1])

@@ -33,7 +33,7 @@ def summarize(job: Job) -> Overview:
 def find_slowest(reports: Reports) -> dict[str, Any] | None:
     """The rank that has cost the others most time in recent collectives.
 
-    Ranks leave a collective together, so the one that spent least time in it came last. That needs no common clock.
+    Ranks leave a collective together, so the one that spent least time in it came last, by any clock.
     """
     spent: dict[tuple[str, int], dict[int, float]] = {}
     for report in reports.values():

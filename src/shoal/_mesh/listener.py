@@ -48,18 +48,27 @@ class Listener:
         return port
 
     async def _accept(self, sock: socket.socket) -> None:
+        """Not `sock_accept`: it fails when cancelled late, and holds a socket that a fork could copy."""
+        loop, readable = asyncio.get_running_loop(), asyncio.Event()
         with sock:
             while True:
+                loop.add_reader(sock, readable.set)
                 try:
-                    accepted, _ = await asyncio.get_running_loop().sock_accept(sock)
+                    await readable.wait()
+                finally:
+                    loop.remove_reader(sock)
+                    readable.clear()
+                try:
+                    connection = Connection(sock.accept()[0])
+                except BlockingIOError:
+                    continue
                 except OSError as error:
                     _log.debug("cannot accept a connection: %s", error)
                     await asyncio.sleep(0.1)
                     continue
                 if len(self._strangers) >= _MAX_STRANGERS:
                     next(iter(self._strangers)).cancel()
-                self._loop.spawn(self._serve(Connection(accepted)))
-                await asyncio.sleep(0)
+                self._loop.spawn(self._serve(connection))
 
     async def _serve(self, connection: Connection) -> None:
         with connection, contextlib.suppress(OSError, *_MALFORMED):
