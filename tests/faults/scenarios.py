@@ -230,6 +230,8 @@ def _work(scenario, rank):
                     marked("injected")
                 return run(step)
             run(step)
+    except SystemExit:
+        return None
     except shoal.Error:
         mark(f"error-{rank}")
         if fault.afterwards:
