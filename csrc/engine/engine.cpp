@@ -77,13 +77,7 @@ Engine::Lock Engine::lock() {
     throw std::runtime_error(
         "this process is a fork of the one that joined the job, and has none of its links. "
         "Communicate from the parent, or have the child join a job of its own.");
-  Lock held(mutex_, std::try_to_lock);
-  if (!held) {
-    contenders_.fetch_add(1, std::memory_order_relaxed);
-    held.lock();
-    contenders_.fetch_sub(1, std::memory_order_relaxed);
-  }
-  return held;
+  return Lock(mutex_);
 }
 
 Peer& Engine::peer_at(int peer) { return peers_.at(static_cast<size_t>(peer)); }

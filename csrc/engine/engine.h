@@ -14,6 +14,7 @@
 #include <thread>
 #include <unordered_set>
 
+#include "mutex.h"
 #include "state.h"
 
 namespace shoal {
@@ -78,7 +79,7 @@ class Engine {
   uint64_t ops_started();
 
  private:
-  using Lock = std::unique_lock<std::mutex>;
+  using Lock = std::unique_lock<Mutex>;
 
   // Remembers the last few thousand names, so that late frames for them can be dropped.
   class Retired {
@@ -143,7 +144,7 @@ class Engine {
   // waiting.cpp
   bool wait_as_caller(Lock& held, Waiter& waiter, Clock::time_point deadline, const std::function<bool()>& done);
   bool drive(Lock& held, Waiter& waiter, Clock::time_point deadline, const std::function<bool()>& done);
-  void spin(Lock& held, Waiter& waiter, Clock::time_point deadline, const std::function<bool()>& done);
+  void spin(Waiter& waiter, Clock::time_point deadline, const std::function<bool()>& done);
   void sleep(Lock& held, Waiter& waiter, Clock::time_point deadline, const std::function<bool()>& done);
   void wake(Waiter& waiter);
   void hand_over();
@@ -165,9 +166,7 @@ class Engine {
   Mapping presence_page_;
   Presence& presence_;
 
-  std::mutex mutex_;
-  // Counted up and down by threads that wait for the mutex, read by a spinner to let them in. It orders nothing.
-  std::atomic<int> contenders_ = 0;
+  Mutex mutex_;
   bool closed_ = false;
 
   std::deque<Peer> peers_;
@@ -189,7 +188,7 @@ class Engine {
   std::map<uint64_t, OpPtr> pending_;
   std::vector<OpPtr> history_;
   std::vector<uint64_t> finished_;
-  std::condition_variable finished_changed_;
+  std::condition_variable_any finished_changed_;
 
   std::unordered_map<uint64_t, std::deque<Message>> ports_;
   Retired closed_ports_;
@@ -201,7 +200,7 @@ class Engine {
   bool crowded_ = false;
   bool caller_was_here_ = false;
   enum class Parked { kNo, kBriefly, kUntilTick } parked_ = Parked::kNo;
-  std::condition_variable unpark_;
+  std::condition_variable_any unpark_;
 
   Clock::time_point last_tick_ = Clock::now();
   double awake_s_ = 0;  // a clock that stands still while this process is suspended

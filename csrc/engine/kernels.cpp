@@ -91,6 +91,18 @@ OPERATOR(And, a & b);
 OPERATOR(Or, a | b);
 OPERATOR(Xor, a ^ b);
 
+// The hardware's own prefetch stops at each page's end, and a source lies in another core's cache or in memory.
+INLINE void prefetch(const void* start, size_t bytes, size_t ahead) {
+  for (size_t line = 0; line < bytes; line += 64)
+    __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(start) + ahead + line));
+}
+
+template <typename Format, typename Op, typename Stored>
+INLINE void reduce_two(Stored* out, const Stored* first, const Stored* second, size_t count) {
+  INDEPENDENT_ITERATIONS
+  for (size_t i = 0; i < count; ++i) out[i] = Format::store(Op::apply(Format::load(first[i]), Format::load(second[i])));
+}
+
 template <typename Format, typename Op>
 INLINE void reduce(std::byte* target, std::span<const std::byte* const> sources, size_t bytes, int divisor) {
   using Stored = typename Format::Stored;
@@ -101,18 +113,26 @@ INLINE void reduce(std::byte* target, std::span<const std::byte* const> sources,
 
   if (sources.size() == 2 && divisor == 1) {
     const auto* second = reinterpret_cast<const Stored*>(sources[1]);
-    INDEPENDENT_ITERATIONS
-    for (size_t i = 0; i < count; ++i) out[i] = Format::store(Op::apply(Format::load(first[i]), Format::load(second[i])));
-    return;
+    constexpr size_t kRun = 256 / sizeof(Stored);
+    size_t start = 0;
+    for (; start + kRun <= count; start += kRun) {
+      prefetch(first + start, 256, 1024);
+      prefetch(second + start, 256, 1024);
+      reduce_two<Format, Op>(out + start, first + start, second + start, kRun);
+    }
+    return reduce_two<Format, Op>(out + start, first + start, second + start, count - start);
   }
 
-  constexpr size_t kTile = 2048 / sizeof(Wide);
+  constexpr size_t kTileBytes = 512;
+  constexpr size_t kTile = kTileBytes / sizeof(Stored);
   alignas(64) Wide tile[kTile];
   for (size_t start = 0; start < count; start += kTile) {
     const size_t n = std::min(kTile, count - start);
+    prefetch(first + start, kTileBytes, 2 * kTileBytes);
     for (size_t i = 0; i < n; ++i) tile[i] = Format::load(first[start + i]);
     for (size_t source = 1; source < sources.size(); ++source) {
       const auto* next = reinterpret_cast<const Stored*>(sources[source]) + start;
+      prefetch(next, kTileBytes, 2 * kTileBytes);
       for (size_t i = 0; i < n; ++i) tile[i] = Op::apply(tile[i], Format::load(next[i]));
     }
     if constexpr (std::is_floating_point_v<Wide> && std::is_same_v<Op, Sum>) {

@@ -102,12 +102,17 @@ uint64_t Engine::send_message(int index, uint64_t port, std::vector<Bytes> parts
       before = frame.offset;
     } while (!wait_as_caller(held, waiter, Clock::now() + kPatience, left_our_hands) && frame.offset > before);
     if (!left_our_hands()) {
+      message->paused = true;
+      held.unlock();
       try {
         own_the_rest(*message);
       } catch (const std::bad_alloc&) {
+        held.lock();
         end_link(index, "could not be sent a message, for lack of memory");
         throw;
       }
+      held.lock();
+      message->paused = false;
     }
   }
   hand_over();
@@ -129,6 +134,7 @@ bool Engine::flush_messages(int index) {
 }
 
 bool Engine::write_piece(int index, OutgoingMessage& message) {
+  if (message.paused) return false;
   Frame& frame = message.frame;
   const uint64_t left = frame.total - frame.offset;
   const Bytes next = message.pieces.front();

@@ -96,6 +96,7 @@ struct OutgoingMessage {
   Frame frame;  // `offset` is what has been sent
   std::deque<Bytes> pieces;
   Block owned;
+  bool paused = false;  // its sender is copying the rest, without the mutex
 };
 
 struct IncomingMessage {
@@ -169,7 +170,7 @@ struct Waiter {
   const Op* op = nullptr;
   uint64_t port = 0;
   bool asleep = false;
-  std::condition_variable wakeup = {};
+  std::condition_variable_any* wakeup = nullptr;  // while it sleeps on one
 };
 
 }  // namespace shoal

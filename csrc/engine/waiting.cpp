@@ -14,7 +14,8 @@ namespace {
 using std::chrono::microseconds;
 
 constexpr auto kSpinWithoutYielding = microseconds(15);
-constexpr auto kSpinForOp = microseconds(1000);
+constexpr auto kSpinForOp = microseconds(5000);  // covers the usual lag between ranks in a training step
+constexpr auto kCrowdedSpinForOp = microseconds(1000);
 constexpr auto kSpinOtherwise = microseconds(150);
 constexpr auto kSpinOfOwnThread = microseconds(40);  // it competes with the user's computation
 // Between calls that follow each other closely the engine's thread keeps away, so that no peer pays to wake it.
@@ -72,7 +73,7 @@ bool Engine::wait_as_caller(Lock& held, Waiter& waiter, Clock::time_point deadli
 bool Engine::drive(Lock& held, Waiter& waiter, Clock::time_point deadline, const std::function<bool()>& done) {
   bool expecting = true;  // whether more is likely to come soon
   while (!done()) {
-    if (!spinner_ && (expecting || has_urgent_work())) spin(held, waiter, deadline, done);
+    if (!spinner_ && (expecting || has_urgent_work())) spin(waiter, deadline, done);
     if (done()) break;
     if (Clock::now() >= deadline) return false;
     tick();
@@ -82,8 +83,9 @@ bool Engine::drive(Lock& held, Waiter& waiter, Clock::time_point deadline, const
   return true;
 }
 
-void Engine::spin(Lock& held, Waiter& waiter, Clock::time_point deadline, const std::function<bool()>& done) {
-  const auto patience = &waiter == &own_waiter_ ? kSpinOfOwnThread : waiter.op ? kSpinForOp : kSpinOtherwise;
+void Engine::spin(Waiter& waiter, Clock::time_point deadline, const std::function<bool()>& done) {
+  auto patience = &waiter == &own_waiter_ ? kSpinOfOwnThread : kSpinOtherwise;
+  if (waiter.op) patience = crowded_ ? kCrowdedSpinForOp : kSpinForOp;
   spinner_ = &waiter;
   if (presence_.asleep.load(std::memory_order_relaxed)) presence_.asleep.store(0, std::memory_order_relaxed);
   for (auto last_moved = Clock::now();;) {
@@ -93,16 +95,15 @@ void Engine::spin(Lock& held, Waiter& waiter, Clock::time_point deadline, const 
     const auto now = Clock::now();
     if (moved) last_moved = now;
     if (now >= deadline || now - last_moved > patience) break;
-    if (moved && !contenders_.load(std::memory_order_relaxed)) continue;
+    if (moved && !mutex_.wanted()) continue;
     const bool yield = !moved && (crowded_ || now - last_moved > kSpinWithoutYielding);
-    held.unlock();
+    mutex_.unlock();
     if (yield) {
       sched_yield();
     } else {
       relax_cpu();
     }
-    while (contenders_.load(std::memory_order_relaxed)) sched_yield();
-    held.lock();
+    mutex_.lock_after_the_others();
   }
   spinner_ = nullptr;
   if (sleeper_) {  // its doorbell was off, so it may have missed something
@@ -113,8 +114,11 @@ void Engine::spin(Lock& held, Waiter& waiter, Clock::time_point deadline, const 
 
 void Engine::sleep(Lock& held, Waiter& waiter, Clock::time_point deadline, const std::function<bool()>& done) {
   if (spinner_ || sleeper_) {
+    std::condition_variable_any wakeup;
+    waiter.wakeup = &wakeup;
     waiter.asleep = true;
-    waiter.wakeup.wait_until(held, deadline, [&] { return !waiter.asleep; });
+    wakeup.wait_until(held, deadline, [&] { return !waiter.asleep; });
+    waiter.wakeup = nullptr;
     waiter.asleep = false;
     return;
   }
@@ -131,8 +135,8 @@ void Engine::sleep(Lock& held, Waiter& waiter, Clock::time_point deadline, const
   } else {
     presence_.asleep.store(0, std::memory_order_relaxed);
     // Steady traffic must not keep other threads from the mutex.
-    held.unlock();
-    held = lock();
+    mutex_.unlock();
+    mutex_.lock_after_the_others();
   }
 }
 
@@ -141,7 +145,7 @@ void Engine::wake(Waiter& waiter) {
   if (&waiter == sleeper_) {
     ring_doorbell(doorbell_.get());
   } else {
-    waiter.wakeup.notify_one();
+    waiter.wakeup->notify_one();
   }
 }
 

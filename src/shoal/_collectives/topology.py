@@ -40,7 +40,9 @@ class Topology:
 
     def chunk_bytes(self, chunks_per_pass: int) -> int:
         """Chunks are small enough to stay in cache, and a pass small enough to hold in memory."""
-        most = 2 * SHARED_CHUNK_BYTES if len(self.hosts) == self.size else SHARED_CHUNK_BYTES  # no slot to fit
+        crowd = max(map(len, self.hosts))
+        # With no slot to fit a chunk may be larger. With many ranks on a host, a pass holds many chunks.
+        most = SHARED_CHUNK_BYTES * (4 if crowd == 1 else 2 if crowd <= 4 else 1) // 2
         return max(_MIN_CHUNK_BYTES, min(most, PASS_BYTES // chunks_per_pass // 64 * 64))
 
 
