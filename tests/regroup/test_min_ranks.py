@@ -2,9 +2,11 @@
 
 import json
 import os
+import random
 import signal
 import time
 
+import psutil
 import pytest
 
 from tests.launch.launchers import Launchers, is_alive
@@ -38,7 +40,7 @@ COUNTER = """
 # Reports a world as shoal would, and so tests the launcher's own rules without the seconds that torch takes.
 PRETENDER = """
     from shoal._mesh.seats import Report, Seat
-    seat = Seat.own()
+    seat = Seat.take()
     def report(*members, epoch=0):
         seat.write(Report(str(rank), 1, 1, epoch, [{"id": str(member)} for member in members], [], ""))
 """
@@ -71,6 +73,32 @@ def test_killed_and_frozen_ranks_are_replaced_and_the_job_succeeds(launchers):
     assert f"rank 1 (pid {frozen}) failed: it was left out by the others" in job.err
     assert not is_alive(frozen)
     assert len(list(launchers.folder.glob("logs/*/attempt_0/*/stdout.log"))) == 5
+
+
+@pytest.mark.long
+def test_the_job_survives_second_kills_that_strike_while_a_replacement_starts_and_joins(launchers):
+    job = launchers.run("-n 4 --min-ranks 2", COUNTER)
+    chance = random.Random(0)
+
+    def full_world():
+        assert job.process.poll() is None, job.err
+        pids = [pid_of(job, rank, 4) for rank in range(4)]
+        return len(set(pids)) == 4 and all(map(is_alive, pids)) and pids
+
+    for _ in range(15):
+        first = psutil.Process(chance.choice(wait_until(full_world, 60)))
+        supervisor = first.parent()
+        spares = [child for child in supervisor.children() if "spare_main" in str(child.cmdline())]
+        spare = min(spares, key=psutil.Process.create_time).pid  # the others are its forks
+        first.kill()
+        time.sleep(chance.uniform(0, 0.3))
+        second = chance.choice([p for p in supervisor.children() if p.pid not in (spare, first.pid)])
+        second.kill()
+        psutil.wait_procs([first, second])
+    wait_until(full_world, 60)
+    (launchers.folder / "end").touch()
+    ends = job.succeeded().values().values()
+    assert sorted(end[:2] for end in ends) == [[next(iter(ends))[0], rank] for rank in range(4)]
 
 
 def test_the_manuals_script_survives_an_exception_on_one_rank(launchers):

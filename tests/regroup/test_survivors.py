@@ -1,5 +1,6 @@
 """Real ranks on one host are killed, frozen and late."""
 
+import importlib
 import os
 import signal
 import sys
@@ -238,18 +239,33 @@ def test_a_frozen_rank_that_wakes_up_is_told_that_it_is_out(others_end_first, li
     assert "this rank is out of the job" in str(error)
 
 
+def test_the_first_stores_host_can_exit_while_a_lost_rank_stays_frozen():
+    url = f"shoal://127.0.0.1:{free_port()}"
+
+    def work(rank):
+        importlib.import_module("shoal._regroup.stores").OUTSTAY_S = 0.2
+        dist.init_process_group("shoal", init_method=url, rank=rank, world_size=3)
+        if rank == 2:
+            os.kill(os.getpid(), signal.SIGSTOP)
+        until_lost()
+        return outcome_of_regroup(rank)
+
+    with Job(3, work, env=IMPATIENT) as job:
+        assert job.results([0, 1]) == [[0, 1]] * 2
+
+
 def test_a_stuck_rank_is_left_out_after_the_timeout_and_told_so(tmp_path):
     def work(rank):
         if rank == 1:
             wait_until((tmp_path / "regrouped").exists)
             return outcome_of_regroup(rank)
-        result = shoal.regroup(timeout=timedelta(seconds=0.5))
+        result = shoal.regroup(timeout=timedelta(seconds=1))
         (tmp_path / "regrouped").touch()
         return result.lost, who_is_here(rank)
 
     first, stuck, last = run_ranks(3, work, backend="shoal")
     assert first == last == ([1], [0, 2])
-    assert "did not call shoal.regroup() within 0.5 s" in str(stuck)
+    assert "did not call shoal.regroup() within 1 s" in str(stuck)
 
 
 def test_an_impatient_minority_times_out_and_the_majority_goes_on(tmp_path):
@@ -273,7 +289,6 @@ def test_ctrl_c_ends_the_wait_and_the_others_go_on(tmp_path):
                 shoal.regroup()
             return (tmp_path / "interrupted").touch()
         wait_until((tmp_path / "interrupted").exists)
-        time.sleep(0.1)
         return outcome_of_regroup(rank)
 
     assert run_ranks(2, work, backend="shoal") == [None, [1]]

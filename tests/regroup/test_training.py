@@ -128,6 +128,23 @@ def test_sharded_state_comes_back_from_the_manager_in_a_smaller_world(undisturbe
         assert job.results([1, 3]) == [(undisturbed, 2, 1)] * 2
 
 
+@pytest.mark.parametrize("delay_s", [0.005, 0.03])
+def test_sharded_training_survives_a_death_around_a_save(delay_s, undisturbed, tmp_path):
+    def work(rank):
+        def compute_loss(model, step):
+            if rank == 0 and step == 19 and dist.get_world_size() == 3:
+                threading.Timer(delay_s, die).start()
+            if rank == 0 and step == STEPS - 1:
+                die()
+            return loss_of(model, step, dist.get_rank(), dist.get_world_size())
+
+        model = manual()["train_sharded"](new_model, compute_loss, STEPS, tmp_path)
+        return flat(parameter.full_tensor() for parameter in model.parameters())
+
+    with Job(3, work, backend="shoal") as job:
+        assert job.results([1, 2]) == [undisturbed] * 2
+
+
 def test_a_job_under_drop_in_regroups_and_is_still_called_gloo(tmp_path):
     def work(rank):
         shoal.drop_in()

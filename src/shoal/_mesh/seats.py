@@ -14,6 +14,7 @@ from typing import Any
 
 from shoal import _settings
 
+_VARIABLE = "SHOAL_RUN_SEAT"
 _REPLACEMENT = "replacement"
 
 
@@ -41,13 +42,16 @@ class Seat:
         return cls(folder / f"{number}.{_REPLACEMENT if replacement else 'rank'}")
 
     @classmethod
-    def own(cls) -> "Seat | None":
-        return cls(Path(path)) if (path := _settings.seat()) else None
+    def take(cls) -> "Seat | None":
+        """This process's seat, once: the processes that it starts must not take it for theirs."""
+        path = _settings.seat()
+        os.environ.pop(_VARIABLE, None)
+        return cls(Path(path)) if path else None
 
     @property
     def variables(self) -> dict[str, str]:
         """What a process must start with to have this seat."""
-        return {"SHOAL_RUN_SEAT": str(self.path)}
+        return {_VARIABLE: str(self.path)}
 
     @property
     def is_replacement(self) -> bool:
@@ -70,8 +74,7 @@ class Seat:
 
 
 def place_of_replacement() -> tuple[int, int] | None:
-    """This process's rank and world size, if it is a replacement that has yet to join."""
-    seat = Seat.own()
-    if seat and seat.is_replacement and not seat.path.exists():
+    """This process's rank and world size, if it is a replacement that has yet to take its seat."""
+    if (path := _settings.seat()) and Seat(Path(path)).is_replacement:
         return int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     return None

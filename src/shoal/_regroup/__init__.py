@@ -18,7 +18,6 @@ import torch.distributed as dist
 from shoal import _errors
 from shoal._backend.group import ShoalGroup
 from shoal._backend.runtime import Runtime
-from shoal._mesh.seats import Seat
 from shoal._regroup import replacement, worlds
 
 __all__ = ["Regrouped", "regroup"]
@@ -76,7 +75,7 @@ def _replace(world: ShoalGroup, timeout_s: float) -> Regrouped:
     try:
         loop.call(membership.open)
         worlds.destroy()
-        if is_new and (seat := Seat.own()):
+        if is_new and (seat := worlds.own_seat()):
             loop.run(replacement.knock(membership, seat))
         while not worlds.install(
             formed := loop.run(membership.outcome(timeout_s)), backend, channel.timeout_s

@@ -8,14 +8,14 @@ from shoal._store import addresses, errors
 from shoal._store.client import Client
 from shoal._store.server import Server
 
-_OUTSTAY_S = 10.0  # at its exit, rank 0 serves the others until they have left or been quiet for this long
+OUTSTAY_S = 5.0  # at its exit, rank 0 serves the others until they have left or been quiet for this long
 _FIRST_TRY_S = 0.1
 
 
 def host(peers: Sequence[Peer], secret: bytes | None) -> Server:
     """Listens beyond loopback only if the world spans hosts, and then asks for the secret of its links."""
     server = Server("0.0.0.0", secret=secret) if _spans_hosts(peers) else Server("localhost")
-    server.outstay_clients(_OUTSTAY_S, len(peers))
+    server.outstay_clients(OUTSTAY_S, len(peers))
     return server
 
 

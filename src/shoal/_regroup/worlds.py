@@ -25,6 +25,7 @@ class _Process:
     """What outlives any one default group."""
 
     membership: Membership | None = None
+    seat: Seat | None = None
     generation: int = 0  # how often the program itself has made a default group
     formed: Formed | None = None  # while torch is being asked to make its group
     store: TorchStore | None = None  # of the last regroup
@@ -45,7 +46,8 @@ def create_group(options: Any) -> ShoalGroup:
         # It must listen before the join ends: another rank may be through it, and regroup at once.
         if not _process.membership or _process.membership.node is not node:
             _process.membership = node.loop.call(Membership, node)
-        if (seat := Seat.own()) and seat.is_replacement and not _process.generation:
+        _process.seat = seat = _process.seat or Seat.take()
+        if seat and seat.is_replacement and not _process.generation:
             return _stand_in(options, seat.newest_report())
         group = create.create_group(options)
         peers = group.channel.peers
@@ -63,12 +65,18 @@ def membership() -> Membership:
     return _process.membership
 
 
+def own_seat() -> Seat | None:
+    return _process.seat
+
+
 def destroy() -> None:
-    """Ends every group. The store of the last regroup goes with them."""
+    """Ends every group, and their store if shoal made it."""
+    store = _process.store or private.store_of_init_method()
     dist.destroy_process_group()
     private.forget_world()
-    if _process.store:
-        _process.store.close()
+    if isinstance(store, TorchStore):
+        store.set_timeout(stores.OUTSTAY_S)  # or its host would wait at exit for a frozen rank to leave
+        store.close()
     _process.store = None
 
 
@@ -120,7 +128,7 @@ def _open_group(options: Any, token: int, peers: list[Peer]) -> ShoalGroup:
 
 def _report(epoch: int, peers: list[Peer]) -> None:
     """Tells `shoal run --min-ranks`, and through it any replacement, who is in the job."""
-    if seat := Seat.own():
+    if seat := _process.seat:
         members = membership()
         seat.write(
             Report(

@@ -9,6 +9,14 @@ import torch
 import torch.distributed as dist
 
 
+def store_of_init_method() -> dist.Store | None:
+    """The default group's store without its prefixes, unless the program gave it and may still need it."""
+    store: Any = dist.distributed_c10d._get_default_store()
+    while isinstance(store, dist.PrefixStore):
+        store = store.underlying_store
+    return store if dist.distributed_c10d._default_pg_init_method else None
+
+
 def forget_world() -> None:
     # Each init_process_group wraps the hook once more, to put its rank before every line of a traceback.
     if getattr(sys.excepthook, "__name__", "") == "_distributed_excepthook":
