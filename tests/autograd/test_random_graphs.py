@@ -1,10 +1,10 @@
-"""Random programs over three workers give the gradients that one process gives, and run each node as often."""
+"""Random programs over three workers give the gradients of one process, and run each node as often."""
 
 import collections
 import functools
 
 import torch
-from hypothesis import given, settings
+from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from shoal import autograd, rpc
@@ -105,6 +105,11 @@ def gradients_here(context_id):
     return [gradients.get(tensor) for tensor in tensors]
 
 
+def seeded():
+    """pytest's profile does not reach a worker."""
+    return settings(derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck))
+
+
 def clear_counts(size):
     for worker in range(size):
         rpc.rpc_sync(worker, clear_own_counts)
@@ -119,7 +124,7 @@ def test_random_graphs_have_the_gradients_of_one_process():
         everything = [weight(worker, number) for worker in range(WORKERS) for number in range(WEIGHTS)]
         reached = collections.Counter()
 
-        @settings(max_examples=120)
+        @settings(seeded(), max_examples=120)
         @given(programs(depth=2))
         def check(program):
             clear_counts(WORKERS)

@@ -1,4 +1,4 @@
-"""Loads torch's suites for distributed autograd, its optimizer, DDP under it and RemoteModule, under drop-in."""
+"""Loads torch's suites for distributed autograd, its optimizer, DDP and RemoteModule, under drop-in."""
 
 import sys
 import types

@@ -105,7 +105,7 @@ class _Leader:
         stuck = stuck or list(probes)
         return Timeout(
             f"The backward pass has waited for more than {part.patience_s:g} s for "
-            f"{' and '.join(map(str, stuck))}. If it is only slow, raise `rpc_timeout` in init_rpc's options.",
+            f"{' and '.join(map(str, stuck))}. If it is only slow, raise the option `rpc_timeout`.",
             [worker.info.id for worker in stuck],
         )
 

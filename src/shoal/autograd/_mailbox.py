@@ -1,7 +1,7 @@
 """How the parts of one backward pass talk.
 
-A pass has a port of its own, the same on every worker, and each part's thread reads it directly. So a gradient
-goes from one engine to the next with no pool thread in between.
+A pass has a port of its own, the same on every worker, and each part's thread reads it directly. So a
+gradient goes from one engine to the next with no pool thread in between.
 """
 
 import pickle
