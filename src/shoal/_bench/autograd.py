@@ -4,7 +4,6 @@ import contextlib
 import importlib
 import itertools
 import math
-import os
 import statistics
 import tempfile
 import warnings
@@ -42,7 +41,6 @@ def _layer(seed: int) -> torch.nn.Module:
 
 def _worker(folder: str, options: Options) -> dict[str, float]:
     """Both RPCs run in the same processes, so that their batches can take turns."""
-    os.environ["TP_SOCKET_IFNAME"] = "lo"
     modules = {
         name: [importlib.import_module(f"{package}.{part}") for part in ("rpc", "autograd", "nn", "optim")]
         for name, package in _PACKAGES.items()

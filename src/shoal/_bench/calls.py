@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 
 from shoal._bench import Options
+from shoal._bench.ranks import largest, peak_growth_mib
 from shoal._bench.timing import Timed, measure
 from shoal._errors import Error
 
@@ -55,19 +56,13 @@ def make(kind: str, nbytes: int, group: dist.ProcessGroup, dtype: torch.dtype = 
 def compare(contenders: dict[str, Checked], options: Options) -> dict[str, float]:
     for checked in contenders.values():
         checked.timed.rewrite()
-    seconds = measure({name: checked.timed for name, checked in contenders.items()}, slowest, options)
+    seconds = measure({name: checked.timed for name, checked in contenders.items()}, largest, options)
     for name, checked in contenders.items():
         checked.timed.rewrite()
         checked.timed.call()
         if not checked.is_right():
             raise Error(f"{name} gave a wrong result")
     return seconds
-
-
-def slowest(seconds: float) -> float:
-    value = torch.tensor(seconds, dtype=torch.float64)
-    dist.all_reduce(value, dist.ReduceOp.MAX)
-    return value.item()
 
 
 def time_beside_gloo(cases: list[tuple[str, int]], options: Options) -> list[dict[str, float]]:
@@ -82,22 +77,17 @@ def time_bfloat16(nbytes: int, options: Options) -> dict[str, float]:
     )
 
 
-def buffer_bytes(nbytes: int, groups: int) -> int:
-    """How far this rank's peak memory grows while every collective runs, and many groups reduce at once."""
+def buffer_mib(nbytes: int, groups: int) -> float:
+    """How far a rank's peak memory grows while every collective runs, and many groups reduce at once."""
     world = dist.new_group()
     kinds = ("all_reduce", "broadcast", "all_gather", "reduce_scatter", "all_to_all")
     calls = [make(kind, nbytes, world) for kind in kinds]
     tensors = {dist.new_group(): torch.ones(nbytes // 16) for _ in range(groups)}
-    with open("/proc/self/clear_refs", "w") as peak:
-        peak.write("5")  # starts it afresh
-    before = _memory("VmRSS")
-    for checked in calls:
-        checked.timed.call()
-    for work in [dist.all_reduce(tensor, group=group, async_op=True) for group, tensor in tensors.items()]:
-        work.wait()
-    return _memory("VmHWM") - before
 
+    def work() -> None:
+        for checked in calls:
+            checked.timed.call()
+        for pending in [dist.all_reduce(tensor, group=group, async_op=True) for group, tensor in tensors.items()]:
+            pending.wait()
 
-def _memory(field: str) -> int:
-    with open("/proc/self/status") as status:
-        return next(int(line.split()[1]) << 10 for line in status if line.startswith(field))
+    return peak_growth_mib(work)

@@ -5,7 +5,6 @@ so that a disk's changes of pace hit both. Loads read from the page cache. A tim
 """
 
 import os
-import re
 import shutil
 import statistics
 import tempfile
@@ -18,37 +17,28 @@ from typing import Any
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-import torch.multiprocessing
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Shard
 
 from shoal import checkpoint
 from shoal._bench import Options, Row
+from shoal._bench.ranks import largest, peak_growth_mib, run_ranks
 
 _RANKS = 2
 _MIB = 1 << 20
 
 State = dict[str, DTensor]
-Contender = Callable[
-    [Path], Any
-]  # does its work in that folder; may return a future, which is waited for untimed
+# Does its work in that folder. It may return a future, which is waited for untimed.
+Contender = Callable[[Path], Any]
 
 
 def run(options: Options) -> Iterator[Row]:
-    rows = torch.multiprocessing.get_context("spawn").SimpleQueue()
     with tempfile.TemporaryDirectory(prefix="shoal-bench-") as folder:
-        torch.multiprocessing.spawn(_rank_main, (Path(folder), options, rows), _RANKS)
-    while not rows.empty():
-        yield rows.get()
+        yield from run_ranks(_RANKS, _measure, Path(folder), options, backend="gloo")[0]
 
 
-def _rank_main(rank: int, folder: Path, options: Options, rows: Any) -> None:
-    torch.set_num_threads(1)
-    dist.init_process_group("gloo", init_method=f"file://{folder}/store", rank=rank, world_size=_RANKS)
-    for row in _Suite(folder, options).rows():
-        if rank == 0:
-            rows.put(row)
-    dist.destroy_process_group()
+def _measure(folder: Path, options: Options) -> list[Row]:
+    return list(_Suite(folder, options).rows())
 
 
 class _Suite:
@@ -150,7 +140,7 @@ class _Suite:
                 seconds = time.perf_counter() - start
                 if isinstance(result, Future):
                     result.result()
-                times[name].append(_largest(seconds))
+                times[name].append(largest(seconds))
                 after_each()
                 if dist.get_rank() == 0 and scratch.exists():
                     shutil.rmtree(scratch)
@@ -187,16 +177,4 @@ def _plain_write(state: State, folder: Path) -> None:
 
 
 def _peak(work: Callable[[], object]) -> str:
-    def kib(field: str) -> int:
-        return int(re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0])
-
-    Path("/proc/self/clear_refs").write_text("5")  # restarts the kernel's record of the peak
-    before = kib("VmRSS")
-    work()
-    return f"shoal's memory peaks {_largest(kib('VmHWM') - before) / 1024:.0f} MiB a rank above the state"
-
-
-def _largest(value: float) -> float:
-    tensor = torch.tensor(value, dtype=torch.float64)
-    dist.all_reduce(tensor, dist.ReduceOp.MAX)
-    return tensor.item()
+    return f"shoal's memory peaks {peak_growth_mib(work):.0f} MiB a rank above the state"

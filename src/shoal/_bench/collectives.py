@@ -81,6 +81,6 @@ def run(options: Options) -> Iterator[Row]:
 
     nbytes, groups = (_QUICK_BYTES, 4) if options.quick else (32 * MIB, 32)
     if options.only in (name := "8 ranks, memory"):
-        grown = max(run_ranks(8, calls.buffer_bytes, nbytes, groups)) / MIB
+        grown = run_ranks(8, calls.buffer_mib, nbytes, groups)[0]
         note = f"{grown:.0f} MiB of buffers a rank (target: 64), with {size_name(nbytes)} tensors and {groups} groups"
         yield Row(name, 0, {}, note=note)

@@ -1,12 +1,17 @@
-"""Runs a function on fresh ranks."""
+"""Runs a function on fresh processes, and measures them together."""
 
 import multiprocessing
 import os
+import re
 import tempfile
 import traceback
 from collections.abc import Callable, Mapping, Sequence
 from multiprocessing.connection import Connection, wait
+from pathlib import Path
 from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
 
 from shoal._bench import hosts
 from shoal._errors import Error
@@ -14,29 +19,16 @@ from shoal._errors import Error
 T = TypeVar("T")
 
 
-def run_ranks(
-    size: int,
-    function: Callable[..., T],
-    *args: Any,
-    env: Mapping[str, str] | None = None,
-    namespaces: Sequence[str] | None = None,
-) -> list[T]:
-    """The value of `function(*args)` on each rank. The default group is shoal's, and torch has one thread."""
+def run_processes(size: int, function: Callable[..., T], *args: Any) -> list[T]:
+    """The value of `function(rank, folder, *args)` in each process. They share the folder; torch has one thread."""
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["torch._dynamo", "torch.distributed.fsdp"])
+    context.set_forkserver_preload([function.__module__, "shoal._bench.workloads"])
     with tempfile.TemporaryDirectory(prefix="shoal-bench-") as folder:
         processes, pipes = [], {}
         try:
             for rank in range(size):
                 ours, theirs = context.Pipe(duplex=False)
-                setup = (
-                    f"file://{folder}/store",
-                    rank,
-                    size,
-                    dict(env or {}),
-                    namespaces and namespaces[rank],
-                )
-                processes.append(context.Process(target=_main, args=(theirs, *setup, function, args)))
+                processes.append(context.Process(target=_main, args=(theirs, function, (rank, folder, *args))))
                 processes[-1].start()
                 theirs.close()
                 pipes[ours] = rank
@@ -48,6 +40,37 @@ def run_ranks(
             for process in processes:
                 process.kill()
                 process.join()
+
+
+def run_ranks(
+    size: int,
+    function: Callable[..., T],
+    *args: Any,
+    backend: str = "shoal",
+    env: Mapping[str, str] | None = None,
+    namespaces: Sequence[str] = (),
+) -> list[T]:
+    """The value of `function(*args)` on each rank of a default group."""
+    return run_processes(size, _as_rank, size, backend, dict(env or {}), namespaces, function, args)
+
+
+def largest(value: float) -> float:
+    """Over the ranks."""
+    tensor = torch.tensor(value, dtype=torch.float64)
+    dist.all_reduce(tensor, dist.ReduceOp.MAX)
+    return tensor.item()
+
+
+def peak_growth_mib(work: Callable[[], object]) -> float:
+    """How far memory peaks above where it was, on the rank where it does most."""
+
+    def kib(field: str) -> int:
+        return int(re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0])
+
+    Path("/proc/self/clear_refs").write_text("5")  # restarts the kernel's record of the peak
+    before = kib("VmRSS")
+    work()
+    return largest(kib("VmHWM") - before) / 1024
 
 
 def _collect(pipes: dict[Any, int]) -> list[Any]:
@@ -64,30 +87,32 @@ def _collect(pipes: dict[Any, int]) -> list[Any]:
     return [results[rank] for rank in sorted(results)]
 
 
-def _main(
-    pipe: Connection,
-    url: str,
-    rank: int,
-    size: int,
-    env: dict[str, str],
-    namespace: str | None,
-    function: Callable[..., Any],
-    args: tuple[Any, ...],
-) -> None:
-    import torch
-    import torch.distributed as dist
-
-    os.environ.update({"GLOO_SOCKET_IFNAME": "lo", **env})
+def _main(pipe: Connection, function: Callable[..., Any], args: tuple[Any, ...]) -> None:
+    torch.set_num_threads(1)
+    os.environ.update(GLOO_SOCKET_IFNAME="lo", TP_SOCKET_IFNAME="lo")
     try:
-        if namespace:
-            hosts.enter(namespace)
-        torch.set_num_threads(1)
-        dist.init_process_group("shoal", init_method=url, rank=rank, world_size=size)
-        result = function(*args)
-        dist.barrier()
-        dist.destroy_process_group()
-        pipe.send((None, result))
+        pipe.send((None, function(*args)))
     except KeyboardInterrupt:
         pass  # the parent has it too
     except Exception:
         pipe.send((traceback.format_exc(), None))
+
+
+def _as_rank(
+    rank: int,
+    folder: str,
+    size: int,
+    backend: str,
+    env: dict[str, str],
+    namespaces: Sequence[str],
+    function: Callable[..., T],
+    args: tuple[Any, ...],
+) -> T:
+    os.environ.update(env)
+    if namespaces:
+        hosts.enter(namespaces[rank])
+    dist.init_process_group(backend, init_method=f"file://{folder}/store", rank=rank, world_size=size)
+    result = function(*args)
+    dist.barrier()
+    dist.destroy_process_group()
+    return result

@@ -4,21 +4,19 @@ import functools
 import importlib
 import importlib.util
 import logging
-import multiprocessing
 import os
 import site
 import statistics
-import tempfile
 import time
 import warnings
 from collections.abc import Callable, Iterator
-from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from shoal._bench import Options, Row
+from shoal._bench.ranks import run_processes
 
 _BURST = 500
 _EMPTY, _SMALL, _LARGE = "rpc_sync, empty", "rpc_sync, echo 1 KiB", "rpc_sync, echo 16 MiB"
@@ -33,10 +31,10 @@ def run(options: Options) -> Iterator[Row]:
     names = [name for name in _TARGETS if options.only in name]
     if not names:
         return
-    ours = _in_processes(2, _rpc_worker, "shoal.rpc", names, options)
-    peers = {"torch": _in_processes(2, _rpc_worker, "torch.distributed.rpc", names, options)}
+    ours = run_processes(2, _rpc_worker, "shoal.rpc", names, options)[0]
+    peers = {"torch": run_processes(2, _rpc_worker, "torch.distributed.rpc", names, options)[0]}
     if importlib.util.find_spec("ray") and not options.quick:
-        peers["Ray"] = _in_processes(1, _ray_driver, "ray", names, options)
+        peers["Ray"] = run_processes(1, _ray_driver, names, options)[0]
     for name in names:
         yield Row(
             name, ours[name], {peer: times[name] for peer, times in peers.items()}, {"torch": _TARGETS[name]}
@@ -55,7 +53,8 @@ def _tensors() -> tuple[torch.Tensor, torch.Tensor]:
     return torch.rand(256), torch.rand(4 << 20)
 
 
-def _rpc_worker(rank: int, module: str, folder: str, names: list[str], options: Options) -> dict[str, float]:
+def _rpc_worker(rank: int, folder: str, module: str, names: list[str], options: Options) -> dict[str, float]:
+    warnings.filterwarnings("ignore", "You are using a Backend")  # torch's RPC warns of its own start-up
     rpc = importlib.import_module(module)
     settings = rpc.TensorPipeRpcBackendOptions(init_method=f"file://{folder}/store")
     rpc.init_rpc(f"worker{rank}", rank=rank, world_size=2, rpc_backend_options=settings)
@@ -78,9 +77,9 @@ def _rpc_worker(rank: int, module: str, folder: str, names: list[str], options: 
     return times
 
 
-def _ray_driver(rank: int, module: str, folder: str, names: list[str], options: Options) -> dict[str, float]:
+def _ray_driver(rank: int, folder: str, names: list[str], options: Options) -> dict[str, float]:
     os.environ.update(keep_ray_on_this_host(folder))
-    ray = importlib.import_module(module)
+    ray = importlib.import_module("ray")  # only now: it reads those variables
     ray.init(
         address="local",
         num_cpus=1,
@@ -140,36 +139,3 @@ def _median(call: Callable[[], Any], expected: Any, options: Options) -> float:
         if not (torch.equal(result, expected) if isinstance(expected, torch.Tensor) else result == expected):
             raise AssertionError(f"a call gave {result!r}, and should give {expected!r}")
     return statistics.median(samples)
-
-
-def _in_processes(
-    size: int, work: Callable[..., dict[str, float]], module: str, *rest: Any
-) -> dict[str, float]:
-    """What the first of `size` fresh processes returns."""
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload([__name__])
-    ours, theirs = context.Pipe(duplex=False)
-    with tempfile.TemporaryDirectory(prefix="shoal-bench-") as folder:
-        processes = [
-            context.Process(target=_main, args=(None if rank else theirs, work, rank, module, folder, *rest))
-            for rank in range(size)
-        ]
-        for process in processes:
-            process.start()
-        theirs.close()
-        try:
-            return ours.recv()
-        except EOFError:
-            raise RuntimeError(f"the benchmark of {module} failed: see the error above") from None
-        finally:
-            for process in processes:
-                process.join(5)
-                process.kill()
-
-
-def _main(pipe: Connection | None, work: Callable[..., dict[str, float]], *arguments: Any) -> None:
-    torch.set_num_threads(1)
-    warnings.filterwarnings("ignore", "You are using a Backend")  # torch's RPC warns of its own start-up
-    times = work(*arguments)
-    if pipe:
-        pipe.send(times)
