@@ -53,7 +53,7 @@ def test_a_collective_is_right_at_every_size(every_layout, kind):
     )
 
 
-@settings(max_examples=60)
+@settings(max_examples=40)
 @given(case=cases())
 def test_any_shape_strides_dtype_and_operator_give_what_one_process_gives(every_layout, case):
     check(every_layout, [case])

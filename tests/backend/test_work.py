@@ -1,7 +1,9 @@
 """Work finishes exactly once, with a result or an error, and that wakes every waiter and callback."""
 
+import contextlib
 import ctypes
 import gc
+import signal
 import sys
 import threading
 import time
@@ -76,6 +78,14 @@ def test_a_timeout_in_the_options_of_a_blocking_call_is_honoured_however_often_t
         if rank == 1:
             time.sleep(60)
         dist.group.WORLD.allreduce([torch.ones(1)], options)
+
+    with Job(2, run, backend="shoal") as job:
+        assert isinstance(job.outcomes([0], timeout=20)[0].error, shoal.Timeout)
+
+
+def test_a_monitored_barrier_with_no_time_at_all_times_out():
+    def run(rank):
+        time.sleep(60) if rank else dist.group.WORLD.monitored_barrier(timedelta(0))
 
     with Job(2, run, backend="shoal") as job:
         assert isinstance(job.outcomes([0], timeout=20)[0].error, shoal.Timeout)
@@ -207,6 +217,90 @@ def test_a_callback_may_make_a_call_wait_for_it_and_raise(pair):
         assert work.is_success()
 
     pair.run(run)
+
+
+def test_a_callback_on_shoals_thread_may_block_on_a_chained_future_of_its_own(pair):
+    def run(rank):
+        def again(_):
+            future = (
+                dist.all_reduce(torch.ones(1), async_op=True).get_future().then(lambda done: done.value())
+            )
+            go_ahead(rank)
+            return future.wait()[0].item()
+
+        if rank == 1:
+            for _ in range(2):
+                go_ahead(rank)
+                dist.all_reduce(torch.ones(1))
+            return 2
+        chained = dist.all_reduce(torch.ones(1), async_op=True).get_future().then(again)
+        go_ahead(rank)
+        return chained.wait()
+
+    assert pair.run(run) == [2, 2]
+
+
+def test_wait_returns_only_after_the_callbacks(pair):
+    def run(rank):
+        if rank == 1:
+            go_ahead(rank)
+            return dist.all_reduce(torch.ones(1))
+        work, stages = dist.all_reduce(torch.ones(1), async_op=True), []
+        work.get_future().then(lambda _: (stages.append("begun"), time.sleep(0.1), stages.append("ended")))
+        go_ahead(rank)
+        wait_until(lambda: stages)
+        work.wait()
+        assert stages == ["begun", "ended"]
+
+    pair.run(run)
+
+
+def signal_on_entering(function, handler):
+    """Sends this thread a real signal when it next enters a function of this name."""
+
+    def watch(frame, event, _):
+        if event == "call" and frame.f_code.co_name == function:
+            sys.setprofile(None)
+            signal.raise_signal(signal.SIGUSR1)
+
+    signal.signal(signal.SIGUSR1, lambda *_: handler())
+    sys.setprofile(watch)
+
+
+@pytest.mark.parametrize("call", ["irecv", "isend", "all_reduce"])
+def test_a_signal_handler_that_raises_as_an_op_starts_leaves_no_op_running_on_freed_memory(call):
+    def run(rank):
+        if rank == 1:
+            time.sleep(60)
+        x = torch.ones(100_000)
+        signal_on_entering("_track", lambda: 1 / 0)
+        with pytest.raises(ZeroDivisionError):
+            dist.all_reduce(x, async_op=True) if call == "all_reduce" else getattr(dist, call)(x, 1)
+        return len(dist.group.WORLD.channel.node.engine.pending())
+
+    with Job(2, run, backend="shoal") as job:
+        assert job.results([0]) == [0]
+
+
+@pytest.mark.parametrize("action", ["destroy", "exit"])
+def test_a_signal_handler_that_runs_during_the_copy_back_neither_hangs_nor_loses_the_result(action):
+    def run(rank):
+        x = torch.zeros(2, 2)[:, 0]
+        if rank == 1:
+            wait_until(lambda: dist.group.WORLD.get_group_store().check(["waiting"]))
+            return dist.send(torch.ones(2), 0)
+        work = dist.irecv(x, 1)
+        chained = work.get_future().then(lambda done: done.value()[0].tolist())
+        engine, store = dist.group.WORLD.channel.node.engine, dist.group.WORLD.get_group_store()
+        threading.Thread(
+            target=lambda: (wait_until(lambda: engine.pending()[0].waiters), store.set("waiting", ""))
+        ).start()
+        signal_on_entering("finish", dist.destroy_process_group if action == "destroy" else sys.exit)
+        with pytest.raises(SystemExit) if action == "exit" else contextlib.nullcontext():
+            work.wait()
+        assert (chained.wait(), dist.is_initialized()) == ([1, 1], action == "exit")
+
+    run_ranks(2, run, backend="shoal")
 
 
 def test_works_may_be_awaited_in_any_order(every_link):

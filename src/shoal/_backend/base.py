@@ -11,6 +11,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from shoal import _errors
 from shoal._backend import arguments
 from shoal._backend.calls import Prepared
 from shoal._backend.runtime import Runtime
@@ -119,7 +120,8 @@ class Group(private.GroupBase):
             raise self.channel.error(outcome)
 
     def _on_interruption(self, error: BaseException) -> None:
-        if not self.channel.node.inherited:
+        """A signal handler has raised, perhaps while an op is running whose tensors nothing keeps alive."""
+        if not isinstance(error, _errors.Error) and not self.channel.node.inherited:
             self.channel.abort(error)
 
     def _launch(
@@ -146,7 +148,7 @@ class Group(private.GroupBase):
             for plan, (_, addresses) in zip(plans, parts, strict=True):
                 op = self._engine.start(self.channel.id, plan, addresses)
             work = self._track(op, memory, outputs, span)
-        except KeyboardInterrupt as error:  # nothing keeps the tensors alive yet
+        except BaseException as error:
             self._on_interruption(error)
             raise
         work.limit_s = limit_s

@@ -160,6 +160,8 @@ class ShoalGroup(Group):
 
     def monitored_barrier(self, timeout: timedelta | None = None, wait_all_ranks: bool = False) -> None:
         """A barrier whose Timeout names the ranks that did not come. It always names all of them."""
+        if timeout == timedelta(0):  # here, unlike elsewhere in torch, that does not mean "none"
+            timeout = timedelta(microseconds=1)
         opts = SimpleNamespace(asyncOp=False, timeout=timeout)
         self._launch([(Call("monitored_barrier"), ())], Staging(), [], opts)
 
@@ -171,10 +173,11 @@ class ShoalGroup(Group):
             op = self._engine.send(
                 self.channel.id, dstRank, tag, _dtype(tensor.dtype), address, tensor.nbytes
             )
-        except TypeError:
-            arguments.tag(tag)
+            return self._track(op, staging, [tensor], span)
+        except BaseException as error:
+            arguments.tag(tag)  # with a bad one, no op has started
+            self._on_interruption(error)
             raise
-        return self._track(op, staging, [tensor], span)
 
     def recv(self, tensors: Any, srcRank: int, tag: int = 0) -> Work:
         self.channel.connect(arguments.rank(srcRank, self._size, "source"))
@@ -194,10 +197,11 @@ class ShoalGroup(Group):
         span = self._open_span(kind, staging, (tensor,))
         try:
             op = self._engine.recv(self.channel.id, source, tag, _dtype(tensor.dtype), address, tensor.nbytes)
-        except TypeError:
+            work = self._track(op, staging, [tensor], span)
+        except BaseException as error:
             arguments.tag(tag)
+            self._on_interruption(error)
             raise
-        work = self._track(op, staging, [tensor], span)
         work.is_recv = True
         return work
 

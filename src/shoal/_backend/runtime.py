@@ -4,7 +4,7 @@ import os
 import threading
 from typing import TYPE_CHECKING, ClassVar
 
-from shoal._backend.work import Work
+from shoal._backend.work import Completer, Work
 from shoal._diagnosis.monitor import Monitor
 from shoal._mesh import exits
 from shoal._mesh.node import Node
@@ -26,7 +26,7 @@ class Runtime:
         self.unsettled: dict[int, Work] = {}  # by op; this keeps a dropped work, and its tensors, alive
         self._users = 0
         self._stopping = False
-        self._thread = threading.Thread(target=self._complete, name="shoal-completer", daemon=True)
+        self._thread = Completer(self._complete)
         self._thread.start()
 
     @classmethod

@@ -36,8 +36,16 @@ class Memory(Protocol):
     def finish(self) -> None: ...
 
 
+class Completer(threading.Thread):
+    """A thread of shoal's that settles works, and so runs their callbacks."""
+
+    def __init__(self, target: Callable[[], None]) -> None:
+        super().__init__(target=target, name="shoal-completer", daemon=True)
+
+
 class Work(private.WorkBase):
     _error: Exception | None = None
+    _settling = False
     _settled = False
     _future: "Future | None" = None
     _offered = False
@@ -59,19 +67,32 @@ class Work(private.WorkBase):
         self._memory: Memory | None = memory
         self._outputs = outputs
         self._unsettled = unsettled
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
 
     def settle(self) -> None:
         """Does nothing unless the op has an outcome, and this is the first call since."""
         outcome = self.op.outcome
         if outcome == PENDING:
             return
-        with self._lock:
-            if self._memory is None:
+        with self._lock:  # held while the callbacks run, so that no other thread's wait returns before them
+            if self._settled or self._settling:  # a callback, or a signal handler, has come back here
                 return
             try:
-                if self.span:
-                    self.span.end()
+                self._settling = True
+                self._deliver(outcome)
+            except BaseException:  # from a signal handler; nobody else may come to settle this work
+                self._deliver(outcome)
+                raise
+            finally:
+                self._settling = False
+
+    def _deliver(self, outcome: int) -> None:
+        """Each step may be repeated."""
+        if self._memory is not None:
+            span, self.span = self.span, None
+            try:
+                if span:
+                    span.end()
                 if outcome:
                     self._error = self.channel.error(outcome)
                 else:
@@ -79,11 +100,10 @@ class Work(private.WorkBase):
             except Exception as error:
                 self._error = error
             self._memory = None
-            self._settled = True
-            future = self._future
+        if self._future is not None:
+            self._future.complete(self._outputs, self._error)
         self._unsettled.pop(self.op.id, None)
-        if future is not None:
-            future.complete(self._outputs, self._error)
+        self._settled = True
 
     def wait(self, timeout: timedelta | None = None) -> bool:
         """A timeout given here leaves the op running, so that it can be awaited again."""
@@ -94,8 +114,6 @@ class Work(private.WorkBase):
                     self._time_out(seconds or 0, for_good=seconds == self.limit_s)
             finally:
                 self.settle()
-        if self._future is not None:
-            self._future.await_completion()
         if self._error is not None:
             raise _fresh(self._error)
         if self._offered:
@@ -109,11 +127,11 @@ class Work(private.WorkBase):
         functional.register(self, self._outputs)
 
     def is_completed(self) -> bool:
-        if not self._settled:
+        if not (self._settled or self._settling):
             if self.op.outcome == PENDING:
                 self.channel.node.engine.poll()
             self.settle()
-        return self._settled and (self._future is None or self._future.done())
+        return self._settled or (self._future is not None and self._future.done())
 
     def is_success(self) -> bool:
         return self.is_completed() and self._error is None
@@ -138,13 +156,23 @@ class Work(private.WorkBase):
                 self.wait()
             else:
                 private.call_after_backward(self.wait)
-        with self._lock:
-            future = self._future
-            if future is None:
-                future = self._future = Future(self)
-                if self._settled:  # it has no callbacks yet
-                    future.complete(self._outputs, self._error)
+        future = self._future or self._make_future()
         return future if _stays_in_python(sys._getframe().f_back) else future.native
+
+    def _make_future(self) -> "Future":
+        with self._lock:
+            if self._future is None:
+                self._future = Future(self)
+                if self._settled:  # it has no callbacks yet
+                    self._future.complete(self._outputs, self._error)
+                elif isinstance(threading.current_thread(), Completer):
+                    # This callback may block on the future in ways that we do not see, such as wait_all.
+                    Completer(self._settle_when_ended).start()
+            return self._future
+
+    def _settle_when_ended(self) -> None:
+        self.channel.node.engine.wait(self.op, math.inf)
+        self.settle()
 
     def _time_out(self, seconds: float, *, for_good: bool) -> None:
         channel = self.channel
@@ -169,12 +197,14 @@ class Future(torch.futures.Future):
         self.native = self._trigger.then(_unwrap)
 
     def complete(self, outputs: Sequence[torch.Tensor], error: Exception | None) -> None:
+        if not self.done():
+            if error is None:
+                self.set_result(list(outputs))
+            else:
+                self.set_exception(error)
+        if not self._trigger.done():
+            self._trigger.set_result((list(outputs), error))
         self._work = None
-        if error is None:
-            self.set_result(list(outputs))
-        else:
-            self.set_exception(error)
-        self._trigger.set_result((list(outputs), error))
 
     def wait(self) -> Any:
         if (work := self._work) is not None:
@@ -190,12 +220,6 @@ class Future(torch.futures.Future):
             with contextlib.suppress(RuntimeError):  # the callback will meet the error
                 self.wait()
         return super().then(callback)
-
-    def await_completion(self) -> None:
-        """For a work that is settled: another thread may be just about to complete its future."""
-        if not self.done():
-            with contextlib.suppress(RuntimeError):
-                super().wait()
 
 
 class Done(private.WorkBase):
