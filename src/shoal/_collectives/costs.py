@@ -36,7 +36,7 @@ def estimate(topology: Topology, call: Call) -> Cost:
     """The most for any of a sample, on even hosts: the first and last ranks, and some that they wait for."""
     sample = _Sample(topology, call)
     hosts = [*topology.hosts[:2], topology.hosts[-1]]
-    for rank in {rank for host in hosts for rank in (host[0], host[-1])}:
+    for rank in {*(host[0] for host in hosts), hosts[-1][-1]}:
         sample.cost(rank)
     return worst([sample.cost(rank) for rank in list(sample.ranks)])
 
@@ -75,10 +75,8 @@ class _Traffic(NamedTuple):
     sent: Counter[int]
     peers: set[int]
     sending_stage: dict[Place, int]
-    awaited: list[
-        list[tuple[Place, bool]]
-    ]  # for each stage, some of its messages, and whether they are paced
-    asking: list[list[int]]  # for each stage, some of the ranks whose requests it waits for
+    awaited: list[list[tuple[Place, bool]]]  # for each stage, one of its messages, and whether it is paced
+    asking: list[list[int]]  # for each stage, one of the ranks whose requests it waits for
 
 
 class _Sample:
@@ -125,8 +123,8 @@ def _summarise(plan: Plan) -> _Traffic:
         ]
         asking = [step.target.number for step in sends if plan.paced and step.width]
         traffic.peers.update(traffic.sent, (place.number for place, _ in awaited))
-        traffic.awaited.append([min(awaited), max(awaited)] if awaited else [])
-        traffic.asking.append([min(asking), max(asking)] if asking else [])
+        traffic.awaited.append(sorted(awaited)[:1])
+        traffic.asking.append(sorted(asking)[:1])
     return traffic
 
 

@@ -6,6 +6,7 @@ jobs.
 """
 
 import functools
+import gc
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -289,4 +290,5 @@ def _check_independence(stage: Stage, memories: list[Memory]) -> None:
 
 
 if __name__ == "__main__":
+    gc.disable()  # it would walk the millions of steps again and again
     print(costs.report())
