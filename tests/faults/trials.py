@@ -12,6 +12,7 @@ import time
 from datetime import timedelta
 from pathlib import Path
 
+import pytest
 import torch.distributed as dist
 
 from tests.support.hosts import network
@@ -27,7 +28,7 @@ def waits(seconds):
 
     def mark(test):
         test.waits_s = seconds
-        return test
+        return pytest.mark.timeout(600)(test)  # its turn may come after all the others
 
     return mark
 
