@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import random
 
 import torch
 from hypothesis import HealthCheck, given, settings
@@ -21,23 +22,31 @@ OPERATIONS = {
     "constant": lambda a, b: [a.detach() + 1],
 }
 
-# A program is a list of steps, and the places of its results. Each step adds values to a list, and a place is
-# taken modulo that list's length.
-places = st.integers(0, 30)
-some_places = st.lists(places, min_size=1, max_size=3)
-operations = st.tuples(st.sampled_from(sorted(OPERATIONS)), places, places)
-weights = st.tuples(st.just("weight"), st.integers(0, WEIGHTS - 1))
+WAYS = ["sync", "async", "remote", "fetched twice"] * 2 + ["no_grad"]
 
 
-def programs(depth):
-    steps = [operations, weights]
-    if depth:
-        ways = st.sampled_from(["sync", "async", "remote", "fetched twice", "no_grad"])
-        calls = st.tuples(
-            st.just("call"), ways, st.integers(0, WORKERS - 1), some_places, programs(depth - 1)
+def draw_program(chance, depth):
+    """A list of steps, and the places of the results. Each step adds values, and place 0 is the latest."""
+
+    def places(count):
+        return [chance.choice([0, 0, 1, 1, 2, 3, chance.randrange(30)]) for _ in range(count)]
+
+    def step():
+        kind = chance.choice(["weight", "operation", "operation"] + ["call"] * depth)
+        if kind == "weight":
+            return kind, chance.randrange(WEIGHTS)
+        if kind == "operation":
+            return chance.choice(sorted(OPERATIONS)), *places(2)
+        arguments = places(chance.randint(1, 3))
+        return (
+            kind,
+            chance.choice(WAYS),
+            chance.randrange(WORKERS),
+            arguments,
+            draw_program(chance, depth - 1),
         )
-        steps += [calls, calls.map(tuple)]
-    return st.tuples(st.lists(st.one_of(steps), min_size=1 + depth, max_size=3 + 2 * depth), some_places)
+
+    return [step() for _ in range(chance.randint(2, 4 + 2 * depth))], places(chance.randint(1, 3))
 
 
 @functools.cache
@@ -124,9 +133,10 @@ def test_random_graphs_have_the_gradients_of_one_process():
         everything = [weight(worker, number) for worker in range(WORKERS) for number in range(WEIGHTS)]
         reached = collections.Counter()
 
-        @settings(seeded(), max_examples=120)
-        @given(programs(depth=2))
-        def check(program):
+        @settings(seeded(), max_examples=80)
+        @given(st.integers(0, 1 << 32))
+        def check(seed):
+            program = draw_program(random.Random(seed), depth=3)
             clear_counts(WORKERS)
             expected = torch.autograd.grad(local := loss_of(program, False), everything, allow_unused=True)
             expected_counts = all_counts(1)
@@ -143,4 +153,4 @@ def test_random_graphs_have_the_gradients_of_one_process():
         return reached
 
     reached = on_first(WORKERS, main)
-    assert reached[2] >= 10 and reached[3] >= 2, f"too few of the graphs span workers: {reached}"
+    assert reached[2] >= 10 and reached[3] >= 10, f"too few of the graphs span workers: {reached}"

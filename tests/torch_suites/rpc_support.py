@@ -1,7 +1,6 @@
 """Loads the suites that torch's RPC fixtures drive, with torch's module names leading to shoal."""
 
 import importlib
-import importlib.util
 
 _PACKAGE = "torch.testing._internal.distributed"
 
@@ -38,8 +37,7 @@ def load_rpc_test():
 def _redirect():
     from shoal.rpc import _aliases, api
 
-    autograd = importlib.util.find_spec("shoal.autograd") and importlib.import_module("shoal.autograd")
-    _aliases.install({"torch.distributed.autograd": autograd} if autograd else None)
+    _aliases.install({"torch.distributed.autograd": importlib.import_module("shoal.autograd")})
 
     # torch's test modules name these parts of its agent as they load. The tests that use them are excluded.
     def missing(*_):
