@@ -10,7 +10,7 @@ demo: $(VENV)/installed  ## train a small GPT on shoal and on gloo
 	$(BIN)/shoal demo
 
 test: lint servers  ## all that CI checks
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist loadgroup
 
 lint: $(VENV)/installed-for-tests
 	$(BIN)/ruff check
