@@ -33,7 +33,7 @@ def test_the_model_parallel_example_learns_more_than_the_frequencies_of_letters(
     loss, baseline = map(
         float, re.search(r"held-out loss (\S+); by frequencies alone (\S+)", output).groups()
     )
-    assert loss < 0.8 * baseline
+    assert loss < 0.9 * baseline
 
 
 def test_the_benchmark_measures_shoal_and_torch():

@@ -46,7 +46,10 @@ def draw_program(chance, depth):
             draw_program(chance, depth - 1),
         )
 
-    return [step() for _ in range(chance.randint(2, 4 + 2 * depth))], places(chance.randint(1, 3))
+    steps = [step() for _ in range(chance.randint(2, 3 + 2 * depth))]
+    # It ends by mixing in a weight, so that a loss seldom depends on its own worker alone.
+    ending = [("add", 0, chance.randint(1, 4)), ("weight", chance.randrange(WEIGHTS)), ("mul", 0, 1)]
+    return steps + ending, places(chance.randint(1, 3))
 
 
 @functools.cache
