@@ -126,6 +126,11 @@ class Simulation:
             match fault:
                 case "kill" | "exit":
                     self.kill(name, orderly=fault == "exit")
+                case "kill most":  # which is how a side that was left out could come to a majority
+                    self.settle(asleep)
+                    for other in [other for other in self.living if other not in asleep]:
+                        if self.random.random() < 0.8:
+                            self.kill(other)
                 case "suspect":
                     self.pending += [
                         (name, other, "loss") for other in [self.random.choice(self.living)] if other != name
@@ -146,7 +151,7 @@ class Simulation:
         self.settle()
 
 
-FAULTS = ["kill", "kill", "exit", "suspect", "split", "freeze", "join"]
+FAULTS = ["kill", "kill most", "exit", "suspect", "split", "freeze", "join"]
 SEEDS = st.integers(0, 2**32)
 
 
