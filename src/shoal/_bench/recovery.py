@@ -181,7 +181,13 @@ def _run_alone(program: str, folder: str, *numbers: int, threads: int) -> None:
 
 
 def _variables(folder: Path, threads: int) -> dict[str, str]:
-    return {**os.environ, "OMP_NUM_THREADS": str(threads), "GLOO_SOCKET_IFNAME": "lo", "TMPDIR": str(folder)}
+    return {
+        **os.environ,
+        "OMP_NUM_THREADS": str(threads),
+        "OMP_WAIT_POLICY": "passive",  # on a busy host, threads that spin for each other make a run crawl
+        "GLOO_SOCKET_IFNAME": "lo",
+        "TMPDIR": str(folder),
+    }
 
 
 def _read(path: Path) -> list[list]:
