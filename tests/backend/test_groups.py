@@ -90,6 +90,9 @@ def test_a_thousand_groups_leak_no_descriptor_thread_or_memory():
             dist.all_reduce(torch.ones(40_000), group=group, async_op=True).get_future().wait()
             assert total(group) == 3
             dist.destroy_process_group(group)
+        tags = dist.distributed_c10d._world.tags_to_pg
+        for tag in [tag for tag, groups in tags.items() if not groups]:
+            del tags[tag]  # torch keeps an empty list for each group that it has destroyed, of any backend
         dist.barrier()
         return weakref.ref(group)
 

@@ -36,7 +36,8 @@ def estimate(topology: Topology, call: Call) -> Cost:
     """The most for any of a sample, on even hosts: the first and last ranks, and some that they wait for."""
     sample = _Sample(topology, call)
     hosts = [*topology.hosts[:2], topology.hosts[-1]]
-    for rank in {*(host[0] for host in hosts), hosts[-1][-1]}:
+    # With a block for each rank, plans are large, and all much alike.
+    for rank in [0] if len(call.counts) > 1 else {*(host[0] for host in hosts), hosts[-1][-1]}:
         sample.cost(rank)
     return worst([sample.cost(rank) for rank in list(sample.ranks)])
 
