@@ -3,6 +3,9 @@
 `opts` is torch's options object. As on torch's own groups, a bare operator or root may stand in its place.
 """
 
+# torch declares each call as overloads with differing names, and one signature here takes them all.
+# mypy: disable-error-code="override,assignment"
+
 import functools
 from collections.abc import Sequence
 from datetime import timedelta
