@@ -83,7 +83,7 @@ def inside(folder, words):
     for module in MODULES:
         assert importlib.import_module(f"shoal._core.{module}").__file__.startswith(folder)
     # A sanitizer ends the process with its report, so pytest must not hold that back.
-    return pytest.main([*TESTS, "-q", "--capture=no", "-p", "pytest_timeout", *words])
+    return pytest.main([*TESTS, "-q", "--capture=no", "--noconftest", "-p", "pytest_timeout", *words])
 
 
 def main(words):
