@@ -198,6 +198,7 @@ class Engine {
   Waiter* spinner_ = nullptr;  // polls in a loop
   Waiter* sleeper_ = nullptr;  // sleeps in epoll; all other waiters sleep on their own condition
   bool crowded_ = false;
+  Clock::time_point no_yields_until_;
   bool caller_was_here_ = false;
   enum class Parked { kNo, kBriefly, kUntilTick } parked_ = Parked::kNo;
   std::condition_variable_any unpark_;

@@ -18,6 +18,9 @@ constexpr auto kSpinForOp = microseconds(5000);  // covers the usual lag between
 constexpr auto kCrowdedSpinForOp = microseconds(1000);
 constexpr auto kSpinOtherwise = microseconds(150);
 constexpr auto kSpinOfOwnThread = microseconds(40);  // it competes with the user's computation
+// A yield to a thread that computes costs its whole time slice, whereas a sleeper that is woken gets the core back.
+constexpr auto kSlowYield = microseconds(1500);
+constexpr auto kRestFromYielding = microseconds(50000);
 // Between calls that follow each other closely the engine's thread keeps away, so that no peer pays to wake it.
 constexpr auto kBriefPark = microseconds(2000);
 
@@ -94,16 +97,18 @@ void Engine::spin(Waiter& waiter, Clock::time_point deadline, const std::functio
     if (done()) break;
     const auto now = Clock::now();
     if (moved) last_moved = now;
-    if (now >= deadline || now - last_moved > patience) break;
-    if (moved && !mutex_.wanted()) continue;
     const bool yield = !moved && (crowded_ || now - last_moved > kSpinWithoutYielding);
+    if (now >= deadline || now - last_moved > patience || (yield && now < no_yields_until_)) break;
+    if (moved && !mutex_.wanted()) continue;
     mutex_.unlock();
     if (yield) {
       sched_yield();
     } else {
       relax_cpu();
     }
+    const bool lost_the_core = yield && Clock::now() - now > kSlowYield;
     mutex_.lock_after_the_others();
+    if (lost_the_core) no_yields_until_ = Clock::now() + kRestFromYielding;
   }
   spinner_ = nullptr;
   if (sleeper_) {  // its doorbell was off, so it may have missed something

@@ -194,8 +194,11 @@ def test_the_end_of_a_work_wakes_every_waiter_and_calls_each_callback_once(endin
 
 
 def test_wait_all_raises_when_a_work_has_failed():
+    def start():
+        return [dist.irecv(torch.ones(1), 0).get_future()]
+
     def run(rank):
-        futures = [work.get_future() for work in [dist.irecv(torch.ones(1), 0)]]
+        futures = start()
         dist.group.WORLD.abort()
         with pytest.raises(RuntimeError, match="aborted"):
             torch.futures.wait_all(futures)

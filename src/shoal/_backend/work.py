@@ -22,6 +22,7 @@ from shoal._core.engine import PENDING, Op
 from shoal._diagnosis.channel import Channel
 from shoal._torch import functional
 from shoal._torch import process_group as private
+from shoal._torch.futures import collect_own_futures
 from shoal._torch.spans import Span
 
 _EXPLAIN_TIMEOUT_S = 0.25
@@ -259,10 +260,11 @@ class Batch(private.WorkBase):
 
 def _stays_in_python(caller: FrameType | None) -> bool:
     """C++ sees only the native part of our future, and would take an exception set on it for a result."""
-    if caller is None or "get_future" not in caller.f_code.co_names:
-        return False
-    frames = caller, caller.f_back or caller  # the first may be a comprehension
-    return not any(name in frame.f_code.co_names for frame in frames for name in ("wait_all", "collect_all"))
+    return caller is not None and "get_future" in caller.f_code.co_names
+
+
+def _collect(futures: Sequence[Any]) -> Any:
+    return torch.futures.collect_all([future.native if isinstance(future, Future) else future for future in futures])
 
 
 def _is_hook_with_collective(callback: Callable[[Any], Any]) -> bool:
@@ -283,3 +285,6 @@ def _unwrap(trigger: torch.futures.Future) -> list[torch.Tensor]:
 def _fresh(error: Exception) -> Exception:
     """Raising one exception in many places would pile their tracebacks up on it."""
     return copy.copy(error) if isinstance(error, _errors.Error) else error
+
+
+collect_own_futures(Future, _collect)

@@ -1,7 +1,7 @@
 """The private torch names that RPC needs."""
 
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -40,22 +40,6 @@ def fail_natively(future: Any, make_error: Callable[[], BaseException]) -> None:
 
     NativeFuture._set_unwrap_func(future, unwrap)
     NativeFuture.set_result(future, None)
-
-
-def collect_own_futures(kind: type, collect: Callable[[Sequence[Any]], Any]) -> None:
-    """Has `torch.futures.collect_all` and `wait_all` use `collect` for lists with a future of this kind.
-
-    Python cannot fail a C++ future and keep the error's type, so torch's collector would not see a failed
-    call until all the others had ended. Lists of other futures go to torch as before.
-    """
-    native = torch._C._collect_all
-
-    def collect_all(futures: Any) -> Any:
-        if isinstance(futures, list | tuple) and any(isinstance(future, kind) for future in futures):
-            return collect(futures)
-        return native(futures)
-
-    torch._C._collect_all = collect_all
 
 
 def coo_parts(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:

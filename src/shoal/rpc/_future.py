@@ -18,6 +18,7 @@ import torch
 
 from shoal._errors import Error
 from shoal._torch import rpc as torch_rpc
+from shoal._torch.futures import collect_own_futures
 from shoal._torch.rpc import NativeFuture
 from shoal.rpc import _context
 from shoal.rpc._failure import copier
@@ -235,4 +236,4 @@ def _callback_failure(error: BaseException) -> MakeError:
     return copier(error)
 
 
-torch_rpc.collect_own_futures(Future, collect)
+collect_own_futures(Future, collect)
