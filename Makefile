@@ -27,7 +27,7 @@ long: $(VENV)/installed-for-tests servers  ## the tests that are too slow for CI
 	$(BIN)/pytest -m long --timeout 1800
 
 chaos: $(VENV)/installed-for-tests  ## 500 seeded faults in real jobs
-	$(BIN)/python -m tests.chaos --faults 500 --seed 0
+	$(BIN)/python -m tests.chaos --faults 500 --seed 1
 
 sanitize: $(VENV)/installed-for-tests  ## the core under ThreadSanitizer and AddressSanitizer
 	$(BIN)/python -m tests.sanitize

@@ -52,9 +52,7 @@ def main(argv=None):
         print(f"{name.replace('_', ' '):16}{sum(bool(getattr(verdict, name)) for verdict in verdicts)}")
     print("seconds from the fault to the last rank's error: count, median, worst")
     for fault in FAULTS:
-        if times := [
-            v.seconds for s, v in zip(scenarios, verdicts, strict=True) if s.fault == fault and v.seconds
-        ]:
+        if times := [v.seconds for s, v in zip(scenarios, verdicts, strict=True) if s.fault == fault and v.seconds]:
             print(f"  {fault:12}{len(times):4}{statistics.median(times):8.2f}{max(times):8.2f}")
     return int(any(verdict.problems for verdict in verdicts))
 

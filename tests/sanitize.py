@@ -47,9 +47,7 @@ def build(sanitizer):
     }
     definitions = [f"-D{name}={value}" for name, value in settings.items()]
     subprocess.run([cmake, "-S", ROOT, "-B", folder, "--log-level=WARNING", *definitions], check=True)
-    subprocess.run(
-        [cmake, "--build", folder, "--parallel", str(os.cpu_count()), "--target", *MODULES], check=True
-    )
+    subprocess.run([cmake, "--build", folder, "--parallel", str(os.cpu_count()), "--target", *MODULES], check=True)
     return folder
 
 

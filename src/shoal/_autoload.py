@@ -62,9 +62,7 @@ def _drop_in_if_asked() -> None:
         if not _imports_under_way and _settings.drop_in():
             importlib.import_module("shoal._drop_in").install()
     except Exception as error:
-        warnings.warn(
-            f"shoal could not drop in, so this process runs on torch's own: {error!r}", stacklevel=1
-        )
+        warnings.warn(f"shoal could not drop in, so this process runs on torch's own: {error!r}", stacklevel=1)
 
 
 def _create_group(options: Any, backend_options: Any) -> Any:
@@ -79,9 +77,7 @@ class _AfterTorch:
     def __init__(self) -> None:
         self._searching = False
 
-    def find_spec(
-        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
-    ) -> ModuleSpec | None:
+    def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
         brings_torch = name == "torch" or (name in _REPLACEMENTS and "torch" not in sys.modules)
         if not brings_torch or self._searching:
             return None

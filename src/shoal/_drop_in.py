@@ -60,9 +60,7 @@ def install() -> None:
     inner = {private.OPTIMIZER_MODULE: optim, private.REMOTE_MODULE_MODULE: nn}
     outer = {"torch.distributed.autograd": autograd}
     table = _aliases.module_table() | outer | inner
-    replaced = [
-        (sys.modules[name], ours) for name, ours in table.items() if sys.modules.get(name, ours) is not ours
-    ]
+    replaced = [(sys.modules[name], ours) for name, ours in table.items() if sys.modules.get(name, ours) is not ours]
     _aliases.install(outer)
     sys.modules.update(inner)
     private.replace_gloo(_warn_of_mixture)

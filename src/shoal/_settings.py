@@ -32,9 +32,7 @@ def peer_timeout_s() -> float:
     except ValueError:
         seconds = math.nan
     if not seconds >= 1:
-        raise ValueError(
-            f"SHOAL_PEER_TIMEOUT is {text!r}. Set it to a number of seconds, 1 or more, such as 60."
-        )
+        raise ValueError(f"SHOAL_PEER_TIMEOUT is {text!r}. Set it to a number of seconds, 1 or more, such as 60.")
     return seconds
 
 

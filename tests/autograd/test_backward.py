@@ -30,9 +30,7 @@ class Box:
 
 @rpc.functions.async_execution
 def square_later(tensor):
-    return rpc.rpc_async("w2", echo, (tensor,)).then(
-        lambda first: rpc.rpc_sync("w0", torch.square, (first.wait(),))
-    )
+    return rpc.rpc_async("w2", echo, (tensor,)).then(lambda first: rpc.rpc_sync("w0", torch.square, (first.wait(),)))
 
 
 async def square_when_awaited(tensor):

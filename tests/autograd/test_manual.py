@@ -30,9 +30,7 @@ def test_the_model_parallel_example_learns_more_than_the_frequencies_of_letters(
         "--steps=40",
     ]
     output = subprocess.run(command, capture_output=True, text=True, check=True).stdout
-    loss, baseline = map(
-        float, re.search(r"held-out loss (\S+); by frequencies alone (\S+)", output).groups()
-    )
+    loss, baseline = map(float, re.search(r"held-out loss (\S+); by frequencies alone (\S+)", output).groups())
     assert loss < 0.9 * baseline
 
 

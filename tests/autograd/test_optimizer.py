@@ -169,9 +169,7 @@ def test_a_parameter_that_the_pass_did_not_reach_is_left_alone():
         with autograd.context() as context_id:
             autograd.backward(context_id, [twins.remote[0](INPUTS).sum()])
             twins.ours.step(context_id)
-        return [
-            torch.equal(r.to_here(), p) for r, p in zip(twins.rrefs, twins.local.parameters(), strict=True)
-        ]
+        return [torch.equal(r.to_here(), p) for r, p in zip(twins.rrefs, twins.local.parameters(), strict=True)]
 
     assert on_first(3, main) == [False] * 2 + [True] * 4
 

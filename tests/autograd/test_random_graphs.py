@@ -102,9 +102,7 @@ def call_here(way, callee, call):
 
 def loss_of(program, spread):
     results = evaluate(program, {"values": [weight(0, 0), weight(0, 1)]}, 0, spread, "")
-    return (
-        sum((number + 1) * result.sin().sum() for number, result in enumerate(results)) + weight(0, 0).sum()
-    )
+    return sum((number + 1) * result.sin().sum() for number, result in enumerate(results)) + weight(0, 0).sum()
 
 
 def gradients_here(context_id):

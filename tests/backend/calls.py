@@ -98,9 +98,7 @@ class _Call:
         self.call(dist.gather, self.input(self.block(self.rank)), outputs, group_dst=self.root)
 
     def scatter(self):
-        inputs = (
-            [self.input(self.block(self.root, to)) for to in self.ranks] if self.rank == self.root else None
-        )
+        inputs = [self.input(self.block(self.root, to)) for to in self.ranks] if self.rank == self.root else None
         self.call(dist.scatter, self.output(self.block(self.root, self.rank)), inputs, group_src=self.root)
 
     def all_to_all(self):
@@ -110,9 +108,7 @@ class _Call:
     def all_to_all_single(self):
         sent, received = ([torch.atleast_1d(block) for block in blocks] for blocks in self.traded())
         splits = [list(map(len, blocks)) if self.case.uneven else None for blocks in (received, sent)]
-        self.call(
-            dist.all_to_all_single, self.output(torch.cat(received)), self.input(torch.cat(sent)), *splits
-        )
+        self.call(dist.all_to_all_single, self.output(torch.cat(received)), self.input(torch.cat(sent)), *splits)
 
     def send_and_recv(self):
         after, before = (self.rank + 1) % self.size, (self.rank - 1) % self.size

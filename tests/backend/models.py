@@ -16,9 +16,7 @@ def make_model(layers=2):
 
 def batch(step, ranks):
     """The inputs and targets of these ranks, as one batch."""
-    pairs = [
-        torch.randn(2, ROWS, WIDTH, generator=torch.Generator().manual_seed(100 * step + r)) for r in ranks
-    ]
+    pairs = [torch.randn(2, ROWS, WIDTH, generator=torch.Generator().manual_seed(100 * step + r)) for r in ranks]
     return torch.cat(pairs, 1).unbind()
 
 
@@ -46,6 +44,4 @@ def weights(model):
 
 def assert_trained_alike(model, reference, tolerance=1e-5):
     torch.testing.assert_close(weights(model), weights(reference), rtol=0, atol=tolerance)
-    assert (weights(reference)[0] - weights(make_model())[0]).abs().max() > 3 * tolerance, (
-        "nothing was learnt"
-    )
+    assert (weights(reference)[0] - weights(make_model())[0]).abs().max() > 3 * tolerance, "nothing was learnt"

@@ -44,9 +44,7 @@ class Pool:
     def _start(self):
         folder = self._running.enter_context(tempfile.TemporaryDirectory())
         listeners = [self._running.enter_context(Listener(f"{folder}/{rank}")) for rank in range(self.size)]
-        self._running.enter_context(
-            Job(self.size, lambda rank: _serve(folder, rank), backend="shoal", **self._options)
-        )
+        self._running.enter_context(Job(self.size, lambda rank: _serve(folder, rank), backend="shoal", **self._options))
         self._pipes = [self._running.enter_context(listener.accept()) for listener in listeners]
 
 

@@ -33,9 +33,7 @@ STRIDES = ["contiguous", "unaligned", "transposed", "column", "inner"]
 
 
 def reduce_op(name, factor=FACTOR):
-    return (
-        torch.distributed._make_nccl_premul_sum(factor) if name == "PREMUL_SUM" else getattr(ReduceOp, name)
-    )
+    return torch.distributed._make_nccl_premul_sum(factor) if name == "PREMUL_SUM" else getattr(ReduceOp, name)
 
 
 def random_bits(seed, shape, dtype):

@@ -38,9 +38,7 @@ def cases(draw):
         op, dtype = draw(st.sampled_from([pair for pair in REDUCTIONS if not torch_refuses(kind, *pair)]))
     else:
         op, dtype = "SUM", draw(st.sampled_from(DTYPES))
-    shape = draw(
-        st.lists(st.integers(0, 6), max_size=3) | st.tuples(st.integers(1, 40_000), st.integers(1, 2))
-    )
+    shape = draw(st.lists(st.integers(0, 6), max_size=3) | st.tuples(st.integers(1, 40_000), st.integers(1, 2)))
     strides = st.sampled_from(STRIDES)
     choices = draw(st.tuples(st.integers(0, 5), st.booleans(), strides, strides, st.booleans()))
     return Case(kind, tuple(shape), dtype, op, *choices)
@@ -48,9 +46,7 @@ def cases(draw):
 
 @pytest.mark.parametrize("kind", REDUCING + MOVING)
 def test_a_collective_is_right_at_every_size(every_layout, kind):
-    check(
-        every_layout, [Case(kind, shape, root=n, asynchronous=n % 2 == 0) for n, shape in enumerate(SHAPES)]
-    )
+    check(every_layout, [Case(kind, shape, root=n, asynchronous=n % 2 == 0) for n, shape in enumerate(SHAPES)])
 
 
 @settings(max_examples=40)
@@ -66,9 +62,7 @@ def test_every_dtype_travels_unchanged(trio, kind):
 
 @pytest.mark.parametrize("kind", REDUCING)
 def test_every_operator_reduces_every_dtype_that_it_makes_sense_for(trio, kind):
-    check(
-        trio, [Case(kind, (67,), dtype, op) for op, dtype in REDUCTIONS if not torch_refuses(kind, op, dtype)]
-    )
+    check(trio, [Case(kind, (67,), dtype, op) for op, dtype in REDUCTIONS if not torch_refuses(kind, op, dtype)])
 
 
 @pytest.mark.parametrize("kind", ["all_gather", "reduce_scatter", "all_to_all", "all_to_all_single"])
@@ -148,9 +142,7 @@ def test_an_input_may_be_a_slice_of_the_output_and_the_reverse(every_layout, cou
 
 
 @pytest.mark.parametrize("count", [4, 70_000])
-def test_a_rank_that_gathers_everything_into_one_tensor_gets_the_last_block_and_harms_no_other(
-    every_link, count
-):
+def test_a_rank_that_gathers_everything_into_one_tensor_gets_the_last_block_and_harms_no_other(every_link, count):
     def run(rank):
         size = dist.get_world_size()
         outputs = [torch.empty(count)] * size if rank == 0 else list(torch.empty(size, count))
@@ -250,17 +242,11 @@ def test_a_sparse_all_reduce_sums_like_a_dense_one(every_link, dtype, sparse_dim
     def run(rank):
         for asynchronous in False, True:
             tensor = dense(rank).to_sparse(sparse_dim)
-            work = (
-                dist.group.WORLD.allreduce([tensor])
-                if asynchronous or dtype in COMPLEX
-                else dist.all_reduce(tensor)
-            )
+            work = dist.group.WORLD.allreduce([tensor]) if asynchronous or dtype in COMPLEX else dist.all_reduce(tensor)
             if work:
                 assert work.get_future().wait()[0] is tensor
             assert tensor.is_coalesced()
-            assert_same(
-                tensor.to_dense(), reduced("SUM", [dense(other) for other in range(dist.get_world_size())])
-            )
+            assert_same(tensor.to_dense(), reduced("SUM", [dense(other) for other in range(dist.get_world_size())]))
 
     every_link.run(run)
 

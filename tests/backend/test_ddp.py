@@ -37,9 +37,7 @@ def test_ddp_trains_as_one_process_does_with_each_option(trio, option):
         model, reference = make_model(), alone()
         if option != "gradient_as_bucket_view":
             model.unused, reference.unused = (nn.Parameter(torch.ones(WIDTH, WIDTH)) for _ in range(2))
-        assert_trained_alike(
-            train(DistributedDataParallel(model, **{option: True}, **MANY_BUCKETS), [rank]), reference
-        )
+        assert_trained_alike(train(DistributedDataParallel(model, **{option: True}, **MANY_BUCKETS), [rank]), reference)
 
     trio.run(run)
 
@@ -77,9 +75,7 @@ def test_power_sgd_of_full_rank_trains_as_one_process_does(trio, buckets):
         model = DistributedDataParallel(make_model(4), **buckets)
         state = powerSGD_hook.PowerSGDState(None, WIDTH, start_powerSGD_iter=2, min_compression_rate=0.1)
         model.register_comm_hook(state, powerSGD_hook.powerSGD_hook)
-        for (
-            parameter
-        ) in model.parameters():  # only rank 1 is slow enough for callbacks to come between buckets
+        for parameter in model.parameters():  # only rank 1 is slow enough for callbacks to come between buckets
             parameter.register_hook(lambda _: time.sleep(0.005 * (rank == 1)))
         assert_trained_alike(train(model, [rank]), alone(4), 1e-3)
         assert state.total_numel_after_compression > 0

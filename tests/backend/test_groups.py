@@ -58,9 +58,7 @@ def test_several_threads_use_a_group_each_at_once(every_link):
     def run(rank):
         def use(number):
             for turn, kind in enumerate(REDUCING + MOVING):
-                Case(kind, ((3, 40_000)[(turn + number) % 2],), asynchronous=turn % 3 == 0).check(
-                    groups[number]
-                )
+                Case(kind, ((3, 40_000)[(turn + number) % 2],), asynchronous=turn % 3 == 0).check(groups[number])
 
         groups = [dist.new_group() for _ in range(4)]
         with ThreadPoolExecutor(4) as threads:
@@ -142,9 +140,7 @@ def test_a_destroyed_group_refuses_calls(pair):
 
 def test_forked_data_loader_workers_come_and_go_beside_a_live_group():
     def run(rank):
-        loader = torch.utils.data.DataLoader(
-            range(8), batch_size=2, num_workers=2, multiprocessing_context="fork"
-        )
+        loader = torch.utils.data.DataLoader(range(8), batch_size=2, num_workers=2, multiprocessing_context="fork")
         pending = dist.irecv(greeting := torch.zeros(1), 1 - rank)
         sums = []
         for batch in itertools.chain(loader, loader):

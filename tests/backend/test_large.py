@@ -25,9 +25,7 @@ TRANSPORTS = ["auto", "tcp"]
 def test_tensors_over_2_gib_work(transport, gib):
     def run(rank):
         x = torch.empty((gib << 30) + 4096, dtype=torch.uint8)
-        pages = x.view(torch.int64).view(
-            -1, 512
-        )  # each page holds its number, so none can stand in for another
+        pages = x.view(torch.int64).view(-1, 512)  # each page holds its number, so none can stand in for another
         numbers = torch.arange(len(pages))
 
         def holds(expected):
@@ -62,9 +60,7 @@ def test_eight_ranks_need_under_64_mib_of_buffers_each_whatever_the_tensors_and_
         reduce_scatter_single(large.chunk(8)[rank], large)
         dist.all_to_all_single(y, x)
         calls = list(zip(large.chunk(24), groups, strict=True))
-        for work in [
-            dist.all_reduce(part, group=g, async_op=True) for part, g in calls[:: 1 if rank % 2 else -1]
-        ]:
+        for work in [dist.all_reduce(part, group=g, async_op=True) for part, g in calls[:: 1 if rank % 2 else -1]]:
             work.wait()
         return rise()
 
@@ -118,11 +114,7 @@ def test_ranks_share_memory_within_a_host_and_use_tcp_between_hosts(pool_of, lay
     def run(rank):
         dist.all_to_all_single(*torch.ones(2, dist.get_world_size()))
         process = psutil.Process()
-        rings = [
-            m for m in process.memory_maps(grouped=False) if "memfd:shoal" in m.path and m.size > 1 << 16
-        ]
-        return len(rings), len(
-            {c.raddr + c.laddr for c in process.net_connections("tcp") if c.status == "ESTABLISHED"}
-        )
+        rings = [m for m in process.memory_maps(grouped=False) if "memfd:shoal" in m.path and m.size > 1 << 16]
+        return len(rings), len({c.raddr + c.laddr for c in process.net_connections("tcp") if c.status == "ESTABLISHED"})
 
     assert set(pool_of(layout).run(run)) == {(memory_links, tcp_links)}

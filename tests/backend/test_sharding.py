@@ -36,9 +36,7 @@ def split(model, mesh):
 def test_fsdp2_trains_as_one_process_does(every_link):
     def run(rank):
         size = dist.get_world_size()
-        assert_trained_alike(
-            train(sharded(make_model(), mesh_of(size)), [rank]), train(make_model(), range(size))
-        )
+        assert_trained_alike(train(sharded(make_model(), mesh_of(size)), [rank]), train(make_model(), range(size)))
 
     every_link.run(run)
 
@@ -184,9 +182,7 @@ def test_dcp_saves_in_the_background_while_training_goes_on_and_one_process_load
 
         model = train(sharded(make_model(), mesh_of(2)), [rank])
         saved = weights(model)
-        saving = checkpoint.async_save(
-            model.state_dict(), checkpoint_id=tmp_path, process_group=dist.new_group()
-        )
+        saving = checkpoint.async_save(model.state_dict(), checkpoint_id=tmp_path, process_group=dist.new_group())
         train(model, [rank])
         saving.result()
         checkpoint.load(model.state_dict(), checkpoint_id=tmp_path)

@@ -34,9 +34,7 @@ if __name__ == "__main__":
 
 
 def python(*words, **env):
-    done = subprocess.run(
-        [sys.executable, *map(str, words)], env={**os.environ, **env}, capture_output=True, text=True
-    )
+    done = subprocess.run([sys.executable, *map(str, words)], env={**os.environ, **env}, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     return done.stdout
 
@@ -56,10 +54,7 @@ def test_a_script_that_never_imports_shoal_runs_under_torchs_launchers(launcher,
         "--master-addr=127.0.0.1",
         f"--master-port={free_port()}",
     ]
-    assert (
-        python(*(torchrun if launcher == "torchrun" else []), script, f"file://{tmp_path}/store")
-        == "sum 3\n" * 2
-    )
+    assert python(*(torchrun if launcher == "torchrun" else []), script, f"file://{tmp_path}/store") == "sum 3\n" * 2
 
 
 @pytest.mark.parametrize("imports", ["shoal, torch", "torch, shoal"])

@@ -175,10 +175,7 @@ def test_the_end_of_a_work_wakes_every_waiter_and_calls_each_callback_once(endin
         future.add_done_callback(lambda _: calls.append("added"))
         chained = future.then(lambda done: (calls.append("chained"), done.value()))
         with ThreadPoolExecutor(5) as threads:
-            waiters = [
-                threads.submit(wait)
-                for wait in (work.wait, work.wait, work.result, future.wait, chained.wait)
-            ]
+            waiters = [threads.submit(wait) for wait in (work.wait, work.wait, work.result, future.wait, chained.wait)]
             wait_until(lambda: all(waiter.running() for waiter in waiters))
             dist.group.WORLD.abort() if ending == "abort" else go_ahead(rank)
         work.get_future().add_done_callback(lambda _: calls.append("late"))
@@ -225,9 +222,7 @@ def test_a_callback_may_make_a_call_wait_for_it_and_raise(pair):
 def test_a_callback_on_shoals_thread_may_block_on_a_chained_future_of_its_own(pair):
     def run(rank):
         def again(_):
-            future = (
-                dist.all_reduce(torch.ones(1), async_op=True).get_future().then(lambda done: done.value())
-            )
+            future = dist.all_reduce(torch.ones(1), async_op=True).get_future().then(lambda done: done.value())
             go_ahead(rank)
             return future.wait()[0].item()
 
@@ -331,9 +326,7 @@ def test_calls_show_in_torchs_profiler():
     def run(rank):
         x = torch.ones(2)
         dist.all_reduce(x)
-        with torch.profiler.profile(
-            activities=[torch.profiler.ProfilerActivity.CPU], record_shapes=True
-        ) as profile:
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], record_shapes=True) as profile:
             dist.all_reduce(x)
             dist.broadcast(x, 0, async_op=True).wait()
         return sorted((e.name, e.input_shapes, e.is_async) for e in profile.events() if "shoal" in e.name)

@@ -154,9 +154,7 @@ class NoCpuGroup(dist.ProcessGroup):
 
 
 def join_without_cpu(folder, rank, size):
-    dist.Backend.register_backend(
-        "nocpu", lambda _, rank, size, timeout: NoCpuGroup(rank, size), devices=["cuda"]
-    )
+    dist.Backend.register_backend("nocpu", lambda _, rank, size, timeout: NoCpuGroup(rank, size), devices=["cuda"])
     dist.init_process_group("nocpu", init_method=f"file://{folder}/store", rank=rank, world_size=size)
     with pytest.raises(RuntimeError):
         dist.all_reduce(torch.ones(1))

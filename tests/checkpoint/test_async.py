@@ -67,9 +67,7 @@ def test_a_snapshot_of_any_length_and_alignment_is_exact(tmp_path):
 
 def test_a_failure_on_one_rank_reaches_every_future(tmp_path):
     def rank_main(rank):
-        return error_of(
-            checkpoint.async_save({"f": (lambda: 1) if rank else 1}, checkpoint_id=tmp_path).result
-        )
+        return error_of(checkpoint.async_save({"f": (lambda: 1) if rank else 1}, checkpoint_id=tmp_path).result)
 
     for error in run_ranks(2, rank_main, backend="gloo"):
         assert "rank 1: key 'f' cannot be saved" in str(error)

@@ -117,18 +117,12 @@ def test_export_makes_one_file_that_safetensors_reads(saved, tmp_path, ckpt, kin
     assert "has no key 'modle'" in ckpt("export", source, file, "--force", "--only", "modle")[1]
     assert ckpt("export", source, file, "--force")[0] == 0
     with safetensors.safe_open(file, "pt") as exported:
-        assert torch.equal(
-            exported.get_tensor("optim.state.1.exp_avg"), saved[1]["optim"]["state"][1]["exp_avg"]
-        )
+        assert torch.equal(exported.get_tensor("optim.state.1.exp_avg"), saved[1]["optim"]["state"][1]["exp_avg"])
         assert json.loads(exported.metadata()["value:optim.param_groups.0.lr"]) == 0.01
 
 
-def test_export_streams_a_large_tensor_with_progress_and_leaves_no_file_after_damage(
-    tmp_path, ckpt, monkeypatch
-):
-    monkeypatch.setattr(
-        "shoal._cli.ckpt.tqdm", lambda **options: tqdm.tqdm(**options | {"delay": 0, "mininterval": 0})
-    )
+def test_export_streams_a_large_tensor_with_progress_and_leaves_no_file_after_damage(tmp_path, ckpt, monkeypatch):
+    monkeypatch.setattr("shoal._cli.ckpt.tqdm", lambda **options: tqdm.tqdm(**options | {"delay": 0, "mininterval": 0}))
     state = {"w": torch.rand(3, 3 << 20)}
     checkpoint.save(state, checkpoint_id=tmp_path / "ckpt")
     assert "24.0M/36.0M" in ckpt("export", tmp_path / "ckpt", tmp_path / "out" / "good")[1]

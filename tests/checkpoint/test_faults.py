@@ -105,15 +105,11 @@ def small_disk(tmp_path):
     subprocess.run(["umount", "--lazy", tmp_path], check=True)
 
 
-@pytest.mark.parametrize(
-    "too_much", [version(2, 100_000), {"text": "x" * 2_000_000}], ids=["shard", "manifest"]
-)
+@pytest.mark.parametrize("too_much", [version(2, 100_000), {"text": "x" * 2_000_000}], ids=["shard", "manifest"])
 def test_a_full_disk_fails_on_all_ranks_and_leaves_the_old_checkpoint_alone(small_disk, too_much):
     checkpoint.save(version(1), checkpoint_id=small_disk)
     before = files(small_disk)
-    errors = run_ranks(
-        2, lambda rank: error_of(checkpoint.save, too_much, checkpoint_id=small_disk), backend="gloo"
-    )
+    errors = run_ranks(2, lambda rank: error_of(checkpoint.save, too_much, checkpoint_id=small_disk), backend="gloo")
     for error in errors:
         assert isinstance(error, OSError) and error.errno == errno.ENOSPC and str(small_disk) in str(error)
     assert files(small_disk) == before

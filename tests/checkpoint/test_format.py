@@ -153,9 +153,7 @@ def test_a_wrong_field_is_an_error_of_shoals_own_or_leaves_the_weights_right(tmp
     try:
         rest = checkpoint.load(state, checkpoint_id=folder, strict=False, allow_pickle=True)
     except shoal.Error as error:
-        assert (
-            isinstance(error, shoal.CorruptCheckpoint) or "Upgrade" in str(error) or "unpickle" in str(error)
-        )
+        assert isinstance(error, shoal.CorruptCheckpoint) or "Upgrade" in str(error) or "unpickle" in str(error)
     else:
         skipped = "model.layer.weight" in rest.missing + rest.mismatched
         assert skipped or torch.equal(state["model"]["layer.weight"], torch.arange(15.0).reshape(3, 5))

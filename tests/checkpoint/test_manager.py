@@ -146,9 +146,7 @@ def test_what_the_manager_did_not_write_is_never_deleted(tmp_path):
     assert all(map(os.path.exists, theirs)) and files(folder(tmp_path, 0)) == ["plot.png"]
 
 
-@pytest.mark.parametrize(
-    "options", [{"keep_last": 0}, {"keep_best": -1}, {"keep_last": 1.5}, {"mode": "low"}]
-)
+@pytest.mark.parametrize("options", [{"keep_last": 0}, {"keep_best": -1}, {"keep_last": 1.5}, {"mode": "low"}])
 def test_bad_options_are_refused(tmp_path, options):
     with pytest.raises(ValueError, match=next(iter(options))):
         Manager(tmp_path, **options)
@@ -158,9 +156,7 @@ def test_ranks_must_agree_on_the_step_and_the_metric(tmp_path):
     def rank_main(rank):
         manager = Manager(tmp_path)
         manager.save(0, state_at(0), metric=0.5 if rank else None)
-        return error_of(manager.save, 1 + rank, state_at(1)), error_of(
-            manager.save, 1, state_at(1), metric=rank
-        )
+        return error_of(manager.save, 1 + rank, state_at(1)), error_of(manager.save, 1, state_at(1), metric=rank)
 
     for step, metric in run_ranks(2, rank_main, backend="gloo"):
         assert "rank 1 has the step 2" in str(step) and "rank 1 has the metric 1.0" in str(metric)

@@ -129,9 +129,7 @@ def test_replicas_are_written_once_and_the_work_is_shared(tmp_path):
 def test_pipeline_stages_save_and_load_their_own_keys(tmp_path):
     def rank_main(rank):
         on_last = distribute_tensor(torch.arange(3.0), DeviceMesh("cpu", [1]), [Shard(0)])
-        checkpoint.save(
-            {"model": {f"stage{rank}": torch.tensor(rank + 1), "d": on_last}}, checkpoint_id=tmp_path
-        )
+        checkpoint.save({"model": {f"stage{rank}": torch.tensor(rank + 1), "d": on_last}}, checkpoint_id=tmp_path)
         state = {"model": {f"stage{1 - rank}": torch.tensor(0), "d": on_last}}
         checkpoint.load(state, checkpoint_id=tmp_path)
         return state["model"][f"stage{1 - rank}"].item()

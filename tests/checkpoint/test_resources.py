@@ -32,9 +32,7 @@ def test_one_large_tensor_is_never_copied_whole_save_for_a_snapshot(tmp_path):
         return [
             extra_mib(lambda: checkpoint.save(strided, checkpoint_id=tmp_path)),
             extra_mib(lambda: checkpoint.load(resharded, checkpoint_id=tmp_path)),
-            extra_mib(
-                lambda: [checkpoint.async_save(strided, checkpoint_id=tmp_path).result() for _ in range(2)]
-            ),
+            extra_mib(lambda: [checkpoint.async_save(strided, checkpoint_id=tmp_path).result() for _ in range(2)]),
         ]
 
     for save, load, snapshots in run_ranks(2, rank_main, backend="gloo"):

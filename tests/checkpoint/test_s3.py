@@ -24,9 +24,7 @@ KEY, SECRET = "test-key", "test-secret"
 class Server:
     def __init__(self, folder):
         self._folder = folder
-        names = [
-            f"{part}.port{kind}" for part in ("master", "volume", "filer", "s3") for kind in ("", ".grpc")
-        ]
+        names = [f"{part}.port{kind}" for part in ("master", "volume", "filer", "s3") for kind in ("", ".grpc")]
         ports = set()
         while len(ports) < len(names):
             ports.add(free_port())
@@ -44,9 +42,7 @@ class Server:
             "client_kwargs": {"region_name": "us-east-1"},
             "config_kwargs": {"retries": {"total_max_attempts": 1}, "proxies": {}},
         }
-        self.system = fsspec.filesystem(
-            "s3", **self.options, skip_instance_cache=True, use_listings_cache=False
-        )
+        self.system = fsspec.filesystem("s3", **self.options, skip_instance_cache=True, use_listings_cache=False)
         self.system.retries = 1
 
     def start(self):
@@ -68,17 +64,13 @@ class Server:
         command += [f"-{name}={port}" for name, port in self._ports.items()]
         environment = os.environ | {"WEED_MASTER_VOLUME_GROWTH_COPY_1": "1"}
         with open(self._folder / "log", "ab") as log:
-            self.process = subprocess.Popen(
-                command, cwd=self._folder, env=environment, stdout=log, stderr=log
-            )
+            self.process = subprocess.Popen(command, cwd=self._folder, env=environment, stdout=log, stderr=log)
         self._wait_for(lambda: self.system.call_s3("list_buckets"))
 
     def create_bucket(self):
         self.system.mkdir("bucket")
         self._wait_for(lambda: self.system.pipe_file("bucket/probe", b"x"))
-        self._wait_for(
-            lambda: self.system.pipe_file("bucket/probe", b"x")
-        )  # for 15 s it takes only one write
+        self._wait_for(lambda: self.system.pipe_file("bucket/probe", b"x"))  # for 15 s it takes only one write
 
     def wait_until_readable(self):
         self._wait_for(lambda: self.system.cat_file("bucket/probe"))
@@ -102,9 +94,7 @@ class Server:
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
-        for name in [
-            name for name in os.environ if name.startswith("AWS_") or name.lower().endswith("_proxy")
-        ]:
+        for name in [name for name in os.environ if name.startswith("AWS_") or name.lower().endswith("_proxy")]:
             patch.delenv(name)
         patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
         patch.setenv("AWS_CONFIG_FILE", os.devnull)
@@ -145,9 +135,7 @@ def test_a_manager_saves_prunes_reshards_and_falls_back_in_s3(server):
 
 def test_wrong_credentials_are_not_taken_for_a_first_run(server):
     with pytest.raises(PermissionError):
-        checkpoint.Manager("s3://bucket/run", storage_options=server.options | {"secret": "wrong"}).restore(
-            {}
-        )
+        checkpoint.Manager("s3://bucket/run", storage_options=server.options | {"secret": "wrong"}).restore({})
 
 
 def test_losing_the_server_in_mid_save_fails_on_all_ranks_and_keeps_the_old_checkpoint(server):

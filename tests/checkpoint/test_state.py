@@ -23,14 +23,10 @@ tensors = st.builds(
     st.lists(st.integers(0, 3), max_size=3),
     st.sampled_from([torch.float32, torch.bfloat16, torch.int64, torch.bool]),
 )
-plain = (
-    st.none() | st.booleans() | st.integers() | st.floats() | st.text() | st.binary() | st.complex_numbers()
-)
+plain = st.none() | st.booleans() | st.integers() | st.floats() | st.text() | st.binary() | st.complex_numbers()
 trees = st.recursive(
     plain | tensors | st.sets(st.integers()),
-    lambda inner: (
-        st.lists(inner, max_size=3) | st.tuples(inner, inner) | st.dictionaries(names, inner, max_size=3)
-    ),
+    lambda inner: st.lists(inner, max_size=3) | st.tuples(inner, inner) | st.dictionaries(names, inner, max_size=3),
     max_leaves=8,
 )
 
@@ -66,9 +62,7 @@ def test_views_of_any_strides_are_saved_and_filled_in_place(tmp_path):
     views = {"t": base.t(), "gaps": base[::2, 1::3], "conj": base.conj(), "neg": base.conj().imag}
     checkpoint.save(views | {"wide": base[0].expand(3, 8)}, checkpoint_id=tmp_path)
     frame = torch.zeros(6, 8, dtype=torch.complex64)
-    state = {key: torch.zeros_like(view) for key, view in views.items()} | {
-        "wide": torch.zeros_like(base[:3])
-    }
+    state = {key: torch.zeros_like(view) for key, view in views.items()} | {"wide": torch.zeros_like(base[:3])}
     state |= {"gaps": frame[::2, 1::3], "conj": torch.zeros_like(base).conj()}
     checkpoint.load(state, checkpoint_id=tmp_path)
     assert_same(state, views | {"wide": base[0].expand(3, 8)})
@@ -125,9 +119,7 @@ OPTIMIZERS = "Adadelta Adafactor Adagrad Adam Adamax ASGD NAdam RAdam RMSprop Rp
 @pytest.mark.parametrize("earlier_steps", [0, 1])
 def test_an_optimizer_gets_its_whole_state_whether_or_not_it_has_stepped(tmp_path, name, earlier_steps):
     def optimizer(parameters, **options):
-        return getattr(torch.optim, name)(
-            parameters, **options, **({"momentum": 0.9} if name == "SGD" else {})
-        )
+        return getattr(torch.optim, name)(parameters, **options, **({"momentum": 0.9} if name == "SGD" else {}))
 
     saved = train(trainer(0, optimizer=optimizer), 2)
     checkpoint.save(saved, checkpoint_id=tmp_path)
@@ -230,9 +222,7 @@ def test_a_compiled_model_and_a_plain_one_share_their_keys(tmp_path):
 
 @pytest.fixture
 def misfit(tmp_path):
-    checkpoint.save(
-        {"fits": torch.ones(2), "wide": torch.ones(3), "n": 1, "old": 2, "x": 3}, checkpoint_id=tmp_path
-    )
+    checkpoint.save({"fits": torch.ones(2), "wide": torch.ones(3), "n": 1, "old": 2, "x": 3}, checkpoint_id=tmp_path)
     return {
         "fits": torch.zeros(2),
         "wide": torch.zeros(4),
@@ -244,9 +234,7 @@ def misfit(tmp_path):
 
 def test_one_error_lists_all_keys_that_do_not_fit_before_anything_changes(tmp_path, misfit):
     before = gathered(misfit)
-    with pytest.raises(
-        ValueError, match=r"(?s)new: missing.*old: left over.*wide: .*\[3\].*\[4\].*x: saved as"
-    ):
+    with pytest.raises(ValueError, match=r"(?s)new: missing.*old: left over.*wide: .*\[3\].*\[4\].*x: saved as"):
         checkpoint.load(misfit, checkpoint_id=tmp_path)
     assert_same(misfit, before)
 

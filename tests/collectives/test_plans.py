@@ -26,9 +26,7 @@ def topology_of(layout, size):
     if layout == "uneven":
         weights = [chance.uniform(1, 4) for _ in range(max(2, size // chance.randint(3, 6)))]
         return Topology.of(chance.choices(range(len(weights)), weights, k=size))
-    return Topology.of(
-        rank // {"one host": size, "a host each": 1, "pairs": 2}[layout] for rank in range(size)
-    )
+    return Topology.of(rank // {"one host": size, "a host each": 1, "pairs": 2}[layout] for rank in range(size))
 
 
 def calls_of(kind, topology, amount, chance):
@@ -62,9 +60,7 @@ def check(kind, layout, size, amount):
     chance, topology = random.Random(f"{kind} {layout} {size} {amount}"), topology_of(layout, size)
     try:
         calls = calls_of(kind, topology, amount, chance)
-        prove(
-            topology, calls, slow=chance.choice([0, chance.randrange(size)]), in_place=chance.random() < 0.5
-        )
+        prove(topology, calls, slow=chance.choice([0, chance.randrange(size)]), in_place=chance.random() < 0.5)
     except Flaw as flaw:
         flaw.add_note(f"{kind} of {amount} on {topology}")
         raise
@@ -162,9 +158,7 @@ BREAKAGES = [
         "reaches byte 72 of a buffer of 64",
         SMALL,
         each_step(
-            lambda s: (
-                s._replace(target=buffer(0, 64), nbytes=8) if s.target.where != PEER else s._replace(nbytes=8)
-            )
+            lambda s: s._replace(target=buffer(0, 64), nbytes=8) if s.target.where != PEER else s._replace(nbytes=8)
         ),
         True,
     ),
@@ -198,9 +192,7 @@ BREAKAGES = [
 ]
 
 
-@pytest.mark.parametrize(
-    ("flaw", "call", "damage", "everywhere"), BREAKAGES, ids=[row[0] for row in BREAKAGES]
-)
+@pytest.mark.parametrize(("flaw", "call", "damage", "everywhere"), BREAKAGES, ids=[row[0] for row in BREAKAGES])
 def test_the_simulator_finds_the_flaw_in_a_broken_plan(flaw, call, damage, everywhere):
     topology = topology_of("one host", 3)
     plans = [make_plan(topology, rank, call) for rank in range(3)]
@@ -213,9 +205,7 @@ def test_the_simulator_finds_the_flaw_in_a_broken_plan(flaw, call, damage, every
         )
 
 
-@pytest.mark.parametrize(
-    "size", [16, 128, pytest.param(1024, marks=[pytest.mark.long, pytest.mark.timeout(900)])]
-)
+@pytest.mark.parametrize("size", [16, 128, pytest.param(1024, marks=[pytest.mark.long, pytest.mark.timeout(900)])])
 def test_the_costs_read_from_a_few_plans_are_those_of_the_whole_simulation(size):
     topology = Topology.of(rank // 8 for rank in range(size))
     for call in costs.examples(size).values():
@@ -224,9 +214,7 @@ def test_the_costs_read_from_a_few_plans_are_those_of_the_whole_simulation(size)
 
 
 def test_an_all_reduce_of_16384_ranks_takes_few_rounds_and_connections_and_sends_the_data_twice():
-    cost = costs.estimate(
-        Topology.of(rank // 8 for rank in range(16384)), costs.examples(16384)["all_reduce 64 MiB"]
-    )
+    cost = costs.estimate(Topology.of(rank // 8 for rank in range(16384)), costs.examples(16384)["all_reduce 64 MiB"])
     assert cost.rounds <= 2 * 14
     assert cost.connections <= 3 * 14
     assert cost.sent_bytes == pytest.approx(2 * (64 << 20), rel=0.01)

@@ -65,9 +65,7 @@ def test_threads_share_the_engine_for_collectives_transfers_messages_and_questio
 
     def messages(member):
         for count in COUNTS * 3:
-            member.engine.send_message(
-                member.roster.peers[member.rank - 1].index, 7, b"head", [np.arange(count), b""]
-            )
+            member.engine.send_message(member.roster.peers[member.rank - 1].index, 7, b"head", [np.arange(count), b""])
         parts = [member.engine.receive_message(7, 60)[2][0] for _ in COUNTS * 3]
         assert sorted(map(bytes, parts)) == sorted(np.arange(count).tobytes() for count in COUNTS * 3)
 

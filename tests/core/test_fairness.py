@@ -13,9 +13,7 @@ def test_a_thread_that_never_runs_out_of_work_lets_the_others_in():
         worker = threading.Thread(target=member.wait, args=copies[-1:])
         worker.start()
         while member.engine.counts(member.id)[1] < 20:
-            assert (
-                member.engine.take_finished()
-            )  # sleeps on a condition, as the thread that completes works does
+            assert member.engine.take_finished()  # sleeps on a condition, as the thread that completes works does
         assert member.engine.receive_message(1, 0.2) is None
         still_running = copies[-1].outcome == engine.PENDING
         member.engine.fail_channel(member.id, engine.CLOSED)

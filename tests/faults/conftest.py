@@ -17,9 +17,7 @@ def pytest_pyfunc_call(pyfuncitem):
         pyfuncitem.config.add_cleanup(lambda: pool.shutdown(cancel_futures=True))
         items = [item for item in pyfuncitem.session.items if _seconds(item) is not None]
         for item in sorted(items, key=_seconds, reverse=True):
-            _started[item] = pool.submit(
-                item.obj, **(item.callspec.params if hasattr(item, "callspec") else {})
-            )
+            _started[item] = pool.submit(item.obj, **(item.callspec.params if hasattr(item, "callspec") else {}))
     _started[pyfuncitem].result()
     return True
 

@@ -136,9 +136,7 @@ FAULTS = {
     "collective": _disagree(dist.all_reduce, lambda x: dist.broadcast(x, 0)),
     "dtype": _disagree(dist.all_reduce, lambda x: dist.all_reduce(x.int())),
     "size": _disagree(dist.all_reduce, lambda x: dist.all_reduce(x.repeat(9000))),
-    "operator": _disagree(
-        dist.all_reduce, lambda x: dist.all_reduce(x, dist.ReduceOp.MAX, async_op=True).wait()
-    ),
+    "operator": _disagree(dist.all_reduce, lambda x: dist.all_reduce(x, dist.ReduceOp.MAX, async_op=True).wait()),
     "root": _disagree(lambda x: dist.broadcast(x, 0), lambda x: dist.broadcast(x, 1)),
     "deadlock": Fault(shoal.Deadlock, _wait_for_a_neighbour, by_all=True),
     "absence": Fault(shoal.Timeout, _stay_away),
@@ -156,12 +154,8 @@ def play(scenario):
     with Trial(lambda rank: _work(scenario, rank), scenario.links, scenario.size, env=env) as trial:
         victims = [scenario.victim]
         if scenario.fault == "unplug":
-            victims = [
-                rank for rank, host in enumerate(trial.host_of) if host == trial.host_of[scenario.victim]
-            ]
-        judged = [
-            rank for rank in range(scenario.size) if fault.by_all or not fault.error or rank not in victims
-        ]
+            victims = [rank for rank, host in enumerate(trial.host_of) if host == trial.host_of[scenario.victim]]
+        judged = [rank for rank in range(scenario.size) if fault.by_all or not fault.error or rank not in victims]
         try:
             began = trial.marked("fault")
             if fault.outside:

@@ -167,11 +167,7 @@ def plausible_frame(chance):
     """Mostly right, so that it gets past the first checks."""
 
     def number(usual):
-        return (
-            usual
-            if chance.random() < 0.85
-            else chance.choice((0, 1, 8, 64, 1 << 31, (1 << 63), (1 << 64) - 1))
-        )
+        return usual if chance.random() < 0.85 else chance.choice((0, 1, 8, 64, 1 << 31, (1 << 63), (1 << 64) - 1))
 
     payload = chance.choice((b"", chance.randbytes(chance.choice((8, 64, 65, 9000))), message(b"hello")[64:]))
     fields = (CHANNEL, chance.randrange(3), 0, 1, len(payload), 0)
@@ -231,9 +227,7 @@ def fuzz(seed):
             data[chance.randrange(len(data))] = chance.randrange(256)
         reasons.add(feed(engine, data[: chance.choice((len(data), chance.randrange(len(data))))], peer))
         feed(engine, message(b"still here"))
-        assert b"still here" in [
-            found[1] for found in iter(lambda e=engine: e.receive_message(PORT, 0), None)
-        ]
+        assert b"still here" in [found[1] for found in iter(lambda e=engine: e.receive_message(PORT, 0), None)]
         engine.close()
         assert memory.raw[:64] + memory.raw[128:] == b"\xaa" * 128
     return reasons

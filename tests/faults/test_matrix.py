@@ -79,9 +79,7 @@ def test_news_reaches_ranks_that_have_no_link_to_the_one_at_fault(scenario):
 
 
 @waits(7)
-@pytest.mark.parametrize(
-    "scenario", list(chaos.draw(len(FAULTS), seed=0)), ids=lambda scenario: scenario.fault
-)
+@pytest.mark.parametrize("scenario", list(chaos.draw(len(FAULTS), seed=0)), ids=lambda scenario: scenario.fault)
 def test_a_short_chaos_run_finds_nothing(scenario):
     assert not play(scenario).problems
 

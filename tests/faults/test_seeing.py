@@ -87,9 +87,7 @@ def test_status_and_trace_show_a_stuck_job_and_leave_it_unharmed(links):
         assert job["slowest"]["rank"] == 1
         text = run(trial, "status", "--stacks")
         line = line_of(stuck_job, "dist.barrier")
-        assert re.search(
-            rf"^  0-2 .* waiting.* barrier \(collective 6\) .*test_seeing.py{line} +rank 3$", text, re.M
-        )
+        assert re.search(rf"^  0-2 .* waiting.* barrier \(collective 6\) .*test_seeing.py{line} +rank 3$", text, re.M)
         assert "The job now waits for rank 3.\nThe others wait most for rank 1" in text
         assert 'marked("released")' in text.partition("rank 3, thread 'MainThread'")[2]
 
@@ -172,9 +170,7 @@ def test_two_jobs_are_told_apart_and_watch_goes_on_until_ctrl_c():
         for index in range(4):
             trial.marked(f"ready-{index}")
         assert "several jobs" in run(trial, "trace", code=1)
-        command = trial.network.command(
-            0, "env", "--default-signal=INT", *shoal_command("status", "--watch", "--json")
-        )
+        command = trial.network.command(0, "env", "--default-signal=INT", *shoal_command("status", "--watch", "--json"))
         with subprocess.Popen(command, stdout=subprocess.PIPE) as watch:
             looks = [json.loads(watch.stdout.readline()) for _ in range(2)]
             watch.send_signal(signal.SIGINT)

@@ -156,9 +156,7 @@ def test_a_gloo_job_restarts_on_an_empty_store_and_listens_on_loopback_alone(lau
         print("the store says", store.add("alive", 1))
     """
     job = launchers.run("-n 2 --max-restarts 1", source).expect("[3, ", 2)
-    sockets = [
-        one for process in psutil.Process(job.process.pid).children(True) for one in process.net_connections()
-    ]
+    sockets = [one for process in psutil.Process(job.process.pid).children(True) for one in process.net_connections()]
     assert {one.laddr.ip for one in sockets if one.status == psutil.CONN_LISTEN} - {"::1"} == {"127.0.0.1"}
     (launchers.folder / "go").touch()
     wait_until(lambda: not psutil.pid_exists(job.values()[0][1]))

@@ -13,9 +13,7 @@ def findings(doctor):
 
 
 def test_doctor_reports_this_host(launchers):
-    found = findings(
-        launchers.shoal("doctor", under=["taskset", "-c", min(os.sched_getaffinity(0))]).succeeded()
-    )
+    found = findings(launchers.shoal("doctor", under=["taskset", "-c", min(os.sched_getaffinity(0))]).succeeded())
     assert found["torch"] == ("ok", metadata.version("torch"))
     assert found["vector path"] == ("ok", engine.vector_path())
     assert found["cores"][1].startswith(f"1 (1 of {os.cpu_count()} CPUs allowed")

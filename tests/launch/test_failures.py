@@ -84,9 +84,7 @@ def test_a_traceback_that_the_script_prints_itself_is_shown_at_once(launchers):
 
 
 def test_the_scripts_own_excepthook_still_runs(launchers):
-    job = launchers.run(
-        "", "sys.excepthook = lambda *error: print('hook saw', error[1])\nraise OSError('it')"
-    )
+    job = launchers.run("", "sys.excepthook = lambda *error: print('hook saw', error[1])\nraise OSError('it')")
     assert (job.code, job.out) == (1, "[0] hook saw it\n")
     assert job.err.endswith("OSError: it\n")
 
@@ -96,9 +94,7 @@ def test_an_error_in_a_forked_child_is_not_the_ranks(launchers):
     assert job.err.endswith("[0] OSError: in the child\n")
 
 
-@pytest.mark.parametrize(
-    ("words", "ending"), [("bad.py", "SyntaxError: "), ("-m absent", "No module named absent")]
-)
+@pytest.mark.parametrize(("words", "ending"), [("bad.py", "SyntaxError: "), ("-m absent", "No module named absent")])
 def test_a_script_that_cannot_start_says_so_once(launchers, words, ending):
     launchers.script("def (", "bad.py")
     job = launchers.shoal("run", "-n", 3, *words.split())
@@ -158,9 +154,7 @@ def test_sigterm_reaches_the_ranks_with_time_to_save_and_spares_their_loaders(la
 
 
 def test_an_error_while_saving_is_shown(launchers):
-    source = (
-        "signal.signal(signal.SIGTERM, lambda *_: open('no/folder', 'w')); print('ready'); time.sleep(60)"
-    )
+    source = "signal.signal(signal.SIGTERM, lambda *_: open('no/folder', 'w')); print('ready'); time.sleep(60)"
     job = launchers.run("-n 2", source).expect("ready", 2)
     job.process.terminate()
     assert job.code == 128 + signal.SIGTERM
@@ -169,9 +163,7 @@ def test_an_error_while_saving_is_shown(launchers):
 
 
 def test_a_job_under_nohup_ignores_a_hangup(launchers):
-    job = launchers.run(
-        "", "signal.signal(10, lambda *_: sys.exit()); print('ready'); time.sleep(60)", under=["nohup"]
-    )
+    job = launchers.run("", "signal.signal(10, lambda *_: sys.exit()); print('ready'); time.sleep(60)", under=["nohup"])
     job.expect("ready").process.send_signal(signal.SIGHUP)
     job.process.send_signal(signal.SIGUSR1)
     job.succeeded()

@@ -31,9 +31,7 @@ def host(launchers):
 
 def test_hosts_start_in_any_order_and_say_who_is_missing(host):
     last = host("--nnodes 3 --node-rank 2 -n 1")
-    last.expect(
-        f"waiting for host 0 at 127.0.0.1:{host.port} (127.0.0.1:{host.port} from 127.0.0.1: connection ref"
-    )
+    last.expect(f"waiting for host 0 at 127.0.0.1:{host.port} (127.0.0.1:{host.port} from 127.0.0.1: connection ref")
     first = host("--nnodes 3 --node-rank 0 -n 2")
     for launcher in (first, last):
         launcher.expect("shoal: waiting for host 1 (2 of 3 are here)")

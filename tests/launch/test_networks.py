@@ -66,9 +66,7 @@ def test_one_host_starts_though_it_is_given_a_name_that_does_not_resolve(launche
 
 def test_host_names_that_do_not_resolve(launchers):
     with network(2) as net:
-        run_job(
-            launchers, net, f"--nnodes 2 --node-rank {{}} --master-addr {net.addresses[0]}", ["", ""], env={}
-        )
+        run_job(launchers, net, f"--nnodes 2 --node-rank {{}} --master-addr {net.addresses[0]}", ["", ""], env={})
 
 
 def test_host_names_that_resolve_to_loopback(launchers):
@@ -90,9 +88,7 @@ def test_two_interfaces_of_which_one_is_a_dead_end(launchers):
         for host in range(2):
             add_dead_end(net, host, f"10.66.0.{host + 1}")
         no_lookups = {**SECRET, "RES_OPTIONS": "attempts:0"}  # the name server is behind the dead end
-        run_job(
-            launchers, net, "--nnodes 2 --node-rank {} --master-addr node0", [names, names], env=no_lookups
-        )
+        run_job(launchers, net, "--nnodes 2 --node-rank {} --master-addr node0", [names, names], env=no_lookups)
 
 
 def test_an_unreachable_host_0_is_an_error_in_time_with_both_addresses(launchers):
@@ -132,9 +128,7 @@ def test_a_host_that_falls_silent_ends_the_job_on_both_sides(launchers):
     with network(2) as net:
         flags = f"--nnodes 2 --master-addr {net.addresses[0]} --node-rank"
         options = {"source": "print('ready'); time.sleep(60)", "env": {"SHOAL_PEER_TIMEOUT": "1"}}
-        hosts = [
-            launchers.run(f"{flags} {i}", under=on(net, i, launchers.folder), **options) for i in range(2)
-        ]
+        hosts = [launchers.run(f"{flags} {i}", under=on(net, i, launchers.folder), **options) for i in range(2)]
         for host in hosts:
             host.expect("ready")
         net.unplug(1)
@@ -148,13 +142,9 @@ def test_with_a_secret_the_store_admits_only_the_jobs_hosts(launchers):
     with network(3) as net:
         flags = f"--nnodes 2 --master-addr {net.addresses[0]} --node-rank"
         options = {"source": "print('ready'); time.sleep(60)", "env": SECRET}
-        hosts = [
-            launchers.run(f"{flags} {i}", under=on(net, i, launchers.folder), **options) for i in range(2)
-        ]
+        hosts = [launchers.run(f"{flags} {i}", under=on(net, i, launchers.folder), **options) for i in range(2)]
         hosts[1].expect("ready")
-        answers = [
-            subprocess.run(net.command(i, "bash", "-c", ping), capture_output=True).stdout for i in (1, 2)
-        ]
+        answers = [subprocess.run(net.command(i, "bash", "-c", ping), capture_output=True).stdout for i in (1, 2)]
         assert answers == [b"pong", b""]
         hosts[0].expect("refused a store client at 10.55.0.3")
 
@@ -177,9 +167,7 @@ def test_doctor_checks_a_link_in_both_directions(launchers, ipv6):
 @pytest.mark.long
 def test_doctor_finds_a_dead_end_a_wrong_secret_a_small_mtu_and_a_missing_peer(launchers):
     def doctor(*words, **env):
-        caller = launchers.shoal(
-            "doctor", *words, "--timeout", 1, under=on(net, 1, launchers.folder), env=env
-        )
+        caller = launchers.shoal("doctor", *words, "--timeout", 1, under=on(net, 1, launchers.folder), env=env)
         assert caller.code == 1
         [failure] = [line for line in caller.out.splitlines() if line.startswith("FAIL")]
         return failure

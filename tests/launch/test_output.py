@@ -122,17 +122,10 @@ def fed(*pieces):
 def test_lines_do_not_depend_on_where_the_bytes_were_cut(words, data):
     text = b"".join(words) + b"\n"
     cuts = sorted(data.draw(st.lists(st.integers(0, len(text)))))
-    assert (
-        fed(*(text[start:end] for start, end in zip([0, *cuts], [*cuts, None], strict=True)))[1]
-        == fed(text)[1]
-    )
+    assert fed(*(text[start:end] for start, end in zip([0, *cuts], [*cuts, None], strict=True)))[1] == fed(text)[1]
 
 
-@given(
-    st.lists(
-        st.binary(max_size=8) | st.sampled_from([UP, b"\x1b[9B", b"\x1b[999999999999A", b"\x1b[J", b"\n"])
-    )
-)
+@given(st.lists(st.binary(max_size=8) | st.sampled_from([UP, b"\x1b[9B", b"\x1b[999999999999A", b"\x1b[J", b"\n"])))
 def test_any_bytes_leave_a_pane_able_to_print_the_next_line(pieces):
     pane, lines = fed(*pieces, b" \n\r\x1b[Jlast\n")
     pane.finish()

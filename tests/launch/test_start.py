@@ -31,9 +31,7 @@ def test_ranks_get_the_variables_that_torchrun_gives(launchers):
     subprocess.run(torchrun, cwd=launchers.folder, env=clean_environment(), check=True, capture_output=True)
     launchers.shoal("run", *flags, script, "ours").succeeded()
     for rank in range(2):
-        ours, theirs = (
-            json.loads((launchers.folder / f"{who}{rank}").read_text()) for who in ("ours", "theirs")
-        )
+        ours, theirs = (json.loads((launchers.folder / f"{who}{rank}").read_text()) for who in ("ours", "theirs"))
         set_by_torchrun = set(theirs) - set(clean_environment())
         assert {"RANK", "LOCAL_RANK", "MASTER_PORT", "TORCHELASTIC_ERROR_FILE"} <= set_by_torchrun
         for name in set_by_torchrun - {"TORCHELASTIC_SIGNALS_TO_HANDLE"}:  # which only torchrun itself reads
@@ -94,10 +92,7 @@ def test_the_real_cores_are_shared_among_the_ranks(launchers):
 def test_jobs_that_start_together_get_ports_and_secrets_of_their_own(launchers):
     source = f"{PRINT_VARIABLES}; wait_for('go')"
     same_endpoint = f"--rdzv-backend c10d --rdzv-endpoint localhost:{free_port()}"
-    jobs = [
-        launchers.run(f"-n 2 {flags}", source)
-        for flags in ("", "", "--standalone", same_endpoint, same_endpoint)
-    ]
+    jobs = [launchers.run(f"-n 2 {flags}", source) for flags in ("", "", "--standalone", same_endpoint, same_endpoint)]
     found = [job.expect("MASTER_PORT", 2).values() for job in jobs]
     (launchers.folder / "go").touch()
     assert [job.code for job in jobs] == [0] * 5
@@ -126,9 +121,7 @@ def test_the_launcher_does_not_import_torch(launchers):
 
 def test_a_hundred_ranks_start_under_a_low_limit_on_open_files(launchers):
     low_limit = ["prlimit", "--nofile=64:"]
-    job = launchers.shoal(
-        "run", "-n", 100, "--no-python", "sh", "-c", "echo $RANK", under=low_limit
-    ).succeeded()
+    job = launchers.shoal("run", "-n", 100, "--no-python", "sh", "-c", "echo $RANK", under=low_limit).succeeded()
     assert sorted(job.out.splitlines()) == sorted(f"{f'[{rank}]':<4} {rank}" for rank in range(100))
 
 

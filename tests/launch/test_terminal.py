@@ -120,9 +120,7 @@ def test_ranks_at_a_breakpoint_take_turns_at_the_terminal(terminal):
     for rank in (first, 1 - first):
         terminal.expect(rf"^\[{rank}\] \(Pdb\)\Z")
         terminal.type("p minx\x7fe\n")
-        terminal.expect(
-            rf"^\[{rank}\] \(Pdb\) p mine\n(.*\n)*\[{rank}\] {100 + rank}\n(.*\n)*\[{rank}\] \(Pdb\)\Z"
-        )
+        terminal.expect(rf"^\[{rank}\] \(Pdb\) p mine\n(.*\n)*\[{rank}\] {100 + rank}\n(.*\n)*\[{rank}\] \(Pdb\)\Z")
         terminal.type("c\n")
         terminal.expect(rf"\[{rank}\] went on")
     assert terminal.exit_code() == 0

@@ -32,9 +32,7 @@ def test_bench_measures_beside_gloo_and_open_mpi_and_writes_json_and_a_plot(tmp_
     files = ["--json", tmp_path / "out.json", "--plot", tmp_path / "out.png"]
     done = shoal("bench", "--quick", "--rewrite", "--only", "2 ranks,", *files)
     assert done.returncode == 0, done.stderr
-    rows = {
-        row["case"]: row for row in json.loads((tmp_path / "out.json").read_text())["suites"]["collectives"]
-    }
+    rows = {row["case"]: row for row in json.loads((tmp_path / "out.json").read_text())["suites"]["collectives"]}
     assert set(rows["2 ranks, all_reduce 1 MiB"]["peers"]) == {"gloo", "Open MPI"}
     assert all(row["seconds"] > 0 and case in done.stdout for case, row in rows.items())
     assert (tmp_path / "out.png").read_bytes().startswith(b"\x89PNG")

@@ -12,9 +12,7 @@ pytestmark = pytest.mark.long
 
 
 def run(*words, cwd, check=True, **env):
-    done = subprocess.run(
-        list(map(str, words)), cwd=cwd, capture_output=True, text=True, env={**os.environ, **env}
-    )
+    done = subprocess.run(list(map(str, words)), cwd=cwd, capture_output=True, text=True, env={**os.environ, **env})
     assert not check or done.returncode == 0, done.stdout + done.stderr
     return done
 

@@ -47,9 +47,7 @@ class Simulation:
             assert list(after[: len(stayed)]) == stayed
             assert set(after) - set(before) <= set(self.newcomers)
         for name in self.members:
-            assert [here for here, _ in itertools.groupby(name in members for members in line)].count(
-                True
-            ) < 2
+            assert [here for here, _ in itertools.groupby(name in members for members in line)].count(True) < 2
 
     def are_near(self, one, other):
         return self.hosts[one] == self.hosts[other]
@@ -111,11 +109,7 @@ class Simulation:
             self.regroup(self.random.choice(troubled))
 
     def going_on(self):
-        return {
-            name: self.members[name].world.members
-            for name in self.living
-            if not self.members[name].regrouping
-        }
+        return {name: self.members[name].world.members for name in self.living if not self.members[name].regrouping}
 
     def run(self, faults):
         asleep = set()
@@ -156,9 +150,7 @@ SEEDS = st.integers(0, 2**32)
 
 
 @settings(max_examples=400)
-@given(
-    st.lists(st.integers(0, 2), min_size=2, max_size=6), st.lists(st.sampled_from(FAULTS), max_size=8), SEEDS
-)
+@given(st.lists(st.integers(0, 2), min_size=2, max_size=6), st.lists(st.sampled_from(FAULTS), max_size=8), SEEDS)
 def test_at_most_one_side_goes_on_and_every_other_member_learns_that_it_cannot(hosts, faults, seed):
     for variant in range(4):
         job = Simulation(hosts, seed + variant)

@@ -217,9 +217,7 @@ def test_a_signal_stops_the_ranks_and_a_waiting_replacement(launchers):
     sys.exit(5) if rank == 0 else time.sleep(60)
     """
     job = launchers.run("-n 2 --min-ranks 1", PRETENDER + source)
-    pid = int(
-        wait_until(lambda: (launchers.folder / "pid").exists() and (launchers.folder / "pid").read_text())
-    )
+    pid = int(wait_until(lambda: (launchers.folder / "pid").exists() and (launchers.folder / "pid").read_text()))
     job.process.terminate()
     assert job.code == 128 + signal.SIGTERM
     assert not is_alive(pid)

@@ -68,9 +68,7 @@ def train(on_step):
 @pytest.mark.parametrize("seed", range(6))
 def test_training_ends_as_if_nothing_had_happened_wherever_in_a_step_ranks_die(seed, undisturbed):
     chance = random.Random(seed)
-    deaths = {
-        rank: (chance.choice([0, 1, 9]), chance.uniform(0, 0.01)) for rank in chance.sample(range(4), 2)
-    }
+    deaths = {rank: (chance.choice([0, 1, 9]), chance.uniform(0, 0.01)) for rank in chance.sample(range(4), 2)}
 
     def work(rank):
         def on_step(step, _):

@@ -138,9 +138,7 @@ def test_lambdas_travel_whole_and_named_functions_use_the_callees_globals():
         assert type(rpc.rpc_sync("w1", Local)) is Local
         assert rpc.rpc_sync("w1", functools.partial(operator.add, 1), (2,)) == 3
         method = Counted.increment
-        return [
-            rpc.rpc_sync("w1", call) for call in (increment, lambda: increment(), lambda: method())
-        ], counter
+        return [rpc.rpc_sync("w1", call) for call in (increment, lambda: increment(), lambda: method())], counter
 
     assert on_first(2, main) == ([1, 2, 3], 0)
 
@@ -201,9 +199,7 @@ def test_a_target_may_return_a_future_or_be_a_coroutine():
             rpc.rpc_sync("w1", rpc.functions.async_execution(lambda: 1))
 
         async def many():
-            return await asyncio.gather(
-                *(rpc.rpc_async("w1", forward_awaiting, ("w0", i)) for i in range(200))
-            )
+            return await asyncio.gather(*(rpc.rpc_async("w1", forward_awaiting, ("w0", i)) for i in range(200)))
 
         return asyncio.run(many())
 
@@ -253,9 +249,7 @@ def test_a_timeout_names_the_worker_and_the_line_and_the_late_reply_is_let_go():
             lambda: rpc.rpc_async("w1", late, timeout=0.05).wait(),
             lambda: rpc.remote("w1", late).to_here(0.05),
         ):
-            with pytest.raises(
-                shoal.Timeout, match=r'0.05 s: \w+ on worker "w1".*called at \S+:\d+'
-            ) as caught:
+            with pytest.raises(shoal.Timeout, match=r'0.05 s: \w+ on worker "w1".*called at \S+:\d+') as caught:
                 attempt()
             assert caught.value.ranks == [1]
         del caught
@@ -307,9 +301,7 @@ def test_calls_are_reported_to_status_and_trace():
         return report
 
     whole = on_first(2, main)
-    slices = [
-        event["name"] for event in json.loads(trace.render([whole]))["traceEvents"] if event["ph"] == "X"
-    ]
+    slices = [event["name"] for event in json.loads(trace.render([whole]))["traceEvents"] if event["ph"] == "X"]
     assert slices == ["echo", "wait_for", "report_of"]
     report = whole["parts"]["rpc"]
     (done,), (pending, _) = report["recent"], report["pending"]

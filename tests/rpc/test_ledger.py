@@ -119,9 +119,7 @@ class World:
                 assert entry, "the value was freed while a reference lived"
                 self.same_value(rref, entry.slot)
         for me in self.live():
-            self.seen["drops that came first"] += any(
-                e.dropped_early for e in self.ledgers[me].entries.values()
-            )
+            self.seen["drops that came first"] += any(e.dropped_early for e in self.ledgers[me].entries.values())
             self.seen["orphans"] += len(self.ledgers[me].orphans)
 
     def quiesce(self):

@@ -225,9 +225,7 @@ def test_a_name_comes_back_after_its_worker_left_or_died(store):
     with meeting_point() as url:
         url = url if store == "file" else f"tcp://127.0.0.1:{free_port()}"
         with Job(1, server) as job:
-            with Job(
-                1, lambda _: (start(3, None, url), wait_until(lambda: "w0" in names()), rpc.shutdown())
-            ) as j:
+            with Job(1, lambda _: (start(3, None, url), wait_until(lambda: "w0" in names()), rpc.shutdown())) as j:
                 j.results()
             run_ranks(1, visitor)
             with Job(1, victim) as dying:
@@ -244,9 +242,7 @@ def test_a_worker_that_leaves_first_answers_what_it_was_asked():
             wait_for("leave")
             return rpc.shutdown()
         wait_until(lambda: "w1" in names())
-        slow = rpc.rpc_async(
-            "w1", lambda: (signal("leave"), time.sleep(0.3), rpc.rpc_sync("w0", echo, (5,)))[2]
-        )
+        slow = rpc.rpc_async("w1", lambda: (signal("leave"), time.sleep(0.3), rpc.rpc_sync("w0", echo, (5,)))[2])
         wait_until(lambda: names() == ["w0"])
         with pytest.raises(shoal.PeerLost, match="w1"):
             rpc.rpc_sync("w1", int)
@@ -269,9 +265,7 @@ futures = [rpc.rpc_async("alone", square, (i,)).then(lambda f: f.wait()) for i i
 print(kept.to_here().item())
 """
     with meeting_point() as url:
-        done = subprocess.run(
-            [sys.executable, "-c", f"URL = {url!r}{script}"], capture_output=True, text=True
-        )
+        done = subprocess.run([sys.executable, "-c", f"URL = {url!r}{script}"], capture_output=True, text=True)
     assert (done.returncode, done.stdout, done.stderr) == (0, "9\n", "")
 
 

@@ -77,9 +77,7 @@ def test_a_newcomer_with_the_wrong_secret_is_told_so(tmp_path):
         (tmp_path / "refused").touch()
 
     with meeting_point() as url:
-        present, _ = run_ranks(
-            2, main, env=lambda rank: {"SHOAL_TRANSPORT": "tcp", "SHOAL_SECRET": f"s{rank}"}
-        )
+        present, _ = run_ranks(2, main, env=lambda rank: {"SHOAL_TRANSPORT": "tcp", "SHOAL_SECRET": f"s{rank}"})
     assert present == ["w0"]
 
 

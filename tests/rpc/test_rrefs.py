@@ -140,9 +140,7 @@ def test_references_passed_at_random_are_never_stale_and_never_leak():
     def main(rank):
         rng = random.Random(rank)
         futures = [
-            rpc.rpc_async(
-                rng.randrange(4), hop, (rpc.remote(rng.randrange(4), Thing, (i,)), i, rng.random(), 6)
-            )
+            rpc.rpc_async(rng.randrange(4), hop, (rpc.remote(rng.randrange(4), Thing, (i,)), i, rng.random(), 6))
             for i in range(100)
         ]
         assert torch.futures.wait_all(futures) == list(range(100))

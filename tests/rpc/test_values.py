@@ -127,9 +127,7 @@ def test_arrays_buffers_and_containers_travel():
         for value in b"x" * 3_000_000, bytearray(b"y" * 100_000), "z" * 100_000, list(range(50_000)):
             assert back(value) == value
         shared = torch.arange(3)
-        arrived = back(
-            Batch(collections.OrderedDict(a=shared), ({shared: 1}, [torch.ones(i) for i in range(3000)]))
-        )
+        arrived = back(Batch(collections.OrderedDict(a=shared), ({shared: 1}, [torch.ones(i) for i in range(3000)])))
         assert arrived.rows["a"] in arrived.pair[0] and [len(t) for t in arrived.pair[1]] == list(range(3000))
 
     on_first(2, main)

@@ -114,9 +114,7 @@ def test_a_blocked_get_does_not_block_the_clients_other_threads(store, pool):
 
 
 def test_rivals_for_a_queue_get_each_item_once(store, connect, pool):
-    pops = [
-        pool.submit(lambda client: [client.queue_pop("q") for _ in range(5)], connect()) for _ in range(4)
-    ]
+    pops = [pool.submit(lambda client: [client.queue_pop("q") for _ in range(5)], connect()) for _ in range(4)]
     for item in range(20):
         store.queue_push("q", str(item))
     assert sorted(int(item) for pop in pops for item in pop.result(30)) == list(range(20))

@@ -40,9 +40,7 @@ def test_a_store_is_one_of_torchs(store):
     assert store.has_extended_api()
 
 
-@pytest.mark.parametrize(
-    "value", ["", "text", "żółć", b"\0\xff\n", bytearray(b"ab"), b"x" * 700_000], ids=len
-)
+@pytest.mark.parametrize("value", ["", "text", "żółć", b"\0\xff\n", bytearray(b"ab"), b"x" * 700_000], ids=len)
 def test_get_returns_the_bytes_that_another_client_set(connect, value):
     connect().set("key", value)
     assert connect().get("key") == (value.encode() if isinstance(value, str) else value)
@@ -99,9 +97,7 @@ def test_check_is_true_when_all_keys_exist(store):
 def test_multi_get_returns_what_multi_set_set_in_the_order_asked(store):
     keys = [f"k{index}" for index in range(300)]
     store.multi_set([*keys, "k0"], [*keys, "last"])
-    assert (
-        store.multi_get([*keys[:0:-1], "k0", "k0"]) == [key.encode() for key in keys[:0:-1]] + [b"last"] * 2
-    )
+    assert store.multi_get([*keys[:0:-1], "k0", "k0"]) == [key.encode() for key in keys[:0:-1]] + [b"last"] * 2
     assert store.multi_get([]) == []
 
 
@@ -202,9 +198,7 @@ def test_a_clone_sees_the_same_keys(store):
     assert store.get("k") == b"v"
 
 
-@pytest.mark.parametrize(
-    "call", [("set", "k", 1), ("set", 1, "v"), ("add", "k", "1"), ("wait", "k")], ids=str
-)
+@pytest.mark.parametrize("call", [("set", "k", 1), ("set", 1, "v"), ("add", "k", "1"), ("wait", "k")], ids=str)
 def test_an_argument_of_the_wrong_type_is_a_type_error(store, call):
     with pytest.raises(TypeError):
         getattr(store, call[0])(*call[1:])

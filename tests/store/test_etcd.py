@@ -14,9 +14,7 @@ from tests.support.ranks import free_port
 def test_keys_lie_in_version_1_of_the_layout_and_outlive_their_clients(etcd):
     with shoal.open_store(f"etcd://{etcd.address}/layout") as store:
         store.set("written", "by shoal")
-    assert (
-        etcd.etcdctl("get", "--prefix", "/shoal/v1/layout/") == "/shoal/v1/layout//keys/written\nby shoal\n"
-    )
+    assert etcd.etcdctl("get", "--prefix", "/shoal/v1/layout/") == "/shoal/v1/layout//keys/written\nby shoal\n"
     etcd.etcdctl("put", "/shoal/v1/layout//keys/read", "from etcdctl")
     with shoal.open_store(f"etcd://{etcd.address}/layout") as store:
         assert store.multi_get(["written", "read"]) == [b"by shoal", b"from etcdctl"]

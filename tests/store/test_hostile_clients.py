@@ -36,9 +36,7 @@ def test_clients_that_stall_at_any_stage_delay_nobody(server, client):
             stack.enter_context(raw.greeted(server.port)[0])
             stack.enter_context(raw.greeted(server.port)[0]).sendall(b"half a hello")
             stack.enter_context(raw.admitted(server.port)).sendall(raw.request(wire.SET, b"k", b"value")[:-2])
-            stack.enter_context(raw.admitted(server.port)).sendall(
-                raw.request(wire.GET, b"large")
-            )  # never reads
+            stack.enter_context(raw.admitted(server.port)).sendall(raw.request(wire.GET, b"large"))  # never reads
         assert [client.add("n", 1) for _ in range(100)] == list(range(1, 101))
         assert not client.check(["k"])
 

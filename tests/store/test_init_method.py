@@ -105,9 +105,7 @@ def test_the_calls_of_a_meeting_are_linear_in_its_ranks(server, monkeypatch):
     call_on = Session.call_on
     monkeypatch.setattr(Session, "call_on", lambda *arguments: calls.append(0) or call_on(*arguments))
     with ThreadPoolExecutor(64) as ranks:
-        for store in list(
-            ranks.map(lambda rank: meet(f"shoal://127.0.0.1:{server.port}", rank, 64), range(64))
-        ):
+        for store in list(ranks.map(lambda rank: meet(f"shoal://127.0.0.1:{server.port}", rank, 64), range(64))):
             store.underlying_store.close()
     assert 64 <= len(calls) <= 4 * 64
 

@@ -146,9 +146,7 @@ def test_an_idle_client_keeps_its_ephemeral_keys_through_a_drop_and_a_dead_one_d
 
 
 @pytest.mark.parametrize("transport", ["auto", "tcp"])
-def test_a_killed_host_is_an_error_in_a_blocked_get_though_its_forked_child_lives(
-    monkeypatch, pool, transport
-):
+def test_a_killed_host_is_an_error_in_a_blocked_get_though_its_forked_child_lives(monkeypatch, pool, transport):
     monkeypatch.setenv("SHOAL_TRANSPORT", transport)
     port = free_port()
 
@@ -241,9 +239,7 @@ def test_a_host_that_finishes_first_stays_until_its_clients_have_left(ending):
             assert host.wait(20) == 0
 
 
-@pytest.mark.parametrize(
-    ("ending", "timeout_s", "code"), [("1/0", 60, 1), ("sys.exit(3)", 60, 3), ("", 1, 0)]
-)
+@pytest.mark.parametrize(("ending", "timeout_s", "code"), [("1/0", 60, 1), ("sys.exit(3)", 60, 3), ("", 1, 0)])
 def test_a_host_does_not_stay_if_it_fails_or_nobody_calls_for_its_timeout(ending, timeout_s, code):
     port = free_port()
     with hosting(port, ending, timeout_s) as host, shoal.TCPStore(HOST, port) as store:

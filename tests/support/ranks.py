@@ -98,9 +98,7 @@ class Job:
         assert not failures, "\n".join(failures)
         for rank in ranks:
             self.processes[rank].join(30)
-            assert self.processes[rank].exitcode == 0, (
-                f"rank {rank} exit code {self.processes[rank].exitcode}"
-            )
+            assert self.processes[rank].exitcode == 0, f"rank {rank} exit code {self.processes[rank].exitcode}"
         return [outcome.value for outcome in outcomes]
 
 

@@ -33,9 +33,7 @@ def load_for_gloo():
 
     class DistributedTest(suite.TestDistBackend, suite.DistributedTest._DistTestBase):
         def setUp(self):
-            wants_more = "@skip_if_small_worldsize" in inspect.getsource(
-                getattr(type(self), self._testMethodName)
-            )
+            wants_more = "@skip_if_small_worldsize" in inspect.getsource(getattr(type(self), self._testMethodName))
             os.environ["WORLD_SIZE"] = "8" if wants_more else "4"
             super().setUp()
             suite.INIT_METHOD = f"file://{self.enterContext(tempfile.TemporaryDirectory())}/store"

@@ -16,9 +16,7 @@ EXCLUSIONS = {
         "test_clean_context_during_backward",
     ],
     "looks for the names of torch's own send and recv nodes in a profile": ["test_dist_autograd_profiling"],
-    "expects the pass to hang on an unused result; in shoal it finishes": [
-        "test_backward_unused_send_function"
-    ],
+    "expects the pass to hang on an unused result; in shoal it finishes": ["test_backward_unused_send_function"],
     "expects a sparse gradient to keep its address; shoal copies it, as another tensor may share it": [
         "test_grad_copy_sparse_indices_extra_ref",
         "test_no_grad_copy_sparse",

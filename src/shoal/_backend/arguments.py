@@ -94,9 +94,7 @@ def one_for_each_rank(tensors: Sequence[Any], size: int, what: str) -> Sequence[
     if len(tensors) == 1 and not isinstance(tensors[0], torch.Tensor):
         tensors = tensors[0]
     if len(tensors) != size:
-        raise ArgumentError(
-            f"{what} needs a list of {size} tensors, one for each rank, and got {len(tensors)}."
-        )
+        raise ArgumentError(f"{what} needs a list of {size} tensors, one for each rank, and got {len(tensors)}.")
     return tensors
 
 
@@ -114,9 +112,7 @@ def count(tensor: torch.Tensor, expected: int, what: str) -> None:
 
 def pairs(outputs: Sequence[Any], inputs: Sequence[Any], what: str) -> zip:
     if len(outputs) != len(inputs):
-        raise ArgumentError(
-            f"{what} got {len(inputs)} inputs and {len(outputs)} outputs. Give as many of each."
-        )
+        raise ArgumentError(f"{what} got {len(inputs)} inputs and {len(outputs)} outputs. Give as many of each.")
     return zip(outputs, inputs, strict=True)
 
 
@@ -125,13 +121,9 @@ def split_counts(tensor: torch.Tensor, splits: Sequence[int] | None, size: int, 
     rows = tensor.shape[0] if tensor.dim() else 1
     if not splits:
         if rows % size:
-            raise ArgumentError(
-                f"the {what} has {rows} rows, which {size} ranks cannot share equally. Give splits."
-            )
+            raise ArgumentError(f"the {what} has {rows} rows, which {size} ranks cannot share equally. Give splits.")
         return [tensor.numel() // size] * size
     if len(splits) != size or sum(splits) != rows or min(splits) < 0:
-        raise ArgumentError(
-            f"the {what} splits {list(splits)} must be {size} lengths that add up to its {rows} rows."
-        )
+        raise ArgumentError(f"the {what} splits {list(splits)} must be {size} lengths that add up to its {rows} rows.")
     row = tensor.numel() // rows if rows else 0
     return [int(split) * row for split in splits]

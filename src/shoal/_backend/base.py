@@ -131,9 +131,7 @@ class Group(private.GroupBase):
         if not parts:
             return DONE
         if len(parts) > 1:
-            parts = [
-                (call._replace(shapes=f"({n} of {len(parts)})"), at) for n, (call, at) in enumerate(parts, 1)
-            ]
+            parts = [(call._replace(shapes=f"({n} of {len(parts)})"), at) for n, (call, at) in enumerate(parts, 1)]
         blocking = not getattr(opts, "asyncOp", True)
         limit_s = arguments.timeout_s(getattr(opts, "timeout", None))
         if blocking and limit_s is None and not private.is_profiling():

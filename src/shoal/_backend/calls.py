@@ -14,9 +14,7 @@ from shoal._collectives.communicator import Call
 
 Prepared = tuple[Call, tuple[int, ...]]  # with the addresses of its buffers
 
-_DTYPE_NAMES = {
-    dtype: arguments.dtype_name(dtype) for dtype in vars(torch).values() if isinstance(dtype, torch.dtype)
-}
+_DTYPE_NAMES = {dtype: arguments.dtype_name(dtype) for dtype in vars(torch).values() if isinstance(dtype, torch.dtype)}
 
 
 class Calls:
@@ -70,14 +68,10 @@ class Calls:
             *targets,
         )
 
-    def reduce_scatter(
-        self, staging: Staging, output: Tensor, inputs: Sequence[Tensor], opts: Any
-    ) -> Prepared:
+    def reduce_scatter(self, staging: Staging, output: Tensor, inputs: Sequence[Tensor], opts: Any) -> Prepared:
         op, factor = arguments.reduction(opts, output.dtype)
         arguments.same_dtype(output, inputs, "reduce_scatter")
-        arguments.count(
-            inputs[self._rank], output.numel(), "this rank's entry in the input of reduce_scatter"
-        )
+        arguments.count(inputs[self._rank], output.numel(), "this rank's entry in the input of reduce_scatter")
         target = staging.output(output)
         sources = [
             staging.input(tensor, factor=factor, may_lie_at=target if rank == self._rank else 0)

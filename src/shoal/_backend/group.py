@@ -40,12 +40,7 @@ class ShoalGroup(Group):
     def allreduce(self, tensors: Any, opts: Any = None, **named: Any) -> Work:
         tensor = only(tensors, "all_reduce")
         opts = _options(opts, named) if named else opts
-        if (
-            not getattr(opts, "asyncOp", True)
-            and opts.timeout.days < 0
-            and is_plain(tensor)
-            and not is_profiling()
-        ):
+        if not getattr(opts, "asyncOp", True) and opts.timeout.days < 0 and is_plain(tensor) and not is_profiling():
             # The most common call of all skips the checks that an equal one has passed.
             key = (tensor.dtype, tensor.numel(), hash(opts.reduceOp))
             if (plan := self._shortcuts.get(key)) is not None and (address := tensor.data_ptr()):
@@ -83,9 +78,7 @@ class ShoalGroup(Group):
         return self._launch([prepared], staging, outputs, _options(opts, named))
 
     def allgather_coalesced(self, output_lists: Any, input_list: Sequence[Tensor], opts: Any = None) -> Work:
-        if len(output_lists) != self._size or any(
-            len(outputs) != len(input_list) for outputs in output_lists
-        ):
+        if len(output_lists) != self._size or any(len(outputs) != len(input_list) for outputs in output_lists):
             raise arguments.ArgumentError(
                 f"all_gather_coalesced needs {self._size} output lists, each of {len(input_list)} tensors."
             )
@@ -100,26 +93,18 @@ class ShoalGroup(Group):
 
     def all_gather_single_coalesced(self, outputs: Sequence[Tensor], inputs: Any, opts: Any = None) -> Work:
         staging, pairs = Staging(), arguments.pairs(outputs, inputs, "all_gather")
-        return self._launch(
-            [self._calls.all_gather_single(staging, *pair) for pair in pairs], staging, outputs, opts
-        )
+        return self._launch([self._calls.all_gather_single(staging, *pair) for pair in pairs], staging, outputs, opts)
 
     def reduce_scatter(self, output_tensors: Any, input_tensors: Any, opts: Any = None, **named: Any) -> Work:
         output, staging, opts = only(output_tensors, "reduce_scatter"), Staging(), _options(opts, named)
         inputs = one_for_each_rank(input_tensors, self._size, "reduce_scatter")
-        return self._launch(
-            [self._calls.reduce_scatter(staging, output, inputs, opts)], staging, [output], opts
-        )
+        return self._launch([self._calls.reduce_scatter(staging, output, inputs, opts)], staging, [output], opts)
 
     def reduce_scatter_single(self, output: Tensor, input: Tensor, opts: Any = None) -> Work:
         staging = Staging()
-        return self._launch(
-            [self._calls.reduce_scatter_single(staging, output, input, opts)], staging, [output], opts
-        )
+        return self._launch([self._calls.reduce_scatter_single(staging, output, input, opts)], staging, [output], opts)
 
-    def reduce_scatter_single_coalesced(
-        self, outputs: Sequence[Tensor], inputs: Any, opts: Any = None
-    ) -> Work:
+    def reduce_scatter_single_coalesced(self, outputs: Sequence[Tensor], inputs: Any, opts: Any = None) -> Work:
         staging, pairs = Staging(), arguments.pairs(outputs, inputs, "reduce_scatter")
         parts = [self._calls.reduce_scatter_single(staging, output, tensor, opts) for output, tensor in pairs]
         return self._launch(parts, staging, outputs, opts)
@@ -136,9 +121,7 @@ class ShoalGroup(Group):
         prepared = self._calls.scatter(staging, output, input_tensors, arguments.root(opts, self._size))
         return self._launch([prepared], staging, [output], opts)
 
-    def alltoall(
-        self, output_tensors: Sequence[Tensor], input_tensors: Sequence[Tensor], opts: Any = None
-    ) -> Work:
+    def alltoall(self, output_tensors: Sequence[Tensor], input_tensors: Sequence[Tensor], opts: Any = None) -> Work:
         outputs, staging = one_for_each_rank(output_tensors, self._size, "all_to_all"), Staging()
         inputs = one_for_each_rank(input_tensors, self._size, "all_to_all")
         return self._launch([self._calls.all_to_all(staging, outputs, inputs)], staging, outputs, opts)
@@ -153,9 +136,7 @@ class ShoalGroup(Group):
         **named: Any,
     ) -> Work:
         staging = Staging()
-        prepared = self._calls.all_to_all_single(
-            staging, output, input, output_split_sizes, input_split_sizes
-        )
+        prepared = self._calls.all_to_all_single(staging, output, input, output_split_sizes, input_split_sizes)
         return self._launch([prepared], staging, [output], _options(opts, named))
 
     def barrier(self, opts: Any = None, **named: Any) -> Work:
@@ -173,9 +154,7 @@ class ShoalGroup(Group):
         self.channel.connect(arguments.rank(dstRank, self._size, "destination"))
         address, span = staging.input(tensor), self._open_span("send", staging, (tensor,))
         try:
-            op = self._engine.send(
-                self.channel.id, dstRank, tag, _dtype(tensor.dtype), address, tensor.nbytes
-            )
+            op = self._engine.send(self.channel.id, dstRank, tag, _dtype(tensor.dtype), address, tensor.nbytes)
             return self._track(op, staging, [tensor], span)
         except BaseException as error:
             arguments.tag(tag)  # with a bad one, no op has started

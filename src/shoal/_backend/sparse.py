@@ -22,9 +22,7 @@ class SparseSum:
     ) -> None:
         self._op = arguments.reduction(opts, tensor.dtype).op
         if self._op not in ("sum", "avg"):
-            raise ArgumentError(
-                f"a sparse all_reduce takes SUM or AVG, not {self._op.upper()}. Use a dense tensor."
-            )
+            raise ArgumentError(f"a sparse all_reduce takes SUM or AVG, not {self._op.upper()}. Use a dense tensor.")
         self._tensor = tensor
         own = tensor.detach().cpu().coalesce()
         self._sparse_dim = own.sparse_dim()
@@ -59,9 +57,7 @@ class SparseSum:
             # As for dense tensors, 16-bit floats are summed in float32.
             wide = torch.float32 if tensor.dtype in (torch.float16, torch.bfloat16) else tensor.dtype
             entries = torch.cat(indices, 1), torch.cat(values).to(wide)
-            total = torch.sparse_coo_tensor(
-                *entries, tensor.shape, device="cpu", check_invariants=False
-            ).coalesce()
+            total = torch.sparse_coo_tensor(*entries, tensor.shape, device="cpu", check_invariants=False).coalesce()
             if self._op == "avg":
                 total = total / len(self._packs)
             private.replace_sparse(tensor, total.to(tensor.device, tensor.dtype))
@@ -75,6 +71,4 @@ class SparseSum:
 
     def _unpack(self, pack: torch.Tensor, count: int) -> tuple[torch.Tensor, torch.Tensor]:
         indices = pack[: count * self._sparse_dim * 8].view(torch.int64).view(self._sparse_dim, count)
-        return indices, pack[self._index_bytes(count) :].view(self._tensor.dtype).view(
-            count, *self._row_shape
-        )
+        return indices, pack[self._index_bytes(count) :].view(self._tensor.dtype).view(count, *self._row_shape)

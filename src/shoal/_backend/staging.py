@@ -42,9 +42,7 @@ class Staging:
             return address
         return self._output_by_copy(tensor, is_input, factor)
 
-    def outputs(
-        self, tensors: Sequence[torch.Tensor], *, is_input: bool = False, factor: Factor = None
-    ) -> list[int]:
+    def outputs(self, tensors: Sequence[torch.Tensor], *, is_input: bool = False, factor: Factor = None) -> list[int]:
         """Where outputs overlap each other, the last one's values stand."""
         first, copies = len(self._written), len(self._copies)
         addresses = [self.output(tensor, is_input=is_input, factor=factor) for tensor in tensors]
@@ -86,12 +84,8 @@ class Staging:
 
     def _output_by_copy(self, tensor: torch.Tensor, is_input: bool, factor: Factor) -> int:
         tensor = _dense(tensor)
-        if tensor.numel() and any(
-            step == 0 and n > 1 for step, n in zip(tensor.stride(), tensor.shape, strict=True)
-        ):
-            raise ArgumentError(
-                "cannot write to an expanded tensor, whose elements share memory. Pass its clone()."
-            )
+        if tensor.numel() and any(step == 0 and n > 1 for step, n in zip(tensor.stride(), tensor.shape, strict=True)):
+            raise ArgumentError("cannot write to an expanded tensor, whose elements share memory. Pass its clone().")
         copy = _copy_of(tensor, factor) if is_input else _empty_like(tensor)
         self._copies.append((tensor, copy))
         return self._keep(copy)

@@ -177,9 +177,7 @@ class Work(private.WorkBase):
 
     def _time_out(self, seconds: float, *, for_good: bool) -> None:
         channel = self.channel
-        explaining = channel.monitor.watchdog.explain_timeout(
-            channel, self.op.id, seconds, _EXPLAIN_TIMEOUT_S
-        )
+        explaining = channel.monitor.watchdog.explain_timeout(channel, self.op.id, seconds, _EXPLAIN_TIMEOUT_S)
         if (fault := channel.node.loop.run(explaining)) is None:
             return
         if not for_good:
@@ -253,9 +251,7 @@ class Batch(private.WorkBase):
 
     def get_future(self) -> torch.futures.Future:
         futures = [work.get_future() for work in self._works]
-        return torch.futures.collect_all(futures).then(
-            lambda _: [t for future in futures for t in future.value()]
-        )
+        return torch.futures.collect_all(futures).then(lambda _: [t for future in futures for t in future.value()])
 
 
 def _stays_in_python(caller: FrameType | None) -> bool:

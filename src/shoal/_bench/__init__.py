@@ -19,14 +19,10 @@ class Row:
     case: str
     seconds: float  # shoal's median; 0 in a row that only has a note
     peers: dict[str, float]  # each peer's median, in seconds
-    targets: dict[str, float] = field(
-        default_factory=dict
-    )  # how many times faster than a peer shoal aims to be
+    targets: dict[str, float] = field(default_factory=dict)  # how many times faster than a peer shoal aims to be
     note: str = ""
 
 
 def size_name(nbytes: int) -> str:
-    unit, shift = next(
-        (unit, shift) for unit, shift in (("MiB", 20), ("KiB", 10), ("B", 0)) if nbytes >> shift
-    )
+    unit, shift = next((unit, shift) for unit, shift in (("MiB", 20), ("KiB", 10), ("B", 0)) if nbytes >> shift)
     return f"{nbytes >> shift} {unit}"

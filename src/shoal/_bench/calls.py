@@ -72,9 +72,7 @@ def time_beside_gloo(cases: list[tuple[str, int]], options: Options) -> list[dic
 
 def time_bfloat16(nbytes: int, options: Options) -> dict[str, float]:
     group, dtypes = dist.new_group(), {"shoal": torch.bfloat16, "float32": torch.float32}
-    return compare(
-        {name: make("all_reduce", nbytes, group, dtype) for name, dtype in dtypes.items()}, options
-    )
+    return compare({name: make("all_reduce", nbytes, group, dtype) for name, dtype in dtypes.items()}, options)
 
 
 def buffer_mib(nbytes: int, groups: int) -> float:

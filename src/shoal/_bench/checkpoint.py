@@ -63,13 +63,9 @@ class _Suite:
         path = self._folder / "memory"
         save_peak = _peak(lambda: checkpoint.save(state, checkpoint_id=path))
         load_peak = _peak(lambda: checkpoint.load(state, checkpoint_id=path))
-        async_peak = self._wanted(stalling) and _peak(
-            lambda: checkpoint.async_save(state, checkpoint_id=path).result()
-        )
+        async_peak = self._wanted(stalling) and _peak(lambda: checkpoint.async_save(state, checkpoint_id=path).result())
         if self._wanted(saving):
-            ours, peers = self._race(
-                _savers(state, "save") | {"write+fsync": lambda to: _plain_write(state, to)}
-            )
+            ours, peers = self._race(_savers(state, "save") | {"write+fsync": lambda to: _plain_write(state, to)})
             note = f"{save_peak}; either target is enough, as the disk may be the limit"
             yield Row(saving, ours, peers, {"DCP": 1.3, "write+fsync": 0.9}, note)
         if self._wanted(loading):
@@ -152,8 +148,7 @@ class _Suite:
         torch.manual_seed(dist.get_rank())
         shape = elements // 64 // _RANKS, 64
         return {
-            f"layers.{n}.weight": DTensor.from_local(torch.rand(shape), self._mesh, [Shard(0)])
-            for n in range(count)
+            f"layers.{n}.weight": DTensor.from_local(torch.rand(shape), self._mesh, [Shard(0)]) for n in range(count)
         }
 
     def _wanted(self, case: str) -> bool:

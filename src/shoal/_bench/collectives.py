@@ -49,8 +49,7 @@ _SETTINGS = {
 def run(options: Options) -> Iterator[Row]:
     for (setting, size, transport), known in _SETTINGS.items():
         named = {
-            f"{setting}, {case.kind} {size_name(case.nbytes) if case.nbytes else ''}".strip(): case
-            for case in known
+            f"{setting}, {case.kind} {size_name(case.nbytes) if case.nbytes else ''}".strip(): case for case in known
         }
         cases = {
             name: case
@@ -60,12 +59,8 @@ def run(options: Options) -> Iterator[Row]:
         if not cases:
             continue
         env = {"SHOAL_TRANSPORT": transport}
-        times = run_ranks(
-            size, calls.time_beside_gloo, [case[:2] for case in cases.values()], options, env=env
-        )[0]
-        with_mpi = [
-            case for case in cases.values() if case.kind == "all_reduce" and (size, transport) == (2, "auto")
-        ]
+        times = run_ranks(size, calls.time_beside_gloo, [case[:2] for case in cases.values()], options, env=env)[0]
+        with_mpi = [case for case in cases.values() if case.kind == "all_reduce" and (size, transport) == (2, "auto")]
         mpi_times = mpi.all_reduce([case.nbytes for case in with_mpi], options)
         for (name, case), seconds in zip(cases.items(), times, strict=True):
             peers, targets = {"gloo": seconds["gloo"]}, {"gloo": case.over_gloo}

@@ -58,9 +58,7 @@ class Generator:
         x = self._weights["wte.weight"][self._pending] + self._weights["wpe.weight"][self._position : end]
         for layer in range(_LAYERS):
             at = f"h.{layer}."
-            x = x + self._join(
-                at + "attn.c_proj", self._attend(layer, self._split(at + "attn.c_attn", at + "ln_1", x))
-            )
+            x = x + self._join(at + "attn.c_proj", self._attend(layer, self._split(at + "attn.c_attn", at + "ln_1", x)))
             hidden = functional.gelu(self._split(at + "mlp.c_fc", at + "ln_2", x), approximate="tanh")
             x = x + self._join(at + "mlp.c_proj", hidden)
         self._pending, self._position = [self._choose(self._norm("ln_f", x[-1]))], end
@@ -76,14 +74,10 @@ class Generator:
             weights[key] = weights[key].chunk(self._size)[self._rank]
 
     def _norm(self, name: str, x: torch.Tensor) -> torch.Tensor:
-        return functional.layer_norm(
-            x, x.shape[-1:], self._weights[f"{name}.weight"], self._weights[f"{name}.bias"]
-        )
+        return functional.layer_norm(x, x.shape[-1:], self._weights[f"{name}.weight"], self._weights[f"{name}.bias"])
 
     def _split(self, name: str, norm: str, x: torch.Tensor) -> torch.Tensor:
-        return torch.addmm(
-            self._weights[f"{name}.bias"], self._norm(norm, x), self._weights[f"{name}.weight"]
-        )
+        return torch.addmm(self._weights[f"{name}.bias"], self._norm(norm, x), self._weights[f"{name}.weight"])
 
     def _join(self, name: str, x: torch.Tensor) -> torch.Tensor:
         partial = x @ self._weights[f"{name}.weight"]

@@ -22,9 +22,7 @@ def run(options: Options) -> Iterator[Row]:
             network.shape(_BITS_PER_SECOND)
             env = {"GLOO_SOCKET_IFNAME": "eth0", "SHOAL_SECRET": secrets.token_hex()}
             cases = [("all_reduce", nbytes)]
-            (seconds,) = run_ranks(
-                _HOSTS, calls.time_beside_gloo, cases, options, env=env, namespaces=network.names
-            )[0]
+            (seconds,) = run_ranks(_HOSTS, calls.time_beside_gloo, cases, options, env=env, namespaces=network.names)[0]
     except NoNamespaces as error:
         yield Row(name, 0, {}, note=f"not measured: {error}")
         return

@@ -28,9 +28,7 @@ def machine() -> str:
 
 def duration(seconds: float) -> str:
     unit, scale = next(
-        (unit, scale)
-        for unit, scale in (("s", 1), ("ms", 1e-3), ("µs", 1e-6))
-        if seconds >= scale or unit == "µs"
+        (unit, scale) for unit, scale in (("s", 1), ("ms", 1e-3), ("µs", 1e-6)) if seconds >= scale or unit == "µs"
     )
     return f"{float(f'{seconds / scale:.3g}'):g} {unit}"
 
@@ -78,9 +76,7 @@ def write_plot(path: Path, rows: Sequence[Row]) -> None:
     axes.set_yticks(range(len(shown)), [row.case.removeprefix(_PLOTTED) for row in shown])
     axes.set(xscale="log", xlabel="seconds a call (log scale; shorter is faster)")
     axes.set_xlim(right=axes.get_xlim()[1] * 6)
-    axes.set_title(
-        f"{'all_reduce of float32 on two ranks' if headline else 'shoal bench'}\n{machine()}", fontsize=9
-    )
+    axes.set_title(f"{'all_reduce of float32 on two ranks' if headline else 'shoal bench'}\n{machine()}", fontsize=9)
     axes.invert_yaxis()
     axes.spines[["top", "right"]].set_visible(False)
     axes.legend(bars.values(), bars.keys(), frameon=False)

@@ -36,9 +36,7 @@ def run(options: Options) -> Iterator[Row]:
     if importlib.util.find_spec("ray") and not options.quick:
         peers["Ray"] = run_processes(1, _ray_driver, names, options)[0]
     for name in names:
-        yield Row(
-            name, ours[name], {peer: times[name] for peer, times in peers.items()}, {"torch": _TARGETS[name]}
-        )
+        yield Row(name, ours[name], {peer: times[name] for peer, times in peers.items()}, {"torch": _TARGETS[name]})
 
 
 def _nothing() -> None:

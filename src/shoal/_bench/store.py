@@ -88,9 +88,7 @@ def _over_tcp(port: int) -> TorchStore:
 @contextlib.contextmanager
 def _server(module: str, name: str, more: str = "") -> Iterator[int]:
     script = _SERVE.format(module=module, name=name, more=more)
-    with subprocess.Popen(
-        [sys.executable, "-c", script], stdin=subprocess.PIPE, stdout=subprocess.PIPE
-    ) as process:
+    with subprocess.Popen([sys.executable, "-c", script], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
         try:
             assert process.stdout
             yield int(process.stdout.readline())

@@ -13,9 +13,7 @@ class Timed(NamedTuple):
     rewrite: Callable[[], object]  # writes the inputs afresh
 
 
-def measure(
-    contenders: Mapping[str, Timed], slowest: Callable[[float], float], options: Options
-) -> dict[str, float]:
+def measure(contenders: Mapping[str, Timed], slowest: Callable[[float], float], options: Options) -> dict[str, float]:
     """Each contender's seconds a call: the median over batches of the slowest rank's mean. Batches take turns.
 
     `slowest(seconds)` gives the largest value over the ranks, and so also lines them up.

@@ -20,9 +20,7 @@ from shoal._errors import Error
 BACKENDS = ("shoal", "gloo")
 _WARM_UP_STEPS = 3
 
-Step = Callable[
-    [int], float
-]  # does the step with this number, and returns a value that both backends must agree on
+Step = Callable[[int], float]  # does the step with this number, and returns a value that both backends must agree on
 
 
 def run(options: Options) -> Iterator[Row]:
@@ -35,9 +33,7 @@ def run(options: Options) -> Iterator[Row]:
         try:
             work = generation.Workload(_WARM_UP_STEPS + steps)
         except (ImportError, OSError) as error:
-            yield Row(
-                name, 0, {}, note=f"not measured: it needs shoal[bench], and the model's download ({error})"
-            )
+            yield Row(name, 0, {}, note=f"not measured: it needs shoal[bench], and the model's download ({error})")
         else:
             yield from _rows(name, run_ranks(2, _compare, work, steps)[0], {})
 
@@ -53,9 +49,7 @@ def fsdp(group: dist.ProcessGroup) -> Step:
     return _training(model)
 
 
-def time_in_communication(
-    workload: Callable[[dist.ProcessGroup], Step], group: dist.ProcessGroup, steps: int
-) -> Spent:
+def time_in_communication(workload: Callable[[dist.ProcessGroup], Step], group: dist.ProcessGroup, steps: int) -> Spent:
     """The median step's."""
     stopwatch = Stopwatch.around(group)
     step = workload(stopwatch)
@@ -96,7 +90,7 @@ def _compare(workload: Callable[[dist.ProcessGroup], Step], steps: int) -> dict[
 def _rows(name: str, results: dict[str, Any], targets: dict[str, float]) -> Iterator[Row]:
     (whole, spent), (gloo_whole, gloo_spent) = results["shoal"], results["gloo"]
     yield Row(name, whole, {"gloo": gloo_whole}, targets)
-    note = f"waiting for the slower rank, counted apart: {spent.waiting * 1e3:.2f} ms, gloo {gloo_spent.waiting * 1e3:.2f} ms"
+    note = f"waiting for the slower rank: {spent.waiting * 1e3:.2f} ms, on gloo {gloo_spent.waiting * 1e3:.2f} ms"
     yield Row(
         f"{name}, in communication",
         spent.communicating,

@@ -23,12 +23,8 @@ _SUITES = (
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     suites = f"any of {', '.join(_SUITES)}, or all (default: collectives)"
     parser.add_argument("suites", nargs="*", metavar="SUITE", help=suites)
-    parser.add_argument(
-        "--only", default="", metavar="TEXT", help="measure just the cases whose name contains this"
-    )
-    parser.add_argument(
-        "--rewrite", action="store_true", help="write to the buffers between calls, as training does"
-    )
+    parser.add_argument("--only", default="", metavar="TEXT", help="measure just the cases whose name contains this")
+    parser.add_argument("--rewrite", action="store_true", help="write to the buffers between calls, as training does")
     parser.add_argument("--quick", action="store_true", help="a short run that shows whether the suites work")
     parser.add_argument("--json", type=Path, metavar="FILE", help="write the results here")
     parser.add_argument("--plot", type=Path, metavar="FILE", help="draw the results, as .png, .svg or .pdf")
@@ -38,9 +34,7 @@ def main(args: argparse.Namespace) -> int:
     names = _SUITES if "all" in args.suites else args.suites or _SUITES[:1]
     _check(names, args)
     options = Options(args.quick, args.rewrite, args.only)
-    print(
-        f"{report.machine()}\nEach line: shoal's time, then each peer's, and how many times faster shoal is."
-    )
+    print(f"{report.machine()}\nEach line: shoal's time, then each peer's, and how many times faster shoal is.")
     suites: dict[str, list[Row]] = {}
     for name in names:
         print(name, flush=True)

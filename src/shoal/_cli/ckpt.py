@@ -32,9 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action = actions.add_parser(name, help=summary, description=summary, allow_abbrev=False)
         for place in places:
             action.add_argument(place, help="a path or an fsspec URL")
-        action.add_argument(
-            "--allow-pickle", action="store_true", help="trust DCP's pickles, which can run code"
-        )
+        action.add_argument("--allow-pickle", action="store_true", help="trust DCP's pickles, which can run code")
         if name == "export":
             action.add_argument("--only", metavar="KEY", help="export what is below this key, such as model")
         if name in ("export", "import"):
@@ -124,9 +122,7 @@ def _diff(args: argparse.Namespace) -> int:
     founds = [require(folder) for folder in folders]
     from shoal.checkpoint import _convert, _dcp_source
 
-    first, second = (
-        _dcp_source.open_source(*pair, args.allow_pickle) for pair in zip(folders, founds, strict=True)
-    )
+    first, second = (_dcp_source.open_source(*pair, args.allow_pickle) for pair in zip(folders, founds, strict=True))
     with _progress("diff", first.entries) as bar:
         lines = list(_convert.differences(first, second, args.allow_pickle, bar.update))
     print("\n".join(map(_printable, lines)) or "the checkpoints hold the same state")
@@ -206,8 +202,6 @@ def _printable(text: str) -> str:
 
 def _table(rows: Sequence[Sequence[str]]) -> None:
     cells = [[_printable(cell) for cell in row] for row in rows]
-    widths = [
-        max(len(row[at]) for row in cells if at == 0 or len(row) > max(at, 2)) for at in range(len(cells[0]))
-    ]
+    widths = [max(len(row[at]) for row in cells if at == 0 or len(row) > max(at, 2)) for at in range(len(cells[0]))]
     for row in cells:
         print("  ".join(map(str.ljust, row, widths)).rstrip())

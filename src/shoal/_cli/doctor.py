@@ -34,9 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="PORT",
         help="wait for another host's check",
     )
-    parser.add_argument(
-        "--timeout", type=float, default=10, metavar="S", help="for each step of a link's check"
-    )
+    parser.add_argument("--timeout", type=float, default=10, metavar="S", help="for each step of a link's check")
 
 
 def main(args: argparse.Namespace) -> int:
@@ -108,9 +106,7 @@ def _check_cores() -> Finding:
     text += "no quota)" if quota == math.inf else f"a quota of {quota:g})"
     threads = os.environ.get("OMP_NUM_THREADS", "")
     if threads.isdecimal() and int(threads) > _host.cores():
-        return Finding(
-            "warn", "cores", f"{text}, but OMP_NUM_THREADS is {threads}. Unset it for `shoal run`."
-        )
+        return Finding("warn", "cores", f"{text}, but OMP_NUM_THREADS is {threads}. Unset it for `shoal run`.")
     return Finding("ok", "cores", text)
 
 
@@ -135,9 +131,7 @@ def _check_limits() -> Iterator[Finding]:
         elif hard >= enough and flag == "-n":
             yield Finding("ok", topic, f"{soft}, which `shoal run` raises (the hard limit is {hard})")
         else:
-            yield Finding(
-                "warn", topic, f"{soft} may be too few for a large job. Try: ulimit {flag} {enough}"
-            )
+            yield Finding("warn", topic, f"{soft} may be too few for a large job. Try: ulimit {flag} {enough}")
 
 
 def _check_settings() -> Finding:

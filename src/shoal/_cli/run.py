@@ -51,9 +51,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="make gloo and torch's RPC resolve to shoal; with no -n, the script starts its own ranks",
     )
     option(job, "--no-python", action="store_true", help="run any program")
-    option(
-        job, "--max-restarts", type=_whole(0), default=0, metavar="N", help="after a failure, start all again"
-    )
+    option(job, "--max-restarts", type=_whole(0), default=0, metavar="N", help="after a failure, start all again")
     option(
         job,
         "--min-ranks",
@@ -61,9 +59,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help="go on while N ranks live, and replace the others",
     )
-    option(
-        job, "--shutdown-timeout", type=_seconds, default=30, metavar="S", help="from SIGTERM to SIGKILL (30)"
-    )
+    option(job, "--shutdown-timeout", type=_seconds, default=30, metavar="S", help="from SIGTERM to SIGKILL (30)")
     option(job, "--log-dir", type=Path, metavar="DIR", help="also keep each rank's output in files")
     option(job, "--local-ranks-filter", type=_numbers, metavar="0,1", help="show only these ranks' output")
     option(job, "--role", default="default", help="the value of ROLE_NAME")
@@ -90,9 +86,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="K=V,...",
         help="join_timeout, last_call_timeout",
     )
-    option(
-        hosts, "--join-timeout", type=_seconds, metavar="S", help="how long to wait for the other hosts (600)"
-    )
+    option(hosts, "--join-timeout", type=_seconds, metavar="S", help="how long to wait for the other hosts (600)")
     option(hosts, "--standalone", action="store_true", help="this host alone, on any free port")
 
     for without_effect in ("--monitor-interval", "--start-method"):
@@ -123,9 +117,7 @@ def to_spec(args: argparse.Namespace) -> Spec:
         raise ValueError("--standalone means one host. Leave it out to use --nnodes.")
     host_index = None if args.rdzv_backend == "c10d" or args.standalone else args.node_rank
     if host_index is not None and host_index >= max_hosts:
-        raise ValueError(
-            f"--node-rank is {host_index}, but with --nnodes {max_hosts} the last is {max_hosts - 1}."
-        )
+        raise ValueError(f"--node-rank is {host_index}, but with --nnodes {max_hosts} the last is {max_hosts - 1}.")
     address, port = _hub(args, one_host=max_hosts == 1)
     conf = args.rdzv_conf
     return Spec(
@@ -161,9 +153,7 @@ def _command(args: argparse.Namespace) -> list[str]:
     if args.no_python and not shutil.which(words[0]):
         raise ValueError(f"{words[0]} is not a program that can be run.")
     if not args.no_python and not os.path.exists(words[0]):
-        raise ValueError(
-            f"there is no script {words[0]}. A module needs -m, and another program --no-python."
-        )
+        raise ValueError(f"there is no script {words[0]}. A module needs -m, and another program --no-python.")
     return words
 
 
@@ -194,9 +184,7 @@ def _count_ranks(text: str) -> int:
     if text in ("cpu", "auto"):
         return _host.cores()
     if not text.isdecimal() or not 1 <= int(text) <= MAX_RANKS_PER_HOST:
-        raise ValueError(
-            f"-n is {text!r}. Give a number from 1 to {MAX_RANKS_PER_HOST}, or cpu, gpu or auto."
-        )
+        raise ValueError(f"-n is {text!r}. Give a number from 1 to {MAX_RANKS_PER_HOST}, or cpu, gpu or auto.")
     return int(text)
 
 
@@ -232,6 +220,4 @@ def _host_range(text: str) -> tuple[int, int]:
 def _pairs(text: str) -> dict[str, float]:
     """The timeouts in a --rdzv-conf. torchrun's other keys tune machinery that shoal does not have."""
     pairs = dict(pair.strip().partition("=")[::2] for pair in text.split(",") if pair.strip())
-    return {
-        key: _seconds(pairs[key]) for key in ("join_timeout", "timeout", "last_call_timeout") if key in pairs
-    }
+    return {key: _seconds(pairs[key]) for key in ("join_timeout", "timeout", "last_call_timeout") if key in pairs}

@@ -93,9 +93,7 @@ def _describe(key: str, value: bytes | None) -> str:
     if value is None:
         return f"deleted {_printable(key)}"
     rest = f"... ({len(value):,} bytes)" if len(value) > _SHOWN_BYTES else ""
-    return (
-        f"set {_printable(key)} = {_printable(value[:_SHOWN_BYTES].decode(errors='backslashreplace'))}{rest}"
-    )
+    return f"set {_printable(key)} = {_printable(value[:_SHOWN_BYTES].decode(errors='backslashreplace'))}{rest}"
 
 
 def _printable(text: str) -> str:

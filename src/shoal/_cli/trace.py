@@ -19,9 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def main(args: argparse.Namespace) -> int:
     jobs = find_jobs(args.address, _ANSWER_S, history=trace.RECENT_OPS)
     if not jobs:
-        raise Error(
-            "no job of yours uses shoal on this host. One that failed has printed where its trace is."
-        )
+        raise Error("no job of yours uses shoal on this host. One that failed has printed where its trace is.")
     if len(jobs) > 1:
         ids = ", ".join(job.id for job in jobs)
         raise Error(f"several jobs run here: {ids}. Name one; `shoal status` shows which is which.")

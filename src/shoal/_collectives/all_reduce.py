@@ -106,9 +106,7 @@ class _Reduction:
         if width == 0:
             return [(buffer(0), 0, 0)]
         offsets = range(start, start + width, self.chunk)
-        return [
-            (buffer(0, at), max(0, self.nbytes - at), min(self.chunk, start + width - at)) for at in offsets
-        ]
+        return [(buffer(0, at), max(0, self.nbytes - at), min(self.chunk, start + width - at)) for at in offsets]
 
 
 def _share(nbytes: int, parts: int) -> int:

@@ -19,9 +19,7 @@ class Call(NamedTuple):
     kind: str
     dtype: str = ""
     itemsize: int = 0
-    counts: tuple[
-        int, ...
-    ] = ()  # one, or one for each rank; of all_to_all, those sent and then those received
+    counts: tuple[int, ...] = ()  # one, or one for each rank; of all_to_all, those sent and then those received
     op: str = ""  # as find_kernel names them, or avg or premul_sum
     root: int = -1
     shapes: str = ""  # whatever else has to agree

@@ -21,9 +21,7 @@ class Cost(NamedTuple):
     connections: int
 
     @classmethod
-    def of(
-        cls, topology: Topology, rank: int, rounds: int, sent: Mapping[int, int], peers: Collection[int]
-    ) -> "Cost":
+    def of(cls, topology: Topology, rank: int, rounds: int, sent: Mapping[int, int], peers: Collection[int]) -> "Cost":
         local = sum(sent.get(other, 0) for other in team_of(topology.hosts, rank))
         return cls(rounds, sum(sent.values()), sum(sent.values()) - local, len(peers))
 
@@ -119,9 +117,7 @@ def _summarise(plan: Plan) -> _Traffic:
         for step in sends:
             traffic.sent[step.target.number] += _bytes_in_all_passes(step, plan.stride)
             traffic.sending_stage[step.target] = index
-        awaited = [
-            (p, plan.paced and step.width > 0) for step in stage for p in step.sources if p.where == PEER
-        ]
+        awaited = [(p, plan.paced and step.width > 0) for step in stage for p in step.sources if p.where == PEER]
         asking = [step.target.number for step in sends if plan.paced and step.width]
         traffic.peers.update(traffic.sent, (place.number for place, _ in awaited))
         traffic.awaited.append(sorted(awaited)[:1])

@@ -37,9 +37,7 @@ def all_to_all(topology: Topology, rank: int, sent: Sequence[int], received: Seq
     """
     builder, chunk, size = Builder(), topology.chunk_bytes(topology.size), topology.size
     for other in _from_next(topology, rank):
-        builder.step(
-            buffer(size + rank) if other == rank else peer(other), [buffer(other)], sent[other], chunk
-        )
+        builder.step(buffer(size + rank) if other == rank else peer(other), [buffer(other)], sent[other], chunk)
     for other in _from_next(topology, rank)[:-1]:
         builder.step(buffer(size + other), [peer(other)], received[other], chunk)
     if size > 2:

@@ -76,9 +76,7 @@ class Builder:
         self._sent: Counter[int] = Counter()
         self._received: Counter[int] = Counter()
 
-    def step(
-        self, target: Place, sources: Iterable[Place], nbytes: int, width: int, divisor: int = 1
-    ) -> None:
+    def step(self, target: Place, sources: Iterable[Place], nbytes: int, width: int, divisor: int = 1) -> None:
         numbered = tuple(self._number(source, self._received) for source in sources)
         self._stages[-1].append(Step(self._number(target, self._sent), numbered, nbytes, width, divisor))
 
@@ -93,9 +91,7 @@ class Builder:
         body = _filled(self._stages)
         steps = [step for stage in body for step in stage]
         # Without an opening a plan is either small, or takes each chunk as it comes.
-        held = sum(
-            min(s.width, s.nbytes) for s in steps for p in s.sources if p.where == PEER and self._opening
-        )
+        held = sum(min(s.width, s.nbytes) for s in steps for p in s.sources if p.where == PEER and self._opening)
         return Plan(self._opening, body, stride, lanes, paced, held)
 
     @staticmethod

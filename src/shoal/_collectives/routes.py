@@ -48,9 +48,7 @@ def reduce_scatter(topology: Topology, rank: int, sizes: Sequence[int], divisor:
     """Buffer 0 is the output, and buffer 1 + r the input for rank r."""
     builder, chunk, large = _begin_between_all(topology, rank, sizes)
     inputs = {block: buffer(1 + block) for block in range(topology.size)}
-    _reduce_along(
-        builder, _route_between_all(topology, rank), rank, inputs, dict(enumerate(sizes)), chunk, divisor
-    )
+    _reduce_along(builder, _route_between_all(topology, rank), rank, inputs, dict(enumerate(sizes)), chunk, divisor)
     return builder.plan(chunk, topology.lanes, paced=large)
 
 
@@ -130,13 +128,8 @@ def _route_between_all(topology: Topology, rank: int) -> list[Leg]:
         seat, delegates = team.index(rank), min(map(len, teams))
         handed = [(member, team[at % delegates]) for at, member in enumerate(team) if at >= delegates]
         up.append(Leg(_hops(rank, [(member, [delegate], carried[member]) for member, delegate in handed])))
-        loads = [
-            [[b for m in other[at::delegates] for b in carried[m]] for other in teams]
-            for at in range(delegates)
-        ]
-        shared = [
-            (team[at], team, [block for load in loads[at] for block in load]) for at in range(delegates)
-        ]
+        loads = [[[b for m in other[at::delegates] for b in carried[m]] for other in teams] for at in range(delegates)]
+        shared = [(team[at], team, [block for load in loads[at] for block in load]) for at in range(delegates)]
         down.append(Leg(_hops(rank, shared), summit=len(teams) == 1))
         if len(teams) == 1 or seat >= delegates:
             legs = [leg for leg in (*up, *reversed(down)) if leg.hops]

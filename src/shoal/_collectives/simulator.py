@@ -137,9 +137,7 @@ class _Simulation:
         self._passes_left[rank] -= lane.number != _OPENING
         for number in range(lanes) if lane.number == _OPENING else [lane.number + lanes]:
             if number < self._passes[rank]:
-                self._later(
-                    rank, functools.partial(self._begin_pass, _Lane(rank, number, lane.heard, lane.rounds))
-                )
+                self._later(rank, functools.partial(self._begin_pass, _Lane(rank, number, lane.heard, lane.rounds)))
 
     def _begin_pass(self, lane: _Lane) -> None:
         plan, offset = self._plans[lane.rank], self._offset(lane)
@@ -189,9 +187,7 @@ class _Simulation:
             else:
                 memory, start = self._locate(lane, source)
                 sources.append(memory.read(start, nbytes))
-        return (
-            symbolic.reduce(sources, step.divisor) if len(sources) > 1 else sources[0]
-        )  # a copy does not divide
+        return symbolic.reduce(sources, step.divisor) if len(sources) > 1 else sources[0]  # a copy does not divide
 
     def _locate(self, lane: _Lane, place: Place) -> tuple[Memory, int]:
         if place.where == BUFFER:
@@ -211,9 +207,7 @@ class _Simulation:
             self._unasked[receiver] += frame.nbytes
             # A peer may be a pass ahead on each lane, and each level of teams may send something small.
             if self._unasked[receiver] > 2 * plan.lanes * plan.held_bytes + 4 * SMALL_BYTES:
-                raise Flaw(
-                    f"rank {receiver} is sent {self._unasked[receiver]} bytes that it has not asked for"
-                )
+                raise Flaw(f"rank {receiver} is sent {self._unasked[receiver]} bytes that it has not asked for")
         if task := self._blocked.pop(address, None):
             self._later(receiver, task)
 
@@ -223,9 +217,7 @@ class _Simulation:
         return frame
 
     def _check_result(self, rank: int) -> None:
-        for number, (buffer, memory) in enumerate(
-            zip(self._buffers[rank], self._memories[rank], strict=True)
-        ):
+        for number, (buffer, memory) in enumerate(zip(self._buffers[rank], self._memories[rank], strict=True)):
             start = 0
             for nbytes, term, origin in memory.content():
                 if not term or term[:3] != buffer.after[:3] or origin != start:
@@ -233,10 +225,7 @@ class _Simulation:
                 if term.roundings > 1 and len(self._topology.hosts) == 1:
                     raise Flaw(f"within one host, rank {rank} gets a sum that was rounded more than once")
                 start += nbytes
-        if (
-            self._call.kind == "all_reduce"
-            and self._memories[rank][0].content() != self._memories[0][0].content()
-        ):
+        if self._call.kind == "all_reduce" and self._memories[rank][0].content() != self._memories[0][0].content():
             raise Flaw(f"ranks 0 and {rank} may get different bits")
 
 
@@ -257,8 +246,7 @@ def _check_steps(plan: Plan, memories: list[Memory], itemsize: int, passes: int)
             if step.target.where == PEER and (len(step.sources) > 1 or step.sources[0].where == PEER):
                 raise Flaw("a send takes one local source")
             if step.width > plan.stride or (
-                passes > 1
-                and any(p.where == BUFFER and p.position + step.width > plan.stride for p in places)
+                passes > 1 and any(p.where == BUFFER and p.position + step.width > plan.stride for p in places)
             ):
                 raise Flaw("a step reaches into the next pass")
             if len(step.sources) > 1 and min(step.width, step.nbytes) % itemsize:

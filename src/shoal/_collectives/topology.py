@@ -8,9 +8,7 @@ from shoal._core.engine import SHARED_CHUNK_BYTES
 
 Teams = Sequence[Sequence[int]]
 
-SMALL_BYTES = (
-    128 << 10
-)  # what a rank may send in all, before it knows that the others have entered the collective
+SMALL_BYTES = 128 << 10  # what a rank may send in all, before it knows that the others have entered the collective
 _TEAM_HOSTS = 8
 PASS_BYTES = 4 << 20
 _MIN_CHUNK_BYTES = 4 << 10

@@ -3,9 +3,7 @@
 class Server:
     """Serves from a native thread, on its own copies of two listening sockets that do not block."""
 
-    def __init__(
-        self, tcp_listener: int, unix_listener: int, instance: bytes, admits: int, key: bytes, /
-    ) -> None: ...
+    def __init__(self, tcp_listener: int, unix_listener: int, instance: bytes, admits: int, key: bytes, /) -> None: ...
     def stop(self) -> None: ...
     def close_port(self) -> None:
         """Frees the TCP port. Connections stay, and so does the unix socket."""

@@ -22,14 +22,10 @@ def train(steps: int, folder: Path | None) -> bool:
     rank = dist.get_rank()
     say = (lambda line: print(line, flush=True)) if rank == 0 else (lambda line: None)
     groups = {backend: dist.new_group(backend=backend) for backend in BACKENDS}
-    models = {
-        backend: DistributedDataParallel(new_model(), process_group=groups[backend]) for backend in BACKENDS
-    }
+    models = {backend: DistributedDataParallel(new_model(), process_group=groups[backend]) for backend in BACKENDS}
     optimizers = {backend: new_optimizer(model) for backend, model in models.items()}
     parameters = sum(parameter.numel() for parameter in models["shoal"].parameters())
-    say(
-        f"A GPT of {parameters:,} parameters learns {len(text.corpus()):,} characters of Python's help, on 2 ranks."
-    )
+    say(f"A GPT of {parameters:,} parameters learns {len(text.corpus()):,} characters of Python's help, on 2 ranks.")
 
     state = {"models": models, "optimizers": optimizers}
     manager, done = None, 0
@@ -61,9 +57,7 @@ def train(steps: int, folder: Path | None) -> bool:
             say(f"{f'{step}/{steps}':>9}  {losses[0]:13.4f}  {losses[1]:13.4f}")
 
     whole = [statistics.median(seconds[backend]) for backend in BACKENDS]
-    talking = [
-        time_in_communication(ddp, groups[b], min(steps, _TIMED_STEPS)).communicating for b in BACKENDS
-    ]
+    talking = [time_in_communication(ddp, groups[b], min(steps, _TIMED_STEPS)).communicating for b in BACKENDS]
     say(f"\n{'':18}{'shoal':>10}{'gloo':>10}")
     for label, (ours, theirs) in (("whole step", whole), ("in communication", talking)):
         say(f"{label:18}{ours * 1e3:7.1f} ms{theirs * 1e3:7.1f} ms   {theirs / ours:.2f} times as fast")

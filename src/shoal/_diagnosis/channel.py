@@ -15,9 +15,7 @@ if TYPE_CHECKING:
 FAILED = engine.CLOSED + 1  # the outcome of ops on a channel with a fault
 ABANDONED = FAILED + 1  # plus a rank: the outcome of a single send or recv, whose other side has left
 
-_KINDS = {
-    kind.__name__: kind for kind in (_errors.PeerLost, _errors.Mismatch, _errors.Deadlock, _errors.Timeout)
-}
+_KINDS = {kind.__name__: kind for kind in (_errors.PeerLost, _errors.Mismatch, _errors.Deadlock, _errors.Timeout)}
 
 
 @dataclass(frozen=True)

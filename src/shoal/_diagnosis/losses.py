@@ -58,9 +58,7 @@ def explain(channel: Channel, rank: int) -> Fault:
     peer, leave = channel.peers[rank], channel.left.get(rank)
     culprits = [channel.ranks[rank]]
     if leave and (cause := leave.cause):
-        return Fault(
-            "PeerLost", cause.ranks, _add_line(cause.text, f"that made rank {culprits[0]} leave too")
-        )
+        return Fault("PeerLost", cause.ranks, _add_line(cause.text, f"that made rank {culprits[0]} leave too"))
     if leave and leave.exception:
         what, cure = f"raised {leave.exception}", _CURES["raised"]
     elif leave and leave.aborted:

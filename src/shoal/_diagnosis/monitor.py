@@ -185,11 +185,7 @@ class Monitor:
         if event.type == "attention":
             return self.watchdog.wake()
         for record in self.node.engine.pending():
-            if (
-                record.id == event.op
-                and (channel := self.channels.get(record.channel))
-                and not channel.disputed
-            ):
+            if record.id == event.op and (channel := self.channels.get(record.channel)) and not channel.disputed:
                 channel.disputed = True
                 self.node.loop.spawn(self._investigate(channel, record, event))
 

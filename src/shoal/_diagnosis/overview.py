@@ -181,6 +181,4 @@ def _stacks(ranks: list[Overview]) -> list[str]:
     for rank in ranks:
         for thread, stack in rank.get("stacks", {}).items():
             alike.setdefault((thread, stack), []).append(rank)
-    return [
-        f"\n{_who(same)}, thread {thread!r}:\n{stack.rstrip()}" for (thread, stack), same in alike.items()
-    ]
+    return [f"\n{_who(same)}, thread {thread!r}:\n{stack.rstrip()}" for (thread, stack), same in alike.items()]

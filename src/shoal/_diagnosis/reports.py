@@ -65,9 +65,7 @@ class Reporter:
             "ops_started": ops_started,
             # Those that have used a group, and so could yet make a missing call.
             "threads": {str(thread): names.get(thread, "a native thread") for thread in users},
-            "other_threads": sum(
-                t not in users and not name.startswith("shoal-") for t, name in names.items()
-            ),
+            "other_threads": sum(t not in users and not name.startswith("shoal-") for t, name in names.items()),
             "groups": {str(key): self._group(channel, key in busy) for key, channel in channels.items()},
             "pending": _share_idleness(self._calls(pending)),
             "silent": {node.peers[index].card.id: seconds for index, seconds in engine.silences().items()},
@@ -77,9 +75,7 @@ class Reporter:
         if history:
             report["history"] = self._calls(engine.history(history))
         if op:
-            report["op"] = self._calls(
-                [r for r in engine.history(max(0, ops_started - op) + _SLACK) if r.id == op]
-            )
+            report["op"] = self._calls([r for r in engine.history(max(0, ops_started - op) + _SLACK) if r.id == op])
         if stacks:
             report["stacks"] = thread_stacks.capture()
         if peers:
@@ -105,9 +101,7 @@ class Reporter:
         if peer.departure:
             return None
         if peer.link != "up":  # a link costs memory for good, so none is made for this
-            with await dial(
-                peer.card, peer.secret, local=peer.card.host == self._node.card.host
-            ) as connection:
+            with await dial(peer.card, peer.secret, local=peer.card.host == self._node.card.host) as connection:
                 return await request_report(connection, **wishes)
         serial, answer = next(self._serials), asyncio.get_running_loop().create_future()
         self._questions[serial] = (peer, answer)
@@ -151,9 +145,7 @@ class Reporter:
         group["fault"] = channel.fault and f"{channel.fault.kind}: {channel.fault.text}"
         if with_members:
             group["members"] = dict(zip((peer.card.id for peer in channel.peers), channel.ranks, strict=True))
-            group["left"] = [
-                p.card.id for at, p in enumerate(channel.peers) if p.departure or at in channel.left
-            ]
+            group["left"] = [p.card.id for at, p in enumerate(channel.peers) if p.departure or at in channel.left]
         return group
 
     def _calls(self, records: list[Record]) -> list[Call]:
@@ -179,9 +171,7 @@ def to_call(record: Record, channel: Channel) -> Call:
     name = record.description
     if not collective:
         dtype, _, itemsize = record.description.partition("/")
-        side = (
-            f"{'to' if record.type == 'send' else 'from'} {'any rank' if other is None else f'rank {other}'}"
-        )
+        side = f"{'to' if record.type == 'send' else 'from'} {'any rank' if other is None else f'rank {other}'}"
         tag = f" tag={record.tag}" if record.tag else ""
         name = f"{record.type} {dtype}[{record.bytes // int(itemsize)}] {side}{tag}"
     return {

@@ -24,13 +24,9 @@ class Stall:
         self.waits = {member: waits.blocking_waits(report, reports) for member, report in reports.items()}
         self.waits[own["id"]] = [waits.wait_of(call, own, reports)]
         chain = waits.reachable([own["id"]], self.waits)
-        awaited = {
-            m: rank for member in chain for w in self.waits.get(member, []) for m, rank in w.awaited.items()
-        }
+        awaited = {m: rank for member in chain for w in self.waits.get(member, []) for m, rank in w.awaited.items()}
         # Ranks that wait for the same ones belong to the same event.
-        beside = {
-            m for m, found in self.waits.items() if any(awaited.keys() & wait.awaited for wait in found)
-        }
+        beside = {m for m, found in self.waits.items() if any(awaited.keys() & wait.awaited for wait in found)}
         self.waiting = {member: self.waits[member] for member in chain | beside if self.waits.get(member)}
         elsewhere = {member: rank for member, rank in awaited.items() if member not in self.waiting}
         self.culprits = elsewhere or awaited
@@ -40,15 +36,9 @@ class Stall:
         return Fault("Timeout", sorted(self.culprits.values()), f"{self.explain(waited_s)}\n{cure}")
 
     def explain(self, waited_s: float) -> str:
-        who = (
-            _wording.ranks(self.culprits.values())
-            if self.culprits
-            else "data, although all ranks have entered it"
-        )
+        who = _wording.ranks(self.culprits.values()) if self.culprits else "data, although all ranks have entered it"
         head = f'{describe(self.call)} of group "{self.channel.name}" has waited {waited_s:.3g} s for {who}'
-        absent = sorted(
-            (rank, member) for member, rank in self.culprits.items() if member not in self.waiting
-        )
+        absent = sorted((rank, member) for member, rank in self.culprits.items() if member not in self.waiting)
         places = [self._whereabouts(member, rank) for rank, member in absent[:_STACKS_SHOWN]]
         return "\n".join([head, table_of(self.waiting, self.reports), *places])
 

@@ -14,9 +14,7 @@ from shoal._diagnosis.reports import Report
 
 RECENT_OPS = 2048
 FORMAT_VERSION = 1
-_OPENING = (
-    b'{"otherData": {"shoal_trace_version": %d}, "displayTimeUnit": "ms", "traceEvents": [\n' % FORMAT_VERSION
-)
+_OPENING = b'{"otherData": {"shoal_trace_version": %d}, "displayTimeUnit": "ms", "traceEvents": [\n' % FORMAT_VERSION
 _CLOSING = b"\n]}\n"
 _LOCK_TIMEOUT_S = 2.0
 

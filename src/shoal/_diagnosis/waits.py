@@ -24,9 +24,7 @@ def wait_of(call: Call, report: Report, reports: Reports) -> Wait:
             group = reports.get(member, {}).get("groups", {}).get(call["channel"], {})
             return group.get("started", 0) >= call["number"]
 
-        return Wait(
-            call, {member: rank for member, rank in members.items() if not has_entered(member)}, False
-        )
+        return Wait(call, {member: rank for member, rank in members.items() if not has_entered(member)}, False)
     if call["peer"] is None:
         others = {m: rank for m, rank in members.items() if m not in (report["id"], *own_group["left"])}
     else:
@@ -63,8 +61,7 @@ def stuck(reports: Reports, idle_s: float, *, provably: bool) -> dict[str, list[
     suspects = {
         member: waits
         for member, report in reports.items()
-        if (waits := blocking_waits(report, reports, idle_s))
-        and not (provably and free_threads(report, idle_s))
+        if (waits := blocking_waits(report, reports, idle_s)) and not (provably and free_threads(report, idle_s))
     }
 
     def can_end(wait: Wait) -> bool:

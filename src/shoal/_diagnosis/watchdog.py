@@ -54,9 +54,7 @@ class Watchdog:
     def wake(self) -> None:
         self._woken.set()
 
-    async def explain_timeout(
-        self, channel: Channel, op: int, waited_s: float, answer_s: float
-    ) -> Fault | None:
+    async def explain_timeout(self, channel: Channel, op: int, waited_s: float, answer_s: float) -> Fault | None:
         """None if the op has finished meanwhile."""
         stall = await self._examine(channel, op, max(answer_s, _ANSWER_S / 2), stacks=True)
         return stall.timeout(waited_s) if stall else None
@@ -85,9 +83,7 @@ class Watchdog:
             awaited = record.type == "collective" or bool(record.waiters)
             if (absentee := losses.find_absentee(channel, record)) is not None:
                 if awaited:
-                    self._monitor.fail(
-                        channel, losses.find_crash(channel) or losses.explain(channel, absentee)
-                    )
+                    self._monitor.fail(channel, losses.find_crash(channel) or losses.explain(channel, absentee))
                 elif not losses.find_crash(channel):
                     self._node.engine.fail_op(record.id, ABANDONED + absentee)
             elif awaited:
@@ -182,15 +178,9 @@ class Watchdog:
     def _warn(self, kind: str, waiting: dict[str, list[Wait]], reports: Reports, text: str) -> None:
         """Every rank that sees the same event picks the same speaker, whose own wait identifies it."""
         speaker = min(waiting, key=lambda member: reports[member]["rank"])
-        channel = waiting[speaker][0].call[
-            "channel"
-        ]  # it may be blocked in a call behind the one that stalls
-        its_call = min(
-            c["id"] for c in reports[speaker]["pending"] if c["channel"] == channel and _is_awaited(c)
-        )
-        self._monitor.warn(
-            self._node.find(speaker) or self._node.peers[0], f"{kind} {speaker} {its_call}", text
-        )
+        channel = waiting[speaker][0].call["channel"]  # it may be blocked in a call behind the one that stalls
+        its_call = min(c["id"] for c in reports[speaker]["pending"] if c["channel"] == channel and _is_awaited(c))
+        self._monitor.warn(self._node.find(speaker) or self._node.peers[0], f"{kind} {speaker} {its_call}", text)
 
     async def _examine(self, channel: Channel, op: int, answer_s: float, *, stacks: bool) -> Stall | None:
         """Gathers reports from the op's group, and from the groups that its members wait in, and so on."""
@@ -203,9 +193,7 @@ class Watchdog:
             peers = [peer for member in wanted if (peer := self._node.find(member))]
             fresh = await reporter.survey(peers, answer_s, stacks=stacks)
             reports |= fresh
-            wanted = {
-                m for r in fresh.values() for group in r["groups"].values() for m in group.get("members", ())
-            }
+            wanted = {m for r in fresh.values() for group in r["groups"].values() for m in group.get("members", ())}
         own = reports[self._node.card.id] = reporter.report()
         call = next((call for call in own["pending"] if call["id"] == op), None)
         return Stall(channel, call, own, reports) if call else None

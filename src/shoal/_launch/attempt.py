@@ -107,9 +107,7 @@ class Attempt:
         why = "lost the reader of its output" if number == signal.SIGPIPE else f"got {signal_name(number)}"
         passed_on = signal.SIGTERM if number == signal.SIGPIPE else number
         self._fail(
-            Failure(
-                None, f"the job stopped because {who} {why}", 128 + number, time.monotonic(), signal=passed_on
-            )
+            Failure(None, f"the job stopped because {who} {why}", 128 + number, time.monotonic(), signal=passed_on)
         )
 
     def _on_report(self, rank: Rank, kind: str, fields: Any) -> None:
@@ -166,10 +164,7 @@ class Attempt:
         if not settled():
             self._tell_to_stop(signal.SIGTERM)
         patience_s = self._spec.shutdown_timeout_s
-        if (
-            not await self._until(self._needs_no_patience, min(_QUIET_S, patience_s))
-            and patience_s > _QUIET_S
-        ):
+        if not await self._until(self._needs_no_patience, min(_QUIET_S, patience_s)) and patience_s > _QUIET_S:
             self._console.say(f"{self._running_names()} may take {patience_s:g} s to end; Ctrl-C kills now")
             await self._until(self._needs_no_patience, patience_s - _QUIET_S)
         await self._outwait_debugger(self._needs_no_patience)

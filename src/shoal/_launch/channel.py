@@ -48,9 +48,7 @@ class Channel:
                 raise ConnectionError("something other than shoal answers there")
             nonces = ours + await self.reader.readexactly(_NONCE_BYTES)
             self.writer.write(_proof(b"caller", nonces))
-            if not hmac.compare_digest(
-                await self.reader.readexactly(_PROOF_BYTES), _proof(b"callee", nonces)
-            ):
+            if not hmac.compare_digest(await self.reader.readexactly(_PROOF_BYTES), _proof(b"callee", nonces)):
                 raise WrongSecret(
                     f"SHOAL_SECRET differs between this host and {self.peer_address}. "
                     "Set it to the same value on every host."
@@ -64,9 +62,7 @@ class Channel:
             ours = os.urandom(_NONCE_BYTES)
             nonces = await self.reader.readexactly(_NONCE_BYTES) + ours
             self.writer.write(GREETING + ours)
-            if not hmac.compare_digest(
-                await self.reader.readexactly(_PROOF_BYTES), _proof(b"caller", nonces)
-            ):
+            if not hmac.compare_digest(await self.reader.readexactly(_PROOF_BYTES), _proof(b"caller", nonces)):
                 self.writer.write(bytes(_PROOF_BYTES))
                 raise WrongSecret(f"{self.peer_address} has another SHOAL_SECRET")
             self.writer.write(_proof(b"callee", nonces))

@@ -133,9 +133,7 @@ class Console:
 
     def _paint(self, screen: int) -> None:
         shown = [source for source in self._sources if self._on_screen(source)]
-        rows = [
-            source.prefix + row[:4096] + _NO_COLOUR for source in shown for row in source.pane.live_rows()
-        ]
+        rows = [source.prefix + row[:4096] + _NO_COLOUR for source in shown for row in source.pane.live_rows()]
         rows = rows[: max(1, terminal_size(screen).lines - 1)]
         if not rows or self.writer.behind:
             self._erase()

@@ -84,12 +84,7 @@ class Hub:
         # torch's client cannot prove the secret, but the launcher on its host has.
         proven = {channel.own_address, *(host.line.peer_address for host in self._roster.hosts)}
         local = is_loopback(channel.peer_address)
-        if (
-            not self._spec.one_host
-            and _settings.secret()
-            and not local
-            and channel.peer_address not in proven
-        ):
+        if not self._spec.one_host and _settings.secret() and not local and channel.peer_address not in proven:
             self._say_once(f"refused a store client at {channel.peer_address}, which is no host of this job")
             return
         self._store_clients.add(channel.writer)
@@ -132,9 +127,7 @@ class Hub:
             self._next_attempt()
         may_start = self._roster.has_quorum and not self._roster.started
         if may_start and self._last_call is None:
-            self._last_call = asyncio.get_running_loop().call_later(
-                self._spec.last_call_s, self._roster.start
-            )
+            self._last_call = asyncio.get_running_loop().call_later(self._spec.last_call_s, self._roster.start)
         elif not may_start and self._last_call is not None:
             self._last_call.cancel()
             self._last_call = None

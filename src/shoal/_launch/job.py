@@ -108,9 +108,7 @@ class _Job:
             return None
         try:
             root.mkdir(parents=True, exist_ok=True)
-            return Path(
-                tempfile.mkdtemp(prefix=re.sub(r"[^\w-]", "_", run_id)[:60] + "_", dir=root)
-            ).absolute()
+            return Path(tempfile.mkdtemp(prefix=re.sub(r"[^\w-]", "_", run_id)[:60] + "_", dir=root)).absolute()
         except OSError as error:
             raise Error(f"cannot make a folder in --log-dir {root}: {error.strerror}") from None
 

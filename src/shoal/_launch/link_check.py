@@ -26,9 +26,7 @@ class Finding:
     text: str
 
 
-async def answer(
-    listener: socket.socket, versions: str, timeout_s: float, say: Callable[[str], None]
-) -> None:
+async def answer(listener: socket.socket, versions: str, timeout_s: float, say: Callable[[str], None]) -> None:
     """Answers until one other host has finished its check."""
     done = asyncio.Event()
 
@@ -78,9 +76,7 @@ async def check(host: str, port: int, versions: str, timeout_s: float) -> AsyncI
             yield Finding("FAIL", "peer", str(error))
         except (OSError, EOFError, KeyError):
             where = endpoint(channel.peer_address, port)
-            yield Finding(
-                "FAIL", "peer", f"what listens at {where} does not answer as `shoal doctor --listen`"
-            )
+            yield Finding("FAIL", "peer", f"what listens at {where} does not answer as `shoal doctor --listen`")
 
 
 async def _answer(channel: Channel, versions: str, timeout_s: float) -> None:
@@ -88,9 +84,7 @@ async def _answer(channel: Channel, versions: str, timeout_s: float) -> None:
         kind, fields = await channel.receive()
         if kind == "call back":
             try:
-                (
-                    await network.connect([fields["address"]], fields["port"], min(timeout_s, fields["s"]))
-                ).close()
+                (await network.connect([fields["address"]], fields["port"], min(timeout_s, fields["s"]))).close()
                 channel.send("called", error=None)
             except OSError as error:
                 channel.send("called", error=str(error))
@@ -146,9 +140,5 @@ async def _bandwidth(channel: Channel, timeout_s: float) -> Finding:
             sent += len(_BLOCK)
         await _ask(channel, "last", timeout_s)
     except OSError:
-        return Finding(
-            "FAIL", "bandwidth", "small messages arrive, but large ones stall. Check each link's MTU."
-        )
-    return Finding(
-        "ok", "bandwidth", f"{sent * 8 / (time.perf_counter() - start) / 1e9:.2f} Gbit/s to the peer"
-    )
+        return Finding("FAIL", "bandwidth", "small messages arrive, but large ones stall. Check each link's MTU.")
+    return Finding("ok", "bandwidth", f"{sent * 8 / (time.perf_counter() - start) / 1e9:.2f} Gbit/s to the peer")

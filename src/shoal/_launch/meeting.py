@@ -80,17 +80,11 @@ class Meeting:
                 channel = await self._reach_hub(on_failure)
                 index = 0 if self._hub else spec.host_index
                 name = socket.gethostname()
-                channel.send(
-                    "join", name=name, index=index, ranks=spec.ranks, restarts=restarts, terms=terms(spec)
-                )
+                channel.send("join", name=name, index=index, ranks=spec.ranks, restarts=restarts, terms=terms(spec))
                 while (message := await channel.receive())[0] == "waiting":
                     notice.update(message[1]["text"])
             except (OSError, EOFError) as error:
-                reason = (
-                    str(error)
-                    if isinstance(error, OSError) and str(error)
-                    else "no `shoal run` answers there"
-                )
+                reason = str(error) if isinstance(error, OSError) and str(error) else "no `shoal run` answers there"
                 notice.update(f"{self._host_0} ({reason})")
                 return None
             kind, fields = message
@@ -158,9 +152,7 @@ class Meeting:
                 "Start host 0 with --node-rank 0, set --master-addr to an address of it that this host can "
                 "reach, and check that no firewall closes the port. `shoal doctor` tests the link."
             )
-        return (
-            text + "Start `shoal run` on each host with the same address and port, or raise --join-timeout."
-        )
+        return text + "Start `shoal run` on each host with the same address and port, or raise --join-timeout."
 
 
 async def _resolves_at_once(name: str) -> bool:

@@ -60,9 +60,7 @@ class Prompts:
         self._loan = loan = contextlib.ExitStack()
         loan.callback(self._console.take_back)
         loan.enter_context(terminal_modes_kept())
-        self._console.writer.flushed().add_done_callback(
-            lambda _: rank.let_prompt() if self._loan is loan else None
-        )
+        self._console.writer.flushed().add_done_callback(lambda _: rank.let_prompt() if self._loan is loan else None)
 
     def _end_loan(self) -> None:
         if self._keep:

@@ -55,9 +55,7 @@ class Rank:
         streams = [STDOUT] if self._console.streams_are_one and not logs else [STDOUT, STDERR]
         with contextlib.ExitStack() as theirs:
             for stream in streams:
-                relay = Relay(
-                    self._console, self.prefix, stream, logs and logs / names[stream], shown=self._shown
-                )
+                relay = Relay(self._console, self.prefix, stream, logs and logs / names[stream], shown=self._shown)
                 self._relays.append(relay)
                 self._files.callback(relay.close)
                 theirs.callback(os.close, relay.rank_end)
@@ -133,13 +131,9 @@ class Rank:
     def close(self) -> None:
         self._files.close()
 
-    def _spawn(
-        self, command: list[str], variables: dict[str, str], out: int, err: int, passed: list[int]
-    ) -> int:
+    def _spawn(self, command: list[str], variables: dict[str, str], out: int, err: int, passed: list[int]) -> int:
         try:
-            process = subprocess.Popen(
-                command, env=variables, stdout=out, stderr=err, pass_fds=passed, process_group=0
-            )
+            process = subprocess.Popen(command, env=variables, stdout=out, stderr=err, pass_fds=passed, process_group=0)
         except OSError as error:
             raise Error(f"cannot start {command[0]}: {error.strerror}") from None
         process.returncode = 0  # the launcher reaps its children itself, and Popen must not

@@ -61,17 +61,13 @@ class _Launcher:
             half = _MAX_DETAIL_CHARACTERS // 2
             detail = f"{detail[:half]}\n[cut]\n{detail[-half:]}"
         message = message.strip().partition("\n")[0]
-        message = (
-            message if len(message) <= _MAX_MESSAGE_CHARACTERS else f"{message[:_MAX_MESSAGE_CHARACTERS]}..."
-        )
+        message = message if len(message) <= _MAX_MESSAGE_CHARACTERS else f"{message[:_MAX_MESSAGE_CHARACTERS]}..."
         failure = {"what": what, "code": code, "at": at, "message": message, "detail": detail}
         if self._send(failed={**failure, "consequence": _follows_a_lost_peer(error)}):
             self._reported = error
         return self._reported is error
 
-    def excepthook(
-        self, kind: type[BaseException], error: BaseException, trace: TracebackType | None
-    ) -> None:
+    def excepthook(self, kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
         if error is not self._reported:
             sys.__excepthook__(kind, error, trace)
 
@@ -121,9 +117,7 @@ class _Launcher:
 
 def _class_name(error: BaseException) -> str:
     kind = type(error)
-    return (
-        kind.__name__ if kind.__module__ in ("builtins", "__main__") else f"{kind.__module__}.{kind.__name__}"
-    )
+    return kind.__name__ if kind.__module__ in ("builtins", "__main__") else f"{kind.__module__}.{kind.__name__}"
 
 
 def _describe(error: BaseException) -> tuple[str, str]:

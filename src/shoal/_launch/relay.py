@@ -15,9 +15,7 @@ _MAX_DRAIN_BYTES = 1 << 20  # more than a pipe holds, yet an end if something ke
 class Relay:
     """The rank writes to `rank_end`: a terminal if the launcher's `stream` is one, and a pipe otherwise."""
 
-    def __init__(
-        self, console: Console, prefix: bytes, stream: int, log: Path | None, *, shown: bool
-    ) -> None:
+    def __init__(self, console: Console, prefix: bytes, stream: int, log: Path | None, *, shown: bool) -> None:
         self._loop = asyncio.get_running_loop()
         self._console = console
         self._source = console.add(prefix, stream)
@@ -51,9 +49,7 @@ class Relay:
             self._log.write(data)
             self._log.flush()
         except OSError as error:
-            self._console.say(
-                f"cannot write to {self._log.name} ({error.strerror}); the job goes on without it"
-            )
+            self._console.say(f"cannot write to {self._log.name} ({error.strerror}); the job goes on without it")
             with contextlib.suppress(OSError):
                 self._log.close()
             self._log = None

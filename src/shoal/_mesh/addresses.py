@@ -36,14 +36,10 @@ def advertised(store_host: str | None) -> tuple[str, ...]:
     """Where other hosts should look for this one, best first."""
     if wanted := _settings.interface():
         interfaces = _interfaces()
-        chosen = interfaces.get(wanted) or tuple(
-            a for found in interfaces.values() for a in found if a == wanted
-        )
+        chosen = interfaces.get(wanted) or tuple(a for found in interfaces.values() for a in found if a == wanted)
         if not chosen:
             known = ", ".join(f"{name} ({' '.join(found)})" for name, found in interfaces.items() if found)
-            raise ValueError(
-                f"SHOAL_INTERFACE is {wanted!r}, but this host has {known}. Set it to one of these."
-            )
+            raise ValueError(f"SHOAL_INTERFACE is {wanted!r}, but this host has {known}. Set it to one of these.")
         return chosen
     source = source_toward(store_host)
     if source and not is_loopback(source):

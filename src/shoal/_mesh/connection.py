@@ -116,9 +116,7 @@ class Connection:
             raise ConnectionRefusedError("another program listens there")
         nonce = secrets.token_bytes(_NONCE_BYTES)
         await self.send_encoded(_MAGIC + nonce + _proof(secret, b"dialer", greeting + nonce))
-        if not hmac.compare_digest(
-            await self._read(_PROOF_BYTES), _proof(secret, b"listener", greeting + nonce)
-        ):
+        if not hmac.compare_digest(await self._read(_PROOF_BYTES), _proof(secret, b"listener", greeting + nonce)):
             raise WrongSecret("the two have different secrets. Give SHOAL_SECRET one value on all hosts")
         self.secret = secret
 
@@ -214,9 +212,7 @@ def explain_failure(own: Card, card: Card, reason: object) -> str:
     if not card.addresses:
         return str(reason)
     theirs = " or ".join(addresses.endpoint(address, card.port) for address in card.addresses)
-    ours = addresses.source_toward(card.addresses[0]) or " or ".join(
-        own.addresses or addresses.advertised(None)
-    )
+    ours = addresses.source_toward(card.addresses[0]) or " or ".join(own.addresses or addresses.advertised(None))
     advice = "Check the firewall, or set SHOAL_INTERFACE on each host to the interface that they share"
     text = f"connecting from {ours} to {theirs} failed: {reason}"
     return text if isinstance(reason, WrongSecret) else f"{text}. {advice}"

@@ -25,9 +25,7 @@ def at_exit(cleanup: Callable[[], None]) -> None:
     if not _hooked:
         _hooked = True
         atexit.register(_clean_up)
-        with contextlib.suppress(
-            AttributeError, RuntimeError
-        ):  # nothing public runs before threads are joined
+        with contextlib.suppress(AttributeError, RuntimeError):  # nothing public runs before threads are joined
             threading._register_atexit(_on_main_thread_exit)  # type: ignore[attr-defined]
         if multiprocessing.parent_process():
             multiprocessing.util.Finalize(None, _on_child_exit, exitpriority=-100)
@@ -55,9 +53,7 @@ def quote(error: BaseException | None) -> str:
         return ""
     text = "".join(traceback.format_exception_only(error)).strip()[:_MAX_QUOTE]
     frames = list(traceback.walk_tb(error.__traceback__))
-    users = [
-        at for at in frames if at[0].f_globals.get("__name__", "").split(".")[0] not in ("torch", "shoal")
-    ]
+    users = [at for at in frames if at[0].f_globals.get("__name__", "").split(".")[0] not in ("torch", "shoal")]
     if not frames:
         return text
     frame, line = (users or frames)[-1]

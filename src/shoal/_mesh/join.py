@@ -187,11 +187,7 @@ class _Join:
             time.sleep(pause_s)
         leader = self._names[0]
         problem = f"cannot be reached: {self._trouble}." if self._trouble else "did not join"
-        advice = (
-            ""
-            if self._trouble
-            else "\nCheck that it was started, with the same address, and read its output."
-        )
+        advice = "" if self._trouble else "\nCheck that it was started, with the same address, and read its output."
         return verdict("Timeout", [leader], f"after {self._timeout_s:g} s, rank {leader} {problem}{advice}")
 
     def link(self, peers: list[Peer]) -> None:
@@ -271,9 +267,7 @@ class _Join:
 
     def _listen(self, wide: bool) -> None:
         assert self.secret is not None
-        self._node.listen(
-            addresses.advertised(self._store_host) if wide else addresses.loopback(), self.secret
-        )
+        self._node.listen(addresses.advertised(self._store_host) if wide else addresses.loopback(), self.secret)
 
     def _read(self, key: str) -> bytes | None:
         """A store's own `wait` may ignore Ctrl-C, so never wait in it."""

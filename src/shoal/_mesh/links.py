@@ -35,9 +35,7 @@ async def dial_link(node: "Node", peer: Peer) -> None:
         except OSError as error:
             peer.trouble = explain_failure(node.card, peer.card, error)
             # An attempt that took longer was held up by a GIL or a suspension, which is no fault of the link.
-            failing_s += (
-                min(time.monotonic() - began, CONNECT_TIMEOUT_S, node.liveness.timeout_s / 2) + _RETRY_S
-            )
+            failing_s += min(time.monotonic() - began, CONNECT_TIMEOUT_S, node.liveness.timeout_s / 2) + _RETRY_S
             if _is_wanted(peer) and (isinstance(error, WrongSecret) or failing_s > node.liveness.timeout_s):
                 node.liveness.record(peer, Departure("unreachable", peer.trouble))
         if _is_wanted(peer):

@@ -54,21 +54,15 @@ def find_conflict(claims: list[Claim], names: list[int]) -> dict[str, Any] | Non
         for claim in claims:
             sides.setdefault(getattr(claim, field), []).append(name(claim))
         if len(sides) > 1:
-            rows = _wording.table(
-                [(_wording.ranks(ranks), f"{label} {value}") for value, ranks in sides.items()]
-            )
+            rows = _wording.table([(_wording.ranks(ranks), f"{label} {value}") for value, ranks in sides.items()])
             text = f"the ranks differ in {label}\n{rows}\n{cure}"
             return verdict("Mismatch", _wording.minority(list(sides.values())), text)
     holders: dict[int, list[str]] = {}
     for claim in claims:
         holders.setdefault(name(claim), []).append(claim.card.process)
     if twice := {rank: processes for rank, processes in holders.items() if len(processes) > 1}:
-        rows = _wording.table(
-            [(f"rank {rank}", " and ".join(processes)) for rank, processes in twice.items()]
-        )
-        text = (
-            f"several processes claim one rank\n{rows}\nGive each its own rank, and each job its own store."
-        )
+        rows = _wording.table([(f"rank {rank}", " and ".join(processes)) for rank, processes in twice.items()])
+        text = f"several processes claim one rank\n{rows}\nGive each its own rank, and each job its own store."
         return verdict("Mismatch", list(twice), text)
     return None
 
@@ -142,9 +136,7 @@ class Muster:
         loop = asyncio.get_running_loop()
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(None) as linger:
-                while not self._interruption and len(self._claims) < max(
-                    claim.size for claim in self._claims
-                ):
+                while not self._interruption and len(self._claims) < max(claim.size for claim in self._claims):
                     if linger.when() is None and find_conflict(self._claims, self._names):
                         linger.reschedule(loop.time() + _LINGER_S)
                     await self._next_change()

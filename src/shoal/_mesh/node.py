@@ -124,9 +124,7 @@ class Node:
             if secret not in self.listener.secrets:
                 self.listener.secrets.append(secret)
             current = self.card.addresses
-            wider = all(map(addresses.is_loopback, current)) and not all(
-                map(addresses.is_loopback, own_addresses)
-            )
+            wider = all(map(addresses.is_loopback, current)) and not all(map(addresses.is_loopback, own_addresses))
             if not current or wider:
                 port = self.listener.listen_on_tcp(own_addresses)
                 self.peers[0].card = dataclasses.replace(self.card, addresses=own_addresses, port=port)
@@ -229,9 +227,7 @@ class Node:
     def _flush(self, patient: bool) -> None:
         """A silent peer may come back and need what was sent. It counts as delivered once it is given up."""
         began = time.monotonic()
-        while (waited_s := time.monotonic() - began) < (
-            self.liveness.timeout_s if patient else _HASTY_GOODBYE_S
-        ):
+        while (waited_s := time.monotonic() - began) < (self.liveness.timeout_s if patient else _HASTY_GOODBYE_S):
             silent = {} if patient else self.engine.silences()
             # A peer that has just accepted a link would take its end for a crash.
             states = ("up", "dialing") if waited_s < _DIALING_GOODBYE_S else ("up",)

@@ -77,9 +77,7 @@ def _replace(world: ShoalGroup, timeout_s: float) -> Regrouped:
         worlds.destroy()
         if is_new and (seat := worlds.own_seat()):
             loop.run(replacement.knock(membership, seat))
-        while not worlds.install(
-            formed := loop.run(membership.outcome(timeout_s)), backend, channel.timeout_s
-        ):
+        while not worlds.install(formed := loop.run(membership.outcome(timeout_s)), backend, channel.timeout_s):
             loop.call(membership.open)
     finally:
         runtime.release()
@@ -117,9 +115,7 @@ def _default_group() -> ShoalGroup:
     if world.channel.node.inherited:
         raise _errors.Error("this process is a fork of a rank. Call shoal.regroup() in the rank itself.")
     if world.channel.node.closed:
-        raise _errors.Error(
-            "the default group was aborted, so this rank has left the job and cannot regroup."
-        )
+        raise _errors.Error("the default group was aborted, so this rank has left the job and cannot regroup.")
     return world
 
 

@@ -33,9 +33,7 @@ def listen(node: Node, report: Report) -> bytes | None:
 def absentees(node: Node, rank: int, size: int) -> list[Peer]:
     """Members for a group that never works: this process, and others that do not exist."""
     return [
-        node.peers[0]
-        if other == rank
-        else node.meet(dataclasses.replace(node.card, id=secrets.token_hex(16)), None)
+        node.peers[0] if other == rank else node.meet(dataclasses.replace(node.card, id=secrets.token_hex(16)), None)
         for other in range(size)
     ]
 

@@ -33,9 +33,7 @@ def is_literal(host: str) -> bool:
 def is_loopback(host: str) -> bool:
     """By spelling alone: a name that means loopback here may mean this host's real address to others."""
     return (
-        host.lower() == "localhost"
-        or (is_literal(host) and host.startswith(("127.", "::ffff:127.")))
-        or host == "::1"
+        host.lower() == "localhost" or (is_literal(host) and host.startswith(("127.", "::ffff:127."))) or host == "::1"
     )
 
 

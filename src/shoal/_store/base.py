@@ -134,9 +134,7 @@ class Store(ABC):
             raise ValueError(f"Cannot add {amount} to {key!r}: a store counts in 64 bits.")
         return self._add(self._key(key), amount)
 
-    def compare_set(
-        self, key: Key, expected_value: Data, desired_value: Data, *, ephemeral: bool = False
-    ) -> bytes:
+    def compare_set(self, key: Key, expected_value: Data, desired_value: Data, *, ephemeral: bool = False) -> bytes:
         """The key's value afterwards or, as in torch, `expected_value` if there is no such key."""
         expected = self._value(expected_value)
         value = self._compare_set(self._key(key), expected, self._value(desired_value), ephemeral)
@@ -169,9 +167,7 @@ class Store(ABC):
             raise TypeError("multi_set takes a list of values, not one value.")
         names, contents = self._keys(keys), [self._value(value) for value in values]
         if len(names) != len(contents):
-            raise StoreError(
-                f"multi_set got {len(names)} keys and {len(contents)} values. Give each key one."
-            )
+            raise StoreError(f"multi_set got {len(names)} keys and {len(contents)} values. Give each key one.")
         _check_call_bytes(sum(map(len, names)) + sum(map(len, contents)))
         self._set(names, contents, False)
 
@@ -195,9 +191,7 @@ class Store(ABC):
                 raise QueueEmpty(f"The queue {key!r} is empty.")
             left_s = deadline - time.monotonic()
             if left_s <= 0 or not self._wait_item(name, left_s):
-                raise StoreTimeout(
-                    f"Wait timeout after {timeout_s:g} s: the queue {key!r} of {self.url} is empty."
-                )
+                raise StoreTimeout(f"Wait timeout after {timeout_s:g} s: the queue {key!r} of {self.url} is empty.")
         return item
 
     def queue_len(self, key: Key) -> int:
@@ -254,9 +248,7 @@ class Store(ABC):
     def _barrier(self, key: bytes, world_size: int, timeout_s: float) -> None:
         size = operator.index(world_size)
         if not 0 < size < 1 << 63:
-            raise ValueError(
-                f"The barrier {key.decode()!r} is for {size} clients. Give a world_size of 1 or more."
-            )
+            raise ValueError(f"The barrier {key.decode()!r} is for {size} clients. Give a world_size of 1 or more.")
         if self._add(key, 1) < size and not self._wait_count(key, size, timeout_s):
             raise StoreTimeout(
                 f"Barrier timeout after {timeout_s:g} s: {self._add(key, 0)} of {size} clients "
@@ -277,9 +269,7 @@ class Store(ABC):
         else:
             raise TypeError(f"A store's key is a str, not {type(key).__name__}.")
         if len(name) > MAX_KEY_BYTES:
-            raise ValueError(
-                f"The key {key[:40]!r}... has {len(name):,} bytes. The limit is {MAX_KEY_BYTES:,}."
-            )
+            raise ValueError(f"The key {key[:40]!r}... has {len(name):,} bytes. The limit is {MAX_KEY_BYTES:,}.")
         return name
 
     def _keys(self, keys: Iterable[Key]) -> list[bytes]:

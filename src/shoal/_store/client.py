@@ -77,9 +77,7 @@ class Client(Store):
     def _compare_set(self, key: bytes, expected: bytes, desired: bytes, ephemeral: bool) -> bytes | None:
         if ephemeral:
             self._session.keep_alive()
-        _, swapped, parts = self._call(
-            wire.COMPARE_SET, int(ephemeral), [key, expected, desired], self.timeout_s
-        )
+        _, swapped, parts = self._call(wire.COMPARE_SET, int(ephemeral), [key, expected, desired], self.timeout_s)
         return desired if swapped else next(iter(parts), None)
 
     def _append(self, key: bytes, value: bytes) -> None:

@@ -26,9 +26,7 @@ class _Greeting(NamedTuple):
 class Dialer:
     """See `Client` for the arguments."""
 
-    def __init__(
-        self, host: str, port: int, secret: bytes, nearby: list[str], guest: bool, tcp_only: bool
-    ) -> None:
+    def __init__(self, host: str, port: int, secret: bytes, nearby: list[str], guest: bool, tcp_only: bool) -> None:
         self.url = f"shoal://{addresses.join(host, port)}"
         self.address = ""  # where the server was found
         self.instance = b""
@@ -90,9 +88,7 @@ class Dialer:
     def _choose_key(self, greeting: _Greeting, is_own: bool) -> bytes:
         if greeting.admits == wire.ADMITS_SECRET:
             if not self._secret:
-                raise Refused(
-                    f"{self.url} asks for a secret. Set SHOAL_SECRET to the value that its host has."
-                )
+                raise Refused(f"{self.url} asks for a secret. Set SHOAL_SECRET to the value that its host has.")
             return self._secret
         if greeting.admits == wire.ADMITS_OWN_USER:
             if not is_own:

@@ -48,6 +48,4 @@ def too_much(limit: int) -> ValueError:
 
 
 def watch_lost(prefix: bytes) -> StoreError:
-    return StoreError(
-        f"The watch of {prefix.decode()!r} fell too far behind and missed changes. Start a new one."
-    )
+    return StoreError(f"The watch of {prefix.decode()!r} fell too far behind and missed changes. Start a new one.")

@@ -59,9 +59,7 @@ class FileJournal:
 
     def commit(self, *records: Record) -> None:
         body = b"".join(
-            part
-            for kind, key, value in records
-            for part in (_RECORD.pack(kind, len(key), len(value)), key, value)
+            part for kind, key, value in records for part in (_RECORD.pack(kind, len(key), len(value)), key, value)
         )
         self._write(_FRAME.pack(len(body), zlib.crc32(body), self._client) + body)
         self._replay()
@@ -123,15 +121,9 @@ class FileJournal:
             return
         self._lock()
         if not self._replay():
-            raise errors.StoreUnreachable(
-                f"{self._path} was removed or replaced while this client had it open."
-            )
+            raise errors.StoreUnreachable(f"{self._path} was removed or replaced while this client had it open.")
         for owner in list(self._table.ephemeral):
-            if (
-                owner != self._client
-                and not self._is_held(owner, 1)
-                and not self._is_held(_GUESTS + owner, 1)
-            ):
+            if owner != self._client and not self._is_held(owner, 1) and not self._is_held(_GUESTS + owner, 1):
                 self.commit(*(Record(Kind.DELETE, key) for key in sorted(self._table.ephemeral[owner])))
 
     def _join(self) -> None:
@@ -199,11 +191,7 @@ class FileJournal:
 
     def _check_header(self, header: bytes) -> None:
         if header != _HEADER:
-            what = (
-                "another version of shoal"
-                if header.startswith(_NAME)
-                else "something other than shoal's store"
-            )
+            what = "another version of shoal" if header.startswith(_NAME) else "something other than shoal's store"
             raise errors.Refused(
                 f"{self._path} was written by {what}, and is left as it is. Remove it, or give another path."
             )
@@ -262,8 +250,6 @@ def _records(body: bytes) -> list[Record]:
     while at < len(body):
         kind, key_bytes, value_bytes = _RECORD.unpack_from(body, at)
         key_end = at + _RECORD.size + key_bytes
-        records.append(
-            Record(Kind(kind), body[at + _RECORD.size : key_end], body[key_end : key_end + value_bytes])
-        )
+        records.append(Record(Kind(kind), body[at + _RECORD.size : key_end], body[key_end : key_end + value_bytes]))
         at = key_end + value_bytes
     return records

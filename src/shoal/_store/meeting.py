@@ -42,9 +42,7 @@ def _attend(store: Store, rank: int, size: int) -> str:
             match value.decode(errors="replace").split() if key == _ANNOUNCEMENT and value else []:
                 # An open round may be a dead job's, so an objection counts only if no better round follows.
                 case ["open", _, announced] if announced != str(size):
-                    objection = (
-                        f"Rank 0 was last seen with a world size of {announced}, and rank {rank} has {size}."
-                    )
+                    objection = f"Rank 0 was last seen with a world size of {announced}, and rank {rank} has {size}."
                 case ["open", name, _] if store.compare_set(_signature(name, rank), "", token) == token:
                     signed, objection = name, None
                 case ["open", _, _]:

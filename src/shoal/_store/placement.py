@@ -39,9 +39,7 @@ def find(rank: int | None, size: int | None) -> Placement:
         if its_rank is not None or its_size is not None:
             rank = its_rank if rank is None else rank
             size = its_size if size is None else size
-            on_one_host = size == its_size and (
-                _number(launcher.hosts) == 1 or _number(launcher.local_size) == size
-            )
+            on_one_host = size == its_size and (_number(launcher.hosts) == 1 or _number(launcher.local_size) == size)
             break
     if rank is None or size is None:
         raise ValueError(
@@ -49,9 +47,7 @@ def find(rank: int | None, size: int | None) -> Placement:
             "with `shoal run`, torchrun, srun or mpirun."
         )
     if rank < 0 or (rank >= size and size != -1):
-        raise ValueError(
-            f"This process has rank {rank} in a job of {size}. Ranks go from 0 to the size less one."
-        )
+        raise ValueError(f"This process has rank {rank} in a job of {size}. Ranks go from 0 to the size less one.")
     return Placement(rank, size, on_one_host)
 
 

@@ -57,9 +57,7 @@ def _open_or_host(url: str, place: Placement, timeout_s: float) -> Client:
     # A job on one host needs neither the network nor a name lookup.
     nearby = addresses.LOOPBACK if place.on_one_host else []
     listen_host = "localhost" if place.on_one_host and not addresses.is_loopback(host) else host
-    if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True" and os.environ.get("MASTER_PORT") == str(
-        port
-    ):
+    if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True" and os.environ.get("MASTER_PORT") == str(port):
         return _beside_launcher(host, listen_host, port, place.rank, timeout_s)
     if place.rank != 0:
         return Client(host, port, timeout_s, nearby=nearby)

@@ -47,9 +47,7 @@ class Server:
         with tcp, process.new_socket(socket.AF_UNIX) as unix:
             self.address, self.port = tcp.getsockname()[:2]
             if port not in (0, self.port):
-                raise ValueError(
-                    f"The listening socket is bound to port {self.port}, and the store's is {port}."
-                )
+                raise ValueError(f"The listening socket is bound to port {self.port}, and the store's is {port}.")
             if key:
                 admits = wire.ADMITS_SECRET
             elif addresses.is_loopback(self.address):

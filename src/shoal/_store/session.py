@@ -81,9 +81,7 @@ class Session:
         try:
             if descriptor >= 0 and not lane.ended:
                 try:
-                    reply = exchange(
-                        descriptor, op, lane.sequence, number, parts, timeout_s, timeout_s + _SLACK_S
-                    )
+                    reply = exchange(descriptor, op, lane.sequence, number, parts, timeout_s, timeout_s + _SLACK_S)
                     lane.descriptor = descriptor
                     return reply
                 except OSError as error:
@@ -202,15 +200,9 @@ class Session:
             except OSError as error:
                 self._judge(error, op, timeout_s)
                 now = time.monotonic()
-                is_gone = isinstance(error, ConnectionRefusedError) and now > min(
-                    connected + _REFUSED_S, deadline
-                )
+                is_gone = isinstance(error, ConnectionRefusedError) and now > min(connected + _REFUSED_S, deadline)
                 if is_gone or now > deadline + _SLACK_S:
-                    cure = (
-                        "The process that hosted it has ended"
-                        if is_gone
-                        else "Check its host and the network"
-                    )
+                    cure = "The process that hosted it has ended" if is_gone else "Check its host and the network"
                     raise (StoreUnreachable if is_gone else ConnectTimeout)(
                         f"Lost {self.dialer.url}: {_reason(error)}. {cure}.{_doubt(op)}"
                     ) from error

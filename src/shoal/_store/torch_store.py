@@ -101,9 +101,7 @@ class TorchStore(dist.Store):
         except errors.StoreError as error:
             raise for_torch(error) from error.__cause__
 
-    def compare_set(
-        self, key: Key, expected_value: Data, desired_value: Data, *, ephemeral: bool = False
-    ) -> bytes:
+    def compare_set(self, key: Key, expected_value: Data, desired_value: Data, *, ephemeral: bool = False) -> bytes:
         """Sets the key if it has the expected value, where "" matches a missing key. Returns its value."""
         with translating:
             return self._store.compare_set(key, expected_value, desired_value, ephemeral=ephemeral)

@@ -59,18 +59,14 @@ def host_and_port(authority: str, url: str, default_port: int | None = None) -> 
     except ValueError:
         host = port = None
     if not host or not port or "@" in authority:
-        raise ValueError(
-            f"{url!r} needs a host and a port from 1 to 65535, as in node0:29500 or [fd00::1]:29500."
-        )
+        raise ValueError(f"{url!r} needs a host and a port from 1 to 65535, as in node0:29500 or [fd00::1]:29500.")
     return host, port
 
 
 def check_options(url: str, options: dict[str, str], *known: str) -> None:
     for name in options:
         if name not in known:
-            raise ValueError(
-                f"{url!r} has the option {name!r}. This kind of store takes {', '.join(known) or 'none'}."
-            )
+            raise ValueError(f"{url!r} has the option {name!r}. This kind of store takes {', '.join(known) or 'none'}.")
 
 
 def _positive(url: str, options: dict[str, str], name: str) -> int | None:

@@ -50,9 +50,7 @@ def loads_by_copy_alone(module: nn.Module) -> bool:
         "load_state_dict",
         "_load_from_state_dict",
     )
-    return all(
-        getattr(kind, name).__module__.startswith("torch.nn.modules.") for kind in kinds for name in methods
-    )
+    return all(getattr(kind, name).__module__.startswith("torch.nn.modules.") for kind in kinds for name in methods)
 
 
 # The classes and functions, by module, that the pickle of DCP's metadata calls on. None has a side effect.

@@ -49,10 +49,7 @@ def coo_parts(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
 
 def is_thin_subclass(cls: Any) -> bool:
     """Whether a subclass of Tensor keeps its elements as a Tensor does, and leaves pickling to it."""
-    return (
-        cls.__reduce_ex__ is torch.Tensor.__reduce_ex__
-        and cls.__torch_dispatch__ is torch.Tensor.__torch_dispatch__
-    )
+    return cls.__reduce_ex__ is torch.Tensor.__reduce_ex__ and cls.__torch_dispatch__ is torch.Tensor.__torch_dispatch__
 
 
 def reduce_subclass(tensor: torch.Tensor) -> tuple[Any, ...]:

@@ -58,11 +58,7 @@ def _tensor_difference(first: Source, entry: Entry, second: Source, other: Entry
             differs = (a.view(torch.uint8) != b.view(torch.uint8)).view(len(a), -1).any(dim=1)
             count += int(differs.sum())
             largest = largest.maximum((a.to(wide) - b.to(wide)).abs().where(differs, 0).max())
-    return (
-        f"{count} of {torch.Size(entry.shape).numel()} elements differ, by up to {largest:.3g}"
-        if count
-        else None
-    )
+    return f"{count} of {torch.Size(entry.shape).numel()} elements differ, by up to {largest:.3g}" if count else None
 
 
 def export(
@@ -98,9 +94,7 @@ def select(source: Source, only: str | None) -> dict[str, Entry]:
     """The entries by the name to export them under: with `only`, those below that key, without it."""
     if only is None:
         return {entry.label: entry for entry in source.entries}
-    chosen = {
-        entry.label.removeprefix(f"{only}."): entry for entry in source.entries if is_within(entry.key, only)
-    }
+    chosen = {entry.label.removeprefix(f"{only}."): entry for entry in source.entries if is_within(entry.key, only)}
     if not chosen:
         tops = ", ".join(dict.fromkeys(entry.key.partition(".")[0] for entry in source.entries))
         raise ValueError(f"{source.folder} has no key {only!r}. Its keys begin with: {tops}")
@@ -120,9 +114,7 @@ def import_dcp(source: DcpSource, folder: Folder, allow_pickle: bool, progress: 
         )
         for e in source.entries
     ]
-    chunks = [
-        (new, old, chunk) for new, old in zip(entries, source.entries, strict=True) for chunk in old.pieces
-    ]
+    chunks = [(new, old, chunk) for new, old in zip(entries, source.entries, strict=True) for chunk in old.pieces]
     chunks.sort(key=lambda item: (alignment_order(item[0].dtype), item[2].shard, item[2].offset))
     pieces = [(new, box) for new, _, chunk in chunks for box in piece_boxes(chunk.box, new.dtype)]
 
@@ -130,9 +122,7 @@ def import_dcp(source: DcpSource, folder: Folder, allow_pickle: bool, progress: 
         with source.piece_reader() as read:
             for new, old, chunk in chunks:
                 tensor = read(old, chunk, None)
-                yield from (
-                    bytes_of(tensor[slices(box, chunk.box)]) for box in piece_boxes(chunk.box, new.dtype)
-                )
+                yield from (bytes_of(tensor[slices(box, chunk.box)]) for box in piece_boxes(chunk.box, new.dtype))
                 progress(tensor.nbytes)
 
     save_id = _manifest.new_id()

@@ -29,9 +29,7 @@ _BATCH_BYTES = 64 << 20
 
 
 class _Place:
-    def __init__(
-        self, path: Location | None = None, *, storage_options: Mapping[str, Any] | None = None
-    ) -> None:
+    def __init__(self, path: Location | None = None, *, storage_options: Mapping[str, Any] | None = None) -> None:
         self.checkpoint_id = path
         self.storage_options = storage_options
 
@@ -55,9 +53,7 @@ class Writer(_Place, dcp.StorageWriter):
 
     def set_up_storage_writer(self, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:
         if not kwargs.get("use_collectives", True):
-            raise ValueError(
-                "a checkpoint is whole only if its ranks coordinate. Drop use_collectives=False."
-            )
+            raise ValueError("a checkpoint is whole only if its ranks coordinate. Drop use_collectives=False.")
 
     def prepare_local_plan(self, plan: dcp.SavePlan) -> dcp.SavePlan:
         self._folder().create()
@@ -68,16 +64,12 @@ class Writer(_Place, dcp.StorageWriter):
         names = [_manifest.shard_name(self._save_id, rank) for rank in range(len(plans))]
         # With its plan cache on, DCP would reuse the last plan, and the last save's file name with it.
         if not all(plan.usable for plan in plans):
-            raise ValueError(
-                "each save needs new file names, so it cannot reuse a plan. Drop enable_plan_caching."
-            )
+            raise ValueError("each save needs new file names, so it cannot reuse a plan. Drop enable_plan_caching.")
         return [dataclasses.replace(plan, storage_data=name) for plan, name in zip(plans, names, strict=True)]
 
     def write_data(self, plan: dcp.SavePlan, planner: dcp.SavePlanner) -> Future[list[WriteResult]]:
         values = {i.index.fqn: _encoded(i, planner) for i in plan.items if i.tensor_data is None}
-        chunks = sorted(
-            (_Chunk(i) for i in plan.items if i.tensor_data), key=lambda c: alignment_order(c.dtype)
-        )
+        chunks = sorted((_Chunk(i) for i in plan.items if i.tensor_data), key=lambda c: alignment_order(c.dtype))
         pieces = [(chunk, box) for chunk in chunks for box in chunk.boxes]
 
         def contents() -> Iterator[memoryview]:
@@ -89,9 +81,7 @@ class Writer(_Place, dcp.StorageWriter):
         layouts = [(piece_name(chunk.key, box, chunk.shape), chunk.dtype, box[1]) for chunk, box in pieces]
         shard, places = write_shard(self._folder(), plan.storage_data, layouts, contents())
         written = [(chunk.key, box, *place) for (chunk, box), place in zip(pieces, places, strict=True)]
-        return _done(
-            [WriteResult(dcp.metadata.MetadataIndex(shard.name), shard.size, (shard, written, values))]
-        )
+        return _done([WriteResult(dcp.metadata.MetadataIndex(shard.name), shard.size, (shard, written, values))])
 
     def finish(self, metadata: dcp.Metadata, results: list[list[WriteResult]]) -> None:
         entries = {key: Entry(key, path_from_dcp(key, metadata)) for key in metadata.state_dict_metadata}
@@ -170,9 +160,7 @@ class Reader(_Place, dcp.StorageReader):
                 stored[key] = dcp.TensorStorageMetadata(properties, chunk.sizes, [chunk])
         return dcp.Metadata(stored, planner_data=paths)
 
-    def set_up_storage_reader(
-        self, metadata: dcp.Metadata, is_coordinator: bool, *args: Any, **kwargs: Any
-    ) -> None:
+    def set_up_storage_reader(self, metadata: dcp.Metadata, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:
         pass
 
     def prepare_local_plan(self, plan: dcp.LoadPlan) -> dcp.LoadPlan:

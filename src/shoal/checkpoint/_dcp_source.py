@@ -36,9 +36,7 @@ def path_from_dcp(key: str, metadata: Metadata) -> Path:
     for at in range(1, len(path)):  # an optimizer would not know its state under "0" for 0
         step = path[at]
         if path[at - 1] == "state" and isinstance(step, str) and step.isdecimal():
-            is_optimizer = (
-                key_of((*path[: at - 1], "param_groups", 0, "params")) in metadata.state_dict_metadata
-            )
+            is_optimizer = key_of((*path[: at - 1], "param_groups", 0, "params")) in metadata.state_dict_metadata
             path[at] = int(step) if is_optimizer else step
     return tuple(path) if path and key_of(tuple(path)) == key else (key,)
 
@@ -68,9 +66,7 @@ class DcpSource(Source):
         self._lengths: dict[tuple[int, int], int] = {}
         try:
             metadata = (pickle.Unpickler if allow_pickle else _MetadataUnpickler)(io.BytesIO(content)).load()
-            places = {
-                (index.fqn, tuple(index.offset or ())): at for index, at in metadata.storage_data.items()
-            }
+            places = {(index.fqn, tuple(index.offset or ())): at for index, at in metadata.storage_data.items()}
             self.entries = [self._entry(key, metadata, places) for key in metadata.state_dict_metadata]
         except Error:
             raise
@@ -82,9 +78,7 @@ class DcpSource(Source):
         stored, path = metadata.state_dict_metadata[key], path_from_dcp(key, metadata)
         if not isinstance(stored, TensorStorageMetadata):
             return Entry(key, path, value=self._piece(((), ()), places[key, ()]))
-        boxes = [
-            (tuple(chunk.offsets), tuple(chunk.sizes)) for chunk in stored.chunks if 0 not in chunk.sizes
-        ]
+        boxes = [(tuple(chunk.offsets), tuple(chunk.sizes)) for chunk in stored.chunks if 0 not in chunk.sizes]
         if not tile(tuple(boxes), tuple(stored.size)):
             raise ValueError(f"the chunks of key {key!r} do not make up its shape")
         pieces = [self._piece(box, places[key, box[0]]) for box in boxes]
@@ -128,9 +122,7 @@ class DcpSource(Source):
                 except (pickle.UnpicklingError, RuntimeError) as error:
                     raise self._damage(entry.key, piece, "does not hold a tensor") from error
                 if not isinstance(tensor, torch.Tensor) or tensor.shape != piece.box[1]:
-                    raise self._damage(
-                        entry.key, piece, "does not hold the tensor that the metadata describes"
-                    )
+                    raise self._damage(entry.key, piece, "does not hold the tensor that the metadata describes")
                 return tensor.detach()
 
             yield read

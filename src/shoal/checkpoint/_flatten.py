@@ -74,9 +74,7 @@ def key_list(keys: Keys, argument: str) -> list[str]:
 
 def check_root(state: Any) -> None:
     if not (isinstance(state, Mapping) or is_stateful(state)):
-        raise ValueError(
-            f"the state must be a dict or have a `state_dict` method. It is a {type(state).__name__}."
-        )
+        raise ValueError(f"the state must be a dict or have a `state_dict` method. It is a {type(state).__name__}.")
 
 
 def flatten(state: Any, per_rank: Keys = ()) -> FlatState:
@@ -116,14 +114,10 @@ class _Flattener:
         try:
             self._add(Leaf(key, path, own, value=_values.encode({} if isinstance(node, Mapping) else node)))
         except (TypeError, AttributeError, pickle.PicklingError) as error:
-            raise ValueError(
-                f"key {key!r} cannot be saved: {error}. Give it a `state_dict` method."
-            ) from error
+            raise ValueError(f"key {key!r} cannot be saved: {error}. Give it a `state_dict` method.") from error
         return False
 
-    def _container(
-        self, node: Any, children: list[tuple[Any, Any]], key: str | None, path: Path, own: bool
-    ) -> bool:
+    def _container(self, node: Any, children: list[tuple[Any, Any]], key: str | None, path: Path, own: bool) -> bool:
         names = [step_text(step) for step, _ in children]
         tensors = False
         for name, (step, child) in zip(names, children, strict=True):
@@ -160,9 +154,7 @@ def _stale_buffers(ddp: DistributedDataParallel | None) -> set[str]:
 def _children(node: Any) -> list[tuple[Any, Any]]:
     """The step to each child, and the child. Empty if the node is stored as one value."""
     if isinstance(node, Mapping):
-        return [
-            (name if type(name) in (str, int) else _odd_step(name), child) for name, child in node.items()
-        ]
+        return [(name if type(name) in (str, int) else _odd_step(name), child) for name, child in node.items()]
     if isinstance(node, list | tuple) and (is_live(node) or _lists_a_dict(node)):
         kind = "list" if isinstance(node, list) else "tuple"
         return [((kind, index), child) for index, child in enumerate(node)]

@@ -108,9 +108,7 @@ class Load:
         else:
             unexpected = [key for key in unexpected if key not in saved.foreign]
             if resized:
-                _log.warning(
-                    "these keys keep their present values, as they were %s: %s", sizes, ", ".join(resized)
-                )
+                _log.warning("these keys keep their present values, as they were %s: %s", sizes, ", ".join(resized))
         if self.strict and (missing or unexpected or mismatched):
             lines = [
                 f"nothing was loaded, because the state does not fit the checkpoint in {saved.source.folder}",

@@ -64,15 +64,11 @@ class Manager:
         """Saves the state as that of `step`, and then deletes the checkpoints that are no longer kept."""
         _ManagedSave(self, step, metric).now(state, self._group)
 
-    def async_save(
-        self, step: SupportsIndex, state: Any, metric: SupportsFloat | None = None
-    ) -> Future[None]:
+    def async_save(self, step: SupportsIndex, state: Any, metric: SupportsFloat | None = None) -> Future[None]:
         """As `save`, but returns once it has a copy of the state."""
         return _ManagedSave(self, step, metric).in_background(state, self._group)
 
-    def restore(
-        self, state: Any, *, best: bool = False, strict: bool = True, only: Keys | None = None
-    ) -> int | None:
+    def restore(self, state: Any, *, best: bool = False, strict: bool = True, only: Keys | None = None) -> int | None:
         """Loads the latest checkpoint, or the best, and returns its step. Returns None if there is none.
 
         It passes over a damaged checkpoint with a warning, and raises CorruptCheckpoint if all are damaged.
@@ -98,9 +94,7 @@ class Manager:
                     _log.warning("restored step %d without some keys: %s", step, skipped)
                 return step
         if damage:
-            raise CorruptCheckpointError(
-                "\n".join([f"no checkpoint in {self._root} can be restored", *damage])
-            )
+            raise CorruptCheckpointError("\n".join([f"no checkpoint in {self._root} can be restored", *damage]))
         return None
 
     def _best_first(self) -> list[int]:
@@ -113,9 +107,7 @@ class Manager:
                 unreadable.append(step)  # tried first, so that it is reported: it may have been the best
         ranked = _steps.best_first(metrics, self._mode)
         if metrics and not ranked:
-            raise ValueError(
-                f"no checkpoint in {self._root} has a metric. Pass metric= to save, or drop best=True."
-            )
+            raise ValueError(f"no checkpoint in {self._root} has a metric. Pass metric= to save, or drop best=True.")
         return unreadable + ranked
 
     def _prepare(self, step: int) -> None:
@@ -131,9 +123,7 @@ class Manager:
             _steps.clear_crashed_saves(self._root)
             later = [s for s in _steps.list_steps(self._root) if s > step and s not in self._damaged]
             if later:
-                _log.warning(
-                    "saving step %d, but %s has step %d, which restore prefers", step, self._root, later[0]
-                )
+                _log.warning("saving step %d, but %s has step %d, which restore prefers", step, self._root, later[0])
         self._tidy = False
 
     def _prune(self, saved_step: int) -> None:
@@ -152,9 +142,7 @@ class Manager:
             if manifest and manifest.step == step:
                 metrics[step] = manifest.metric
                 sizes = folder.sizes()
-                if step != saved_step and any(
-                    sizes.get(shard.name) != shard.size for shard in manifest.shards
-                ):
+                if step != saved_step and any(sizes.get(shard.name) != shard.size for shard in manifest.shards):
                     self._damaged.add(step)
         for step in _steps.doomed(metrics, self._damaged, *self._keep, self._mode):
             _commit.delete(step_folder(self._root, step))
@@ -176,15 +164,9 @@ class _ManagedSave(Save):
             ("step", "Save on all ranks at once"),
             ("metric", "Average it over the ranks first"),
         ):
-            given = {
-                rank: label[name]
-                for rank, label in zip(members, labels, strict=True)
-                if label[name] is not None
-            }
+            given = {rank: label[name] for rank, label in zip(members, labels, strict=True) if label[name] is not None}
             first = self.label[name] = next(iter(given.values()), None)
-            others = [
-                rank for rank, value in given.items() if repr(value) != repr(first)
-            ]  # NaN equals NaN here
+            others = [rank for rank, value in given.items() if repr(value) != repr(first)]  # NaN equals NaN here
             if others:
                 found = f"rank {others[0]} has the {name} {given[others[0]]}, and another has {first}"
                 raise Mismatch(f"nothing was saved, because {found}. {cure}.", others)

@@ -184,9 +184,7 @@ def parse(content: bytes, where: str) -> Manifest:
         _require(_is_count(version) and version > 0, f"its version is {version!r}")
         newer = f"has format version {version}, and this shoal reads versions up to {VERSION}"
         if content[-_SEAL_BYTES:] != _SEAL % checksum(content[:-_SEAL_BYTES]).encode():
-            raise ValueError(
-                "its checksum does not match" + (f". It also {newer}" if version > VERSION else "")
-            )
+            raise ValueError("its checksum does not match" + (f". It also {newer}" if version > VERSION else ""))
         if version > VERSION:
             raise Error(f"{where} {newer}. Upgrade shoal to read it.")
         return _parse_version_1(document)

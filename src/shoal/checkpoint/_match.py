@@ -110,9 +110,7 @@ class Match:
         elif not entry.dtype and isinstance(node, np.ndarray) and is_storable(value := self.value(entry)):
             return value  # DCP pickles arrays
         elif not entry.dtype or entry.shape != node.shape:
-            self.misfits.mismatched[key] = (
-                f"saved as {entry.summary()}, but has the shape {list(node.shape)} here"
-            )
+            self.misfits.mismatched[key] = f"saved as {entry.summary()}, but has the shape {list(node.shape)} here"
         elif isinstance(node, np.ndarray):
             return self.fill(entry, shareable(node))
         elif node.is_meta and where == _CALLERS:
@@ -146,12 +144,7 @@ class Match:
 
     def _container(self, node: Any, children: list[tuple[Any, Any]], key: str | None, where: int) -> Any:
         entry = None if key is None else self.saved.entries.get(key)
-        if (
-            entry
-            and not entry.dtype
-            and isinstance(node, list | tuple)
-            and is_live(value := self.value(entry))
-        ):
+        if entry and not entry.dtype and isinstance(node, list | tuple) and is_live(value := self.value(entry)):
             return like(node, value) if self.use([entry]) else node  # DCP pickles a tuple of tensors whole
         below = _CALLERS if where == _CALLERS else _INSIDE
         loaded = [(name, child, self.visit(child, join(key, str(name)), below)) for name, child in children]
@@ -193,16 +186,12 @@ class Match:
                 changes[name] = loaded
         # `load_state_dict` takes quadratic time in the submodules, so skip it if it has nothing to do.
         if changes or not internals.loads_by_copy_alone(module):
-            self.assignments.append(
-                functools.partial(module.load_state_dict, self._with(present, changes, False))
-            )
+            self.assignments.append(functools.partial(module.load_state_dict, self._with(present, changes, False)))
 
     def _wrapped_keys(self, key: str | None) -> dict[str, str]:
         """The keys saved from the `state_dict` of a DDP or compiled wrapper, by their plain form."""
         prefix = join(key, "")
-        names = {
-            e.key: internals.without_compile_marks(e.key.removeprefix(prefix)) for e in self.saved.at(key)
-        }
+        names = {e.key: internals.without_compile_marks(e.key.removeprefix(prefix)) for e in self.saved.at(key)}
         by_ddp = all(name.startswith("module.") for name in names.values())
         return {prefix + name.removeprefix("module." * by_ddp): saved for saved, name in names.items()}
 
@@ -221,7 +210,5 @@ class Match:
 
 
 def _known_to_differ(first: Entry, second: Entry) -> bool:
-    cut_alike = first.dtype == second.dtype and [p.box for p in first.pieces] == [
-        p.box for p in second.pieces
-    ]
+    cut_alike = first.dtype == second.dtype and [p.box for p in first.pieces] == [p.box for p in second.pieces]
     return cut_alike and [p.checksum for p in first.pieces] != [p.checksum for p in second.pieces]

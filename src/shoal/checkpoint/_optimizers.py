@@ -19,9 +19,7 @@ def is_standard(state_dict: Any) -> bool:
     return isinstance(state_dict, Mapping) and {"state", "param_groups"} <= state_dict.keys()
 
 
-def match(
-    match: "Match", optimizer: Optimizer, present: dict[str, Any], key: str | None
-) -> dict[str, Any] | None:
+def match(match: "Match", optimizer: Optimizer, present: dict[str, Any], key: str | None) -> dict[str, Any] | None:
     """The argument for `load_state_dict`, or None to leave the optimizer alone.
 
     Parameters pair up by their position in their group, as they do in torch.
@@ -36,9 +34,7 @@ def match(
     groups = match.saved.rebuild(groups_key, group_entries, match.fresh)
     counts, saved_counts = _counts(optimizer.param_groups), _counts(groups)
     if counts != saved_counts:
-        match.misfits.mismatched[groups_key] = (
-            f"saved with {saved_counts} parameters a group, but has {counts} here"
-        )
+        match.misfits.mismatched[groups_key] = f"saved with {saved_counts} parameters a group, but has {counts} here"
         return None
     loaded: dict[str, Any] = {"state": {}, "param_groups": []}
     for number, (ours, theirs) in enumerate(zip(present["param_groups"], groups, strict=True)):
@@ -47,9 +43,7 @@ def match(
         loaded["param_groups"].append({**ours, **theirs, "params": ours["params"]})
         parameters = optimizer.param_groups[number]["params"]
         for parameter, our_id, their_id in zip(parameters, ours["params"], theirs["params"], strict=True):
-            state = _state_of(
-                match, optimizer, parameter, f"{state_key}.{their_id}", present["state"].get(our_id)
-            )
+            state = _state_of(match, optimizer, parameter, f"{state_key}.{their_id}", present["state"].get(our_id))
             if state is not None:
                 loaded["state"][our_id] = state
     others = {name: value for name, value in present.items() if name not in loaded}
@@ -67,9 +61,7 @@ def _state_of(match: "Match", optimizer: Optimizer, parameter: torch.Tensor, key
     entries = match.saved.at(key)
     if not entries:
         return None
-    misfits = [
-        e for e in entries if e.shape and e.shape != parameter.shape and _is_elementwise(type(optimizer))
-    ]
+    misfits = [e for e in entries if e.shape and e.shape != parameter.shape and _is_elementwise(type(optimizer))]
     for entry in misfits:
         reason = f"saved as {entry.summary()}, but its parameter has the shape {list(parameter.shape)}"
         match.misfits.mismatched[entry.key] = reason
@@ -103,7 +95,5 @@ def _empty_state(entry: Entry, parameter: torch.Tensor) -> torch.Tensor:
     if not (isinstance(parameter, dtensor.DTensor) and entry.shape and len(entry.shape) == parameter.ndim):
         return torch.empty(entry.shape, dtype=dtype, device="cpu")
     reduced = [dim for dim, size in enumerate(entry.shape) if size != parameter.shape[dim]]
-    placements = [
-        dtensor.Replicate() if getattr(p, "dim", None) in reduced else p for p in parameter.placements
-    ]
+    placements = [dtensor.Replicate() if getattr(p, "dim", None) in reduced else p for p in parameter.placements]
     return dtensor.empty(entry.shape, dtype=dtype, device_mesh=parameter.device_mesh, placements=placements)

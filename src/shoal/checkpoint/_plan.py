@@ -29,9 +29,7 @@ class Holdings(NamedTuple):
 @dataclass
 class Plan:
     entries: list[Entry]
-    sources: list[
-        list[tuple[Box, int, int]]
-    ]  # for each entry: each box, the rank that writes it, and its number
+    sources: list[list[tuple[Box, int, int]]]  # for each entry: each box, the rank that writes it, and its number
     duties: list[list[int]]  # for each rank, the numbers of the pieces that it writes
 
     def finished(self, places: Sequence[dict[int, tuple[int, str]]]) -> list[Entry]:
@@ -127,15 +125,11 @@ def _share_work(entries: list[Entry], choices: list[dict[Box, list[tuple[int, in
         if entry.dtype
         for box, holders in boxes.items()
     ]
-    pieces.sort(
-        key=lambda piece: (piece[0], -piece[1])
-    )  # first what only one rank can write, then the largest
+    pieces.sort(key=lambda piece: (piece[0], -piece[1]))  # first what only one rank can write, then the largest
     for _, piece_bytes, index, box, holders in pieces:
         rank, number = holders[0]
         if len(holders) > 1:
-            rank, number = min(
-                holders, key=lambda holder: (holder[1] not in duties[holder[0]], loads[holder[0]])
-            )
+            rank, number = min(holders, key=lambda holder: (holder[1] not in duties[holder[0]], loads[holder[0]]))
         if number not in duties[rank]:
             duties[rank][number] = None
             loads[rank] += piece_bytes

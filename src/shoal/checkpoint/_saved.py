@@ -38,9 +38,7 @@ class Saved:
             if entry.rank is None or entry.rank == rank % saved_size or not usable
             if only is None or any(is_within(entry.key, root) for root in only)
         }
-        self.foreign = (
-            set() if usable else {key for key, entry in self.entries.items() if entry.rank is not None}
-        )
+        self.foreign = set() if usable else {key for key, entry in self.entries.items() if entry.rank is not None}
         self._sorted = sorted((key, position) for position, key in enumerate(self.entries))
 
     def at(self, key: str | None) -> list[Entry]:
@@ -69,9 +67,7 @@ class Saved:
             return {self._dict_key(step, key): child for step, child in children}
         by_index = {step[1]: child for step, child in children} if len(kinds) == 1 else {}
         if not by_index or max(by_index) > len(by_index) + 1000:
-            raise CorruptCheckpoint(
-                f"the paths below key {key!r} in {self.source.folder} contradict each other"
-            )
+            raise CorruptCheckpoint(f"the paths below key {key!r} in {self.source.folder} contradict each other")
         items = [by_index.get(index, {}) for index in range(max(by_index) + 1)]  # DCP leaves out empty dicts
         return items if kinds == {"list"} else tuple(items)
 

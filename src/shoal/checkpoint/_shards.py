@@ -99,9 +99,7 @@ class ShardReader:
         shard = self._shards[index]
         size = self._folder.size(shard.name)
         if size != shard.size:
-            raise self._damage(
-                index, key, "is missing" if size is None else f"has {size} bytes, not {shard.size}"
-            )
+            raise self._damage(index, key, "is missing" if size is None else f"has {size} bytes, not {shard.size}")
         file = self._folder.open(shard.name)
         self._open = index, file
         if checksum(file.read(shard.header_size)) != shard.header_checksum:

@@ -47,9 +47,7 @@ class Folder:
 
     def __str__(self) -> str:
         scheme, mark, rest = self._url.partition("://")
-        return (
-            scheme + mark + rest.split("@", 1)[-1] if "@" in rest.split("/")[0] else self._url
-        )  # no password
+        return scheme + mark + rest.split("@", 1)[-1] if "@" in rest.split("/")[0] else self._url  # no password
 
     def child(self, name: str) -> "Folder":
         return type(self)(self._system, self._at(name), posixpath.join(self._url, name))
@@ -64,11 +62,7 @@ class Folder:
         return {name: item["size"] for name, item in self._listing().items()}
 
     def folders(self) -> list[str]:
-        return [
-            name
-            for name, item in self._listing().items()
-            if item["type"] == "directory" or item.get("islink")
-        ]
+        return [name for name, item in self._listing().items() if item["type"] == "directory" or item.get("islink")]
 
     def size(self, name: str) -> int | None:
         self._system.invalidate_cache()

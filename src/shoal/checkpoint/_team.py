@@ -146,9 +146,7 @@ class Team:
         if self._group is None or self.size == 1:
             return answers[0]
         same = all(answer is answers[0] for answer in answers)
-        outgoing = self._padded(
-            [pickle.dumps(answer) for answer in (answers[:1] if same else answers)] or [b""]
-        )
+        outgoing = self._padded([pickle.dumps(answer) for answer in (answers[:1] if same else answers)] or [b""])
         incoming = torch.empty_like(outgoing[0])
         options = dist.ScatterOptions()
         options.rootRank = 0
@@ -173,9 +171,7 @@ def _error(failures: list[_Failure], name_ranks: bool) -> CheckpointError:
     ranks_by_message: dict[str, list[int]] = {}
     for failure in failures:
         ranks_by_message.setdefault(failure.message, []).append(failure.rank)
-    lines = [
-        f"{ranks_text(ranks)}: {text}" if name_ranks else text for text, ranks in ranks_by_message.items()
-    ]
+    lines = [f"{ranks_text(ranks)}: {text}" if name_ranks else text for text, ranks in ranks_by_message.items()]
     # Damage is the cause only if it is the only cause: a Manager goes back to an older step for it.
     first = next((failure for failure in failures if failure.kind is not CorruptCheckpointError), failures[0])
     error = first.kind("\n".join(lines[:20]))

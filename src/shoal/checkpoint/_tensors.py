@@ -17,9 +17,7 @@ _NAMES = {dtype: name for name, dtype in _DTYPES.items()}
 _ORDINARY = (torch.Tensor, torch.nn.Parameter)
 
 Part = tuple[Box, torch.Tensor]
-_Run = tuple[
-    int, int, int
-]  # along one dimension: the start in the whole, the start in the local tensor, a length
+_Run = tuple[int, int, int]  # along one dimension: the start in the whole, the start in the local tensor, a length
 
 
 class Held(NamedTuple):
@@ -48,9 +46,7 @@ def dtype_of(name: str) -> torch.dtype:
 def is_storable(value: Any) -> bool:
     """Whether this is a dense tensor or array of numbers, which is stored in pieces."""
     if isinstance(value, torch.Tensor):
-        dense = isinstance(value, internals.ShardedTensor) or (
-            value.layout is torch.strided and not value.is_nested
-        )
+        dense = isinstance(value, internals.ShardedTensor) or (value.layout is torch.strided and not value.is_nested)
         return dense and value.dtype in _NAMES
     if type(value) is np.ndarray:
         return value.dtype.name in _DTYPES and value.dtype.kind != "V" and value.dtype.isnative
@@ -109,13 +105,9 @@ class Locator:
             held = Held(dtype, shape, [] if 0 in shape else [(whole(shape), value)])
         for _, part in held.parts:
             if part.is_meta:
-                raise ValueError(
-                    f"key {key!r} is on the meta device. Give it memory first, as `to_empty` does."
-                )
+                raise ValueError(f"key {key!r} is on the meta device. Give it memory first, as `to_empty` does.")
             if type(part) in _ORDINARY and not part.untyped_storage().nbytes():
-                raise ValueError(
-                    f"the memory of key {key!r} has been freed. Pass the module, not its parameters."
-                )
+                raise ValueError(f"the memory of key {key!r} has been freed. Pass the module, not its parameters.")
         return held
 
     def _dtensor_parts(self, key: str, tensor: DTensor, shape: Shape) -> tuple[list[Part], bool, bool]:
@@ -153,9 +145,7 @@ def _layout(key: str, tensor: DTensor, shape: Shape) -> tuple[Shape, list[tuple[
         elif placement.is_replicate():
             replicated = True
         else:
-            raise ValueError(
-                f"key {key!r} is placed as {placement!r}. Redistribute it to Shard or Replicate."
-            )
+            raise ValueError(f"key {key!r} is placed as {placement!r}. Redistribute it to Shard or Replicate.")
     boxes = []
     for runs in itertools.product(*map(_runs, indices)):
         start, local_start, sizes = (tuple(run[field] for run in runs) for field in range(3))

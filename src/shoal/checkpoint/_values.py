@@ -90,9 +90,7 @@ def decode(encoded: Any, key: str, where: str, allow_pickle: bool) -> Any:
     except Error:
         raise
     except (ValueError, TypeError, LookupError, RuntimeError) as error:
-        raise CorruptCheckpoint(
-            f"the manifest of {where} has a bad value for key {key!r}: {error!r}"
-        ) from None
+        raise CorruptCheckpoint(f"the manifest of {where} has a bad value for key {key!r}: {error!r}") from None
 
 
 def pickle_refusal(key: str) -> Error:

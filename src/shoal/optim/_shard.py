@@ -99,9 +99,7 @@ class Shard:
                 f"{type(parameter).__name__}. For a module, pass an RRef to each of its parameters."
             )
         if not parameter.is_leaf:
-            raise ValueError(
-                f"An RRef on {get_worker_info().name} holds a non-leaf tensor: it cannot be optimized."
-            )
+            raise ValueError(f"An RRef on {get_worker_info().name} holds a non-leaf tensor: it cannot be optimized.")
         if parameter not in self._twins:
             twin = self._twins[parameter] = Parameter(parameter.data, parameter.requires_grad)
             vars(twin).update(vars(parameter))

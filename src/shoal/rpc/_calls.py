@@ -66,9 +66,7 @@ class Calls:
         agent.control.on("confirm", self._confirm)
         agent.control.on_alarm(self._expire)
 
-    def call(
-        self, worker: Worker, kind: int, name: str, value: object, timeout: float, subject: Any = None
-    ) -> Any:
+    def call(self, worker: Worker, kind: int, name: str, value: object, timeout: float, subject: Any = None) -> Any:
         """Waits for the reply on a port of its own, so that no other thread is woken."""
         timeout = self.limit(timeout)
         if worker.leaving and not this_thread.serves:
@@ -205,9 +203,7 @@ class Calls:
         if not isinstance(timeout, numbers.Real):
             raise TypeError(f"timeout must be a number of seconds, not {timeout!r}.")
         if not float(timeout) >= 0:
-            raise ValueError(
-                f"timeout must be a positive number of seconds, or 0 for no limit, not {timeout}."
-            )
+            raise ValueError(f"timeout must be a positive number of seconds, or 0 for no limit, not {timeout}.")
         return float(timeout) or math.inf
 
     def _send(self, call: Call, port: int, kind: int, order: Order | None, packed: Packed) -> None:
@@ -255,9 +251,7 @@ class Calls:
         answer: Future[Any] = Future()
         answer.add_done_callback(reopen)
         call = Call(worker, "backpressure", math.inf, self._agent.me.reply_port, answer)
-        self._send(
-            call, worker.request_port, CALL, None, self._wire.pack(worker, CALL, (int, (), None), None)
-        )
+        self._send(call, worker.request_port, CALL, None, self._wire.pack(worker, CALL, (int, (), None), None))
 
     def _read(self, worker: Worker, body: Any, manifest: Any, rider: Any, parts: list[Any]) -> Any:
         attachments = self._wire.open(worker, manifest, rider, parts)[0] if manifest or rider else ()

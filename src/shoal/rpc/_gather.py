@@ -51,18 +51,14 @@ class Gatherings:
         def missing() -> list[Worker]:
             return [worker for worker in followers if worker.name not in values]
 
-        agent.wait_until(
-            lambda: not missing() or any(worker.gone for worker in missing()), _patience(timeout)
-        )
+        agent.wait_until(lambda: not missing() or any(worker.gone for worker in missing()), _patience(timeout))
         outcome: Any = self.contributions.pop(key)
         if gone := [worker for worker in missing() if worker.gone]:
             outcome = gone[0].lost("_all_gather cannot complete")
         elif late := missing():
             outcome = _timeout(late, timeout)
         request = (_conclude, (key, outcome), None)
-        answers = [
-            agent.calls.start(w, CALL, "_all_gather", request, timeout, internal=True) for w in followers
-        ]
+        answers = [agent.calls.start(w, CALL, "_all_gather", request, timeout, internal=True) for w in followers]
         late = []
         for worker, answer in zip(followers, answers, strict=True):
             try:
@@ -106,7 +102,5 @@ def _patience(timeout: float) -> float | None:
 
 
 def _timeout(workers: list[Worker], seconds: float) -> Timeout:
-    message = (
-        f"The wait for {', '.join(map(str, workers))} timed out in _all_gather after {seconds:.2f} seconds."
-    )
+    message = f"The wait for {', '.join(map(str, workers))} timed out in _all_gather after {seconds:.2f} seconds."
     return Timeout(message, [worker.info.id for worker in workers])

@@ -105,11 +105,7 @@ class Leaving:
         callers = {worker.index for worker in agent.directory.present()}
         if agent.handlers.has_tasks() or callers.intersection(agent.handlers.working_for()):
             return "a call that it is running", [agent.me]
-        if (
-            agent.callbacks.has_tasks()
-            or agent.callbacks.working_for()
-            or last_call != agent.calls.last_number
-        ):
+        if agent.callbacks.has_tasks() or agent.callbacks.working_for() or last_call != agent.calls.last_number:
             return "a future's callback", [agent.me]
         return None
 

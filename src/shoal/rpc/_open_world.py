@@ -41,9 +41,7 @@ class Register:
         self._store.append("left", f"{profile.port} ")
 
     def left(self) -> set[int]:
-        return (
-            {int(port) for port in self._store.get("left").split()} if self._store.check(["left"]) else set()
-        )
+        return {int(port) for port in self._store.get("left").split()} if self._store.check(["left"]) else set()
 
 
 class Door:
@@ -125,9 +123,7 @@ class Door:
 
     def _on_hello(self, sender: Worker, _: object) -> None:
         if self._outside is None:
-            self._agent.control.send(
-                sender, "answer", "hello", [w.serial for w in self._agent.directory.present()]
-            )
+            self._agent.control.send(sender, "answer", "hello", [w.serial for w in self._agent.directory.present()])
         else:
             self._outside.append(sender)
 

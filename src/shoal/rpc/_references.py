@@ -126,9 +126,7 @@ class References:
             if serial in workers:
                 agent.lose(workers[serial], ledger.gone[serial])
         for slot, creator in orphans:
-            error = functools.partial(
-                workers[creator].lost, "the call that was to make this value never came"
-            )
+            error = functools.partial(workers[creator].lost, "the call that was to make this value never came")
             agent.callbacks.submit(functools.partial(slot.fill, None, error))
         if released:  # a value's `__del__` is the user's code, and may block
             agent.callbacks.submit(released.clear)

@@ -174,9 +174,7 @@ class RRef(Generic[T]):
         if self._creation and self._creation.error and not self._fetched and not self._owner.gone:
             error = self._creation.error()
             if isinstance(error, Timeout):
-                raise Timeout(
-                    f"RRef creation timed out, so {action} has no value to use. {error}", error.ranks
-                )
+                raise Timeout(f"RRef creation timed out, so {action} has no value to use. {error}", error.ranks)
             raise error
 
     def _await_value(self, slot: Slot, timeout: float) -> Any:

@@ -165,9 +165,7 @@ class Server:
 
     def _let_replies_drain(self, caller: Worker) -> None:
         """Small requests for large results must not pile up copies faster than the link takes them."""
-        while (
-            this_thread.pool and not caller.gone and self._agent.engine.queued_bytes(caller.index) > MAX_BYTES
-        ):
+        while this_thread.pool and not caller.gone and self._agent.engine.queued_bytes(caller.index) > MAX_BYTES:
             time.sleep(0.001)
 
     def _send_confirmations(self) -> None:

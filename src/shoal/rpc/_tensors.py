@@ -16,9 +16,7 @@ _MAX_RESTORED_BYTES = 4096
 _DTYPE_NAMES = {value: str(value) for value in vars(torch).values() if isinstance(value, torch.dtype)}
 _DTYPES = {name: dtype for dtype, name in _DTYPE_NAMES.items()}
 _BY_ROW = (torch.sparse_csr, torch.sparse_bsr)
-_LAYOUTS = {
-    str(layout): layout for layout in (torch.sparse_coo, *_BY_ROW, torch.sparse_csc, torch.sparse_bsc)
-}
+_LAYOUTS = {str(layout): layout for layout in (torch.sparse_coo, *_BY_ROW, torch.sparse_csc, torch.sparse_bsc)}
 
 Spec = tuple[Any, ...]
 
@@ -130,9 +128,7 @@ def _dense(dtype_name: str, shape: tuple[int, ...], strides: Spec | None, blocks
     return tensor if core_shape == shape else tensor.expand(shape).detach()
 
 
-def _sparse(
-    layout: str, specs: list[Spec], shape: tuple[int, ...], coalesced: bool, blocks: Iterator[Any]
-) -> Tensor:
+def _sparse(layout: str, specs: list[Spec], shape: tuple[int, ...], coalesced: bool, blocks: Iterator[Any]) -> Tensor:
     pieces: list[Any] = [_dense(dtype, size, strides, blocks) for dtype, size, strides in specs]
     if _LAYOUTS[layout] is torch.sparse_coo:
         indices, values = pieces

@@ -39,9 +39,7 @@ class Wire:
         self._serial = agent.me.serial
         self._send = agent.engine.send_message
 
-    def pack(
-        self, to: Worker, kind: int, value: object, context: CallContext | None, subject: Any = None
-    ) -> Packed:
+    def pack(self, to: Worker, kind: int, value: object, context: CallContext | None, subject: Any = None) -> Packed:
         """All that can fail. It counts the RRefs as sent, so `send` must follow, unless `to` is gone."""
         body, attachments = _payload.split(value)
         if subject is not None:

@@ -60,9 +60,7 @@ class Cluster:
             if self.current == member:
                 self.current = (member + 1) % len(self.members)
             if time.monotonic() >= deadline:
-                reasons = "".join(
-                    f"\n  {addresses.join(*self.members[m])}: {why}" for m, why in failures.items()
-                )
+                reasons = "".join(f"\n  {addresses.join(*self.members[m])}: {why}" for m, why in failures.items())
                 raise errors.ConnectTimeout(
                     f"Timeout after {timeout_s:g} s: no member of etcd served this call.{reasons}\n"
                     "Check the addresses, and that most members run. "
@@ -92,8 +90,7 @@ class Cluster:
             except ssl.SSLCertVerificationError as error:
                 connection.close()
                 raise errors.Refused(
-                    f"Cannot trust etcd at {addresses.join(host, port)}: {error.verify_message}. "
-                    "Check `cacert`."
+                    f"Cannot trust etcd at {addresses.join(host, port)}: {error.verify_message}. Check `cacert`."
                 ) from error
             except OSError as error:
                 connection.close()
@@ -178,9 +175,7 @@ class Stream:
             "Content-Length": len(payload),
             **_HEADERS,
         }
-        head = f"POST /v3/{path} HTTP/1.1\r\n" + "".join(
-            f"{name}: {value}\r\n" for name, value in fields.items()
-        )
+        head = f"POST /v3/{path} HTTP/1.1\r\n" + "".join(f"{name}: {value}\r\n" for name, value in fields.items())
         self.socket = cluster.connect(self.member, 3 * _FIRST_TRY_S)
         try:
             self.socket.sendall(f"{head}\r\n".encode() + payload)

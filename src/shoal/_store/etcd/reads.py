@@ -26,9 +26,7 @@ def each(cluster: Cluster, reads: list[Json], timeout_s: float) -> tuple[list[Js
     return replies, revision
 
 
-def scan(
-    cluster: Cluster, start: bytes, end: bytes, keys_only: bool, timeout_s: float
-) -> tuple[list[Entry], int]:
+def scan(cluster: Cluster, start: bytes, end: bytes, keys_only: bool, timeout_s: float) -> tuple[list[Entry], int]:
     """All entries of a range, and their revision."""
     entries: list[Entry] = []
     revision, size = 0, _PAGE

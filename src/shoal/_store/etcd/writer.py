@@ -73,9 +73,7 @@ class Writer:
                 self._renew(timeout_s)
             if not self._lease:
                 self._lease, self._renewed = self._grant(self._ttl_s, timeout_s), time.monotonic()
-                threading.Thread(
-                    target=self._keep, args=[self._lease], name="shoal-etcd-lease", daemon=True
-                ).start()
+                threading.Thread(target=self._keep, args=[self._lease], name="shoal-etcd-lease", daemon=True).start()
             return self._lease
 
     def close(self) -> None:
