@@ -38,7 +38,7 @@ def node_class(function: Any) -> Any:
 
 def bare_apply(function: Any) -> Callable[..., Any]:
     """`function.apply` without its Python wrapper, which serves `torch.func` and costs as much again."""
-    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
+    return super(torch.autograd.Function, function).apply
 
 
 def run_last(node: Any) -> None:
@@ -72,7 +72,7 @@ def watch_ddp() -> "weakref.WeakSet[DistributedDataParallel]":
         models.add(self)
         return pre_forward(self, *args, **kwargs)
 
-    DistributedDataParallel._pre_forward = noting  # type: ignore[method-assign]
+    DistributedDataParallel._pre_forward = noting  # type: ignore[assignment]
     return models
 
 
@@ -82,7 +82,7 @@ def averaged_parameters(model: DistributedDataParallel) -> list[Tensor]:
 
 def parse_remote_device(text: str) -> tuple[str | int | None, torch.device]:
     """The worker's name or rank, and the device."""
-    parsed = torch.distributed._remote_device(text)  # type: ignore[attr-defined]
+    parsed = torch.distributed._remote_device(text)
     return parsed.worker_name() or parsed.rank(), parsed.device()
 
 

@@ -32,6 +32,8 @@ class RemoteModule(nn.Module):
 
     __module__ = "shoal.nn"
 
+    _known: RRef[nn.Module] | None = None  # the reference by whose id its owner finds the module
+
     def __init__(
         self,
         remote_device: str,
@@ -91,7 +93,6 @@ class RemoteModule(nn.Module):
         self.on, self.device = on, device
         self.is_device_map_set = bool(_state.require_agent().directory.find(on).request_devices)
         self.is_scriptable = False
-        self._known: RRef[nn.Module] | None = None  # the reference by whose id its owner finds the module
 
     def _request(self, module: RRef[nn.Module] | Id, args: Any, kwargs: Any) -> tuple[Any, ...]:
         return module, self.device, self.is_device_map_set, args, kwargs

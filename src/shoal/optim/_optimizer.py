@@ -191,8 +191,9 @@ def _call_all(calls: list[Call]) -> list[Any]:
     results, errors = [], []
     try:
         # This thread makes the last call itself, which spares that reply a hand-over between threads.
-        waits = [rpc.rpc_async(*each).wait for each in calls[:-1]]
-        for wait in [*(functools.partial(rpc.rpc_sync, *each) for each in calls[-1:]), *waits]:
+        waits: list[Callable[[], Any]] = [rpc.rpc_async(*each).wait for each in calls[:-1]]
+        waits[:0] = [functools.partial(rpc.rpc_sync, *each) for each in calls[-1:]]
+        for wait in waits:
             try:
                 results.append(wait())
             except Exception as error:
