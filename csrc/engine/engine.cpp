@@ -70,6 +70,7 @@ void Engine::close() {
     held.lock();
   }
   for (Fd* fd : {&epoll_, &doorbell_, &events_fd_, &presence_fd_}) fd->close();
+  presence_page_.close();
 }
 
 Engine::Lock Engine::lock() {

@@ -86,7 +86,9 @@ Mapping::Mapping(int fd) {
   data_ = static_cast<std::byte*>(address);
 }
 
-Mapping::~Mapping() { munmap(data_, size_); }
+void Mapping::close() {
+  if (data_) munmap(std::exchange(data_, nullptr), size_);
+}
 
 Block::Block(size_t size) : size_(size) {
   if (size >= kReusedFromBytes) {

@@ -38,7 +38,8 @@ class Mapping {
  public:
   explicit Mapping(int fd);
   Mapping(const Mapping&) = delete;
-  ~Mapping();
+  ~Mapping() { close(); }
+  void close();
   std::byte* data() const { return data_; }
   size_t size() const { return size_; }
 

@@ -276,3 +276,13 @@ def test_a_local_backward_beside_a_context_still_fills_grad():
             return autograd.get_gradients(context_id)[x].tolist(), x.grad.tolist()
 
     assert on_first(2, main) == ([2, 4], [20, 40])
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested")
+def test_a_tensor_that_gradients_cannot_follow_is_refused():
+    def main():
+        nested = torch.nested.nested_tensor([torch.ones(1), torch.ones(2)], requires_grad=True)
+        with autograd.context(), pytest.raises(TypeError, match="Gradients cannot follow a nested tensor"):
+            rpc.rpc_sync("w1", echo, (nested,))
+
+    on_first(2, main)

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from shoal._torch import rpc as torch_rpc
+from shoal.rpc import _context
 from shoal.rpc._pickling import PROTOCOL, CodePickler
 from shoal.rpc._rref import RRef
 from shoal.rpc._tensors import travels_apart
@@ -72,9 +73,9 @@ class _Splitting:
         kind = type(obj)
         if kind is Tensor or kind is Parameter:
             if not travels_apart(obj):
-                return NotImplemented
+                return _pickle_whole(obj)
         elif isinstance(obj, Tensor):
-            return torch_rpc.reduce_subclass(obj) if torch_rpc.is_thin_subclass(kind) else NotImplemented
+            return torch_rpc.reduce_subclass(obj) if torch_rpc.is_thin_subclass(kind) else _pickle_whole(obj)
         elif not isinstance(obj, RRef):
             raise TypeError(
                 f"{obj.name} is a TorchScript function, which shoal's RPC does not send. Remove "
@@ -99,6 +100,16 @@ class _CodeSplitter(_Splitting, CodePickler):
 
 
 _spare: list[_Splitter] = []
+
+
+def _pickle_whole(tensor: Tensor) -> Any:
+    """A context never sees such a tensor, so its gradient would be lost without a word."""
+    if tensor.requires_grad and _context.current.get() is not None and torch.is_grad_enabled():
+        kind = "nested tensor" if tensor.is_nested else "meta tensor" if tensor.is_meta else type(tensor).__name__
+        raise TypeError(
+            f"Gradients cannot follow a {kind} to another worker. Send the plain tensors inside it, or detach it."
+        )
+    return NotImplemented
 
 
 def _attached(attachment: Any) -> Any:
