@@ -77,7 +77,8 @@ def answer_to(sock, data):
     with sock, contextlib.suppress(ConnectionError):
         sock.settimeout(30)
         sock.sendall(data)
-        sock.shutdown(socket.SHUT_WR)
+        with contextlib.suppress(OSError):  # the other side may have reset the connection by now
+            sock.shutdown(socket.SHUT_WR)
         while piece := sock.recv(4096):
             answer += piece
     return answer

@@ -170,6 +170,24 @@ def test_a_rank_that_is_elsewhere_gets_one_warning_with_its_stack_and_then_a_tim
 
 
 @waits(5)
+def test_a_rank_that_timed_out_in_another_group_is_not_blamed_for_being_late():
+    def work(rank):
+        first = dist.new_group([1, 2], timeout=timedelta(seconds=1))
+        second = dist.new_group([0, 1], timeout=timedelta(seconds=2))
+        if rank == 1:
+            with pytest.raises(shoal.Timeout):
+                dist.barrier(first)
+            mark("gave up")
+        if rank == 0:
+            marked("gave up")
+            dist.barrier(second)
+        marked("never")
+
+    with Trial(work, size=3) as trial:
+        assert "that kept rank 1 from barrier" in trial.errors(shoal.Timeout, [2], [0])[0]
+
+
+@waits(5)
 def test_a_timeout_says_so_when_the_late_rank_holds_the_gil():
     def work(rank):
         dist.barrier()

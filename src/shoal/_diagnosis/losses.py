@@ -35,7 +35,7 @@ def find_crash(channel: Channel) -> Fault | None:
     silent = [channel.ranks[rank] for rank, other in crashed if other.kind == "silent"]
     if departure.kind != "silent" or len(silent) == 1:
         return fault
-    return Fault(fault.kind, silent, _add_line(fault.text, f"silent too: {_wording.ranks(silent[1:])}"))
+    return Fault(fault.kind, silent, add_line(fault.text, f"silent too: {_wording.ranks(silent[1:])}"))
 
 
 def find_absentee(channel: Channel, record: Record) -> int | None:
@@ -58,7 +58,7 @@ def explain(channel: Channel, rank: int) -> Fault:
     peer, leave = channel.peers[rank], channel.left.get(rank)
     culprits = [channel.ranks[rank]]
     if leave and (cause := leave.cause):
-        return Fault("PeerLost", cause.ranks, _add_line(cause.text, f"that made rank {culprits[0]} leave too"))
+        return Fault("PeerLost", cause.ranks, add_line(cause.text, f"that made rank {culprits[0]} leave too"))
     if leave and leave.exception:
         what, cure = f"raised {leave.exception}", _CURES["raised"]
     elif leave and leave.aborted:
@@ -77,10 +77,10 @@ def add_own_call(channel: Channel, text: str, pending: list[Record]) -> str:
         return text
     call = to_call(next((record for record in pending if record.waiters), pending[0]), channel)
     own = channel.ranks[channel.rank]
-    return _add_line(text, f'rank {own} was in {describe(call)} of group "{channel.name}" at {call["site"]}')
+    return add_line(text, f'rank {own} was in {describe(call)} of group "{channel.name}" at {call["site"]}')
 
 
-def _add_line(text: str, line: str) -> str:
+def add_line(text: str, line: str) -> str:
     """The cure stays last."""
     head, _, cure = text.rpartition("\n")
     return f"{head}\n  {line}\n{cure}" if head else f"{text}\n  {line}"

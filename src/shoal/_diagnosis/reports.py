@@ -5,6 +5,7 @@
 
 import asyncio
 import contextlib
+import dataclasses
 import itertools
 import os
 import sys
@@ -70,6 +71,7 @@ class Reporter:
             "pending": _share_idleness(self._calls(pending)),
             "silent": {node.peers[index].card.id: seconds for index, seconds in engine.silences().items()},
             "departed": {p.card.id: p.departure.describe() for p in node.liveness.departed if p.departure},
+            "stopped_by": self._fault_of_last_call(),
             "parts": {name: reporter() for name, reporter in list(node.reporters.items())},
         }
         if history:
@@ -138,6 +140,13 @@ class Reporter:
         """The other processes of the job. Those that have gone count only while a group still has them."""
         grouped = {peer for channel in self._monitor.channels.values() for peer in channel.peers}
         return [peer for peer in self._node.peers[1:] if peer in grouped or not peer.departure]
+
+    def _fault_of_last_call(self) -> dict[str, Any] | None:
+        known = {**self.closed, **self._monitor.channels}
+        for record in self._node.engine.history(1):
+            if record.outcome > 0 and record.channel in known and (fault := known[record.channel].fault):
+                return dataclasses.asdict(fault)
+        return None
 
     def _group(self, channel: Channel, with_members: bool) -> dict[str, Any]:
         started, finished = self._node.engine.counts(channel.id)

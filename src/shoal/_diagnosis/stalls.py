@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping
 from shoal import _wording
 from shoal._diagnosis import waits
 from shoal._diagnosis.channel import Channel, Fault
+from shoal._diagnosis.losses import add_line
 from shoal._diagnosis.reports import Call, Report, describe
 from shoal._diagnosis.waits import Reports, Wait
 from shoal._mesh.peer import Card
@@ -32,6 +33,12 @@ class Stall:
         self.culprits = elsewhere or awaited
 
     def timeout(self, waited_s: float) -> Fault:
+        for member, rank in self.culprits.items():
+            # It is late because it has just given up on another rank, in another group.
+            cause = self.reports.get(member, {}).get("stopped_by")
+            if cause and cause["ranks"] and rank not in cause["ranks"] and member not in self.waiting:
+                line = f'that kept rank {rank} from {describe(self.call)} of group "{self.channel.name}"'
+                return Fault("Timeout", cause["ranks"], add_line(cause["text"], f"{line} at {self.call['site']}"))
         cure = "Find what holds it up, or give the group a longer timeout."
         return Fault("Timeout", sorted(self.culprits.values()), f"{self.explain(waited_s)}\n{cure}")
 

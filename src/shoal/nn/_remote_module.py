@@ -66,9 +66,7 @@ class RemoteModule(nn.Module):
         return result
 
     def forward_async(self, *args: Any, **kwargs: Any) -> torch.futures.Future[Any]:
-        return rpc.rpc_async(
-            self.module_rref.owner(), _forward, self._request(self.module_rref, args, kwargs)
-        )
+        return rpc.rpc_async(self.module_rref.owner(), _forward, self._request(self.module_rref, args, kwargs))
 
     def remote_parameters(self, recurse: bool = True) -> list[RRef[nn.Parameter]]:
         """An RRef to each of the module's parameters, for a `DistributedOptimizer`."""

@@ -36,9 +36,7 @@ class DistributedOptimizer(OptimizerBase):
         self, optimizer_class: Callable[..., Any], params_rref: Iterable[Any], *args: Any, **kwargs: Any
     ) -> None:
         if not callable(optimizer_class):
-            raise TypeError(
-                f"optimizer_class must be a class such as torch.optim.SGD, not {optimizer_class!r}."
-            )
+            raise TypeError(f"optimizer_class must be a class such as torch.optim.SGD, not {optimizer_class!r}.")
         self._recipe = optimizer_class, args, kwargs
         self._shards: dict[WorkerInfo, Handle] = {}
         self._held: dict[WorkerInfo, list[int]] = {}  # the groups that each worker has parameters of
@@ -66,9 +64,7 @@ class DistributedOptimizer(OptimizerBase):
         norms = [n for part in self._on_shards("norms", lambda _: (context_id, norm_type)) for n in part]
         total = torch.linalg.vector_norm(torch.tensor(norms or [0], dtype=torch.float64), norm_type).item()
         if error_if_nonfinite and not math.isfinite(total):
-            raise Error(
-                f"The total norm of the gradients is {total}: it is non-finite, and cannot be clipped."
-            )
+            raise Error(f"The total norm of the gradients is {total}: it is non-finite, and cannot be clipped.")
         factor = max_norm / (total + 1e-6)
         if not factor >= 1:
             self._on_shards("scale", lambda _: (context_id, factor))
@@ -107,9 +103,7 @@ class DistributedOptimizer(OptimizerBase):
         numbers = [group["params"] for group in saved]
         theirs, ours = list(map(len, numbers)), list(map(len, self._numbers()))
         if theirs != ours:
-            raise ValueError(
-                f"The state dict has groups of {theirs} parameters, and this optimizer of {ours}."
-            )
+            raise ValueError(f"The state dict has groups of {theirs} parameters, and this optimizer of {ours}.")
 
         def share(worker: WorkerInfo) -> tuple[dict[str, Any]]:
             held = self._held[worker]
