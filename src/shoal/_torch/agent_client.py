@@ -5,7 +5,6 @@ The client looks up the name of the address that it connects to, only for its me
 "::" leads to loopback as well, and glibc never looks it up.
 """
 
-import functools
 import socket
 import sys
 from typing import Any
@@ -14,15 +13,16 @@ from typing import Any
 def skip_name_lookup(launcher_port: int) -> None:
     """For the ranks of `shoal run` on one host, once torch is imported."""
     rendezvous: Any = sys.modules["torch.distributed.rendezvous"]
-    create = rendezvous._create_c10d_store
+    store = rendezvous.TCPStore
 
-    @functools.wraps(create)
-    def create_without_lookup(hostname: str, port: int, *args: Any, **kwargs: Any) -> Any:
-        if hostname in ("127.0.0.1", "localhost") and port == launcher_port and _reaches("::", port):
-            hostname = "::"
-        return create(hostname, port, *args, **kwargs)
+    # The name is changed only here, after torch has used it to decide that the launcher is the host.
+    def connect_without_lookup(*args: Any, **named: Any) -> Any:
+        is_launcher = named.get("host_name") in ("127.0.0.1", "localhost") and named.get("port") == launcher_port
+        if is_launcher and not named.get("is_master") and _reaches("::", launcher_port):
+            named["host_name"] = "::"
+        return store(*args, **named)
 
-    rendezvous._create_c10d_store = create_without_lookup
+    rendezvous.TCPStore = connect_without_lookup
 
 
 def _reaches(address: str, port: int) -> bool:
