@@ -61,6 +61,8 @@ class Host(Client):
     def give_up(self) -> None:
         """Closes without waiting for clients that never came."""
         self._tenancy.server.outstay_clients(self.timeout_s)
+        if self._tenancy.tenants == 1:
+            self._tenancy.server.close_port()  # now: the server itself stops a moment later
         self.close()
 
     def yield_port(self) -> None:
