@@ -16,6 +16,7 @@ class Proxy:
         self._target_port = target_port
         self._random = random.Random(seed)
         self._sockets = set()
+        self._closed = False
         self._listener = socket.create_server(("127.0.0.1", 0))
         self.port = self._listener.getsockname()[1]
         threading.Thread(target=self._accept, daemon=True).start()
@@ -24,6 +25,7 @@ class Proxy:
         return self
 
     def __exit__(self, *_):
+        self._closed = True
         self._listener.shutdown(socket.SHUT_RDWR)
         self._listener.close()
         self.cut_all()
@@ -48,6 +50,8 @@ class Proxy:
             for end in (client, server):
                 end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             self._sockets |= {client, server}
+            if self._closed:  # it was accepted just before the proxy closed, and missed the cut
+                self._cut(client, server)
             replies = threading.Thread(target=self._relay, args=[server, client, True], daemon=True)
             replies.start()
             self._relay(client, server, False)

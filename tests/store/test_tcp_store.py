@@ -137,10 +137,11 @@ def test_an_idle_client_keeps_its_ephemeral_keys_through_a_drop_and_a_dead_one_d
     with Proxy(server.port) as proxy, shoal.TCPStore(HOST, proxy.port) as idle, Client.of(server) as observer:
         idle.set("idle", "", ephemeral=True)
         proxy.cut_all()
+        changes = observer.watch("", 20)
         with Proxy(server.port) as doomed:
             cut_off = shoal.TCPStore(HOST, doomed.port)
             cut_off.set("cut off", "", ephemeral=True)
-        assert next(key for key, value in observer.watch("", 20) if value is None) == "cut off"
+        assert next(key for key, value in changes if value is None) == "cut off"
         assert observer.list_keys() == ["idle"]
         cut_off.close()
 
