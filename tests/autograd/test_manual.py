@@ -2,14 +2,12 @@
 
 import re
 import subprocess
-import sys
 
 from shoal._bench import Options
 from shoal._bench import autograd as bench
-from tests.rpc.test_manual import launched, run_script
 from tests.support.docs import examples
-from tests.support.programs import ROOT
-from tests.support.ranks import run_ranks
+from tests.support.programs import ROOT, SHOAL, run_script
+from tests.support.ranks import launched, run_ranks
 
 
 def test_the_manuals_example_learns(tmp_path):
@@ -19,16 +17,7 @@ def test_the_manuals_example_learns(tmp_path):
 
 
 def test_the_model_parallel_example_learns_more_than_the_frequencies_of_letters():
-    command = [
-        sys.executable,
-        "-m",
-        "shoal",
-        "run",
-        "-n",
-        "3",
-        ROOT / "examples/model_parallel.py",
-        "--steps=40",
-    ]
+    command = [*SHOAL, "run", "-n", "3", ROOT / "examples/model_parallel.py", "--steps=40"]
     output = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     loss, baseline = map(float, re.search(r"held-out loss (\S+); by frequencies alone (\S+)", output).groups())
     assert loss < 0.9 * baseline

@@ -5,7 +5,6 @@ import ctypes
 import gc
 import logging
 import os
-import sys
 import tempfile
 import threading
 import time
@@ -16,6 +15,7 @@ import pytest
 import torch.distributed as dist
 
 from tests.support.hosts import network
+from tests.support.programs import SHOAL
 from tests.support.ranks import Job, wait_until
 
 HOSTS = 3
@@ -139,7 +139,7 @@ def line_of(function, text):
 
 
 def shoal_command(*words):
-    return [sys.executable, "-m", "shoal", *map(str, words)]
+    return [*SHOAL, *map(str, words)]
 
 
 def _shared(name, folder=None):

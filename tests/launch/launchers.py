@@ -3,14 +3,12 @@
 import json
 import os
 import subprocess
-import sys
 import textwrap
 
 import psutil
 
+from tests.support.programs import SHOAL
 from tests.support.ranks import wait_until
-
-SHOAL = [sys.executable, "-m", "shoal"]
 
 _PREAMBLE = """\
 import json, os, signal, subprocess, sys, time

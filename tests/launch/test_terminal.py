@@ -13,7 +13,8 @@ import psutil
 import pyte
 import pytest
 
-from tests.launch.launchers import SHOAL, clean_environment
+from tests.launch.launchers import clean_environment
+from tests.support.programs import SHOAL
 from tests.support.ranks import wait_until
 
 CTRL_C, CTRL_Z = "\x03", "\x1a"

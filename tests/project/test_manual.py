@@ -4,14 +4,13 @@ import pytest
 
 from tests.support.docs import examples
 from tests.support.programs import ROOT
-from tests.support.ranks import free_port, run_ranks
+from tests.support.ranks import launched, run_ranks
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def test_the_readmes_switch_gives_a_shoal_group():
     (code,) = examples("README.md")
-    place = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "WORLD_SIZE": "2"}
 
     def main(rank):
         names = {}
@@ -19,7 +18,7 @@ def test_the_readmes_switch_gives_a_shoal_group():
         names["dist"].barrier()
         return names["dist"].get_backend(), names["rpc"].__name__, names["checkpoint"].__name__
 
-    results = run_ranks(2, main, env=lambda rank: {**place, "RANK": str(rank)})
+    results = run_ranks(2, main, env=launched(2))
     assert results == [("shoal", "shoal.rpc", "shoal.checkpoint")] * 2
 
 

@@ -1,12 +1,8 @@
 """The manual's examples, the parameter server and the benchmark run as they are written."""
 
-import contextlib
-import io
 import os
 import re
-import runpy
 import signal
-import sys
 
 import pytest
 import torch
@@ -14,27 +10,10 @@ import torch
 from shoal._bench import Options
 from shoal._bench import rpc as bench
 from tests.support.docs import examples
-from tests.support.programs import ROOT
-from tests.support.ranks import Job, free_port, run_ranks
+from tests.support.programs import ROOT, run_script
+from tests.support.ranks import Job, launched, run_ranks
 
 SERVER = ROOT / "examples" / "parameter_server.py"
-
-
-def launched(size):
-    port = str(free_port())
-    return lambda rank: {
-        "RANK": str(rank),
-        "WORLD_SIZE": str(size),
-        "MASTER_ADDR": "127.0.0.1",
-        "MASTER_PORT": port,
-    }
-
-
-def run_script(path):
-    sys.argv = [str(path)]
-    with contextlib.redirect_stdout(io.StringIO()) as output:
-        runpy.run_path(str(path), run_name="__main__")
-    return output.getvalue()
 
 
 def final_loss(output):

@@ -3,14 +3,14 @@
 import contextlib
 import signal
 import subprocess
-import sys
 
 import pytest
 
 import shoal
+from tests.support.programs import SHOAL
 from tests.support.ranks import Job, free_port
 
-COMMAND = [sys.executable, "-m", "shoal", "store"]
+COMMAND = [*SHOAL, "store"]
 
 
 def run(*words, **options):

@@ -1,6 +1,9 @@
-"""Finds the outside programs that tests start."""
+"""Finds and runs the programs that tests start."""
 
+import contextlib
+import io
 import os
+import runpy
 import shutil
 import sys
 from pathlib import Path
@@ -8,6 +11,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).resolve().parents[2]
+SHOAL = [sys.executable, "-m", "shoal"]
 
 
 def program(name):
@@ -17,3 +21,11 @@ def program(name):
     if path is None:
         pytest.skip(f"{name} is not installed; `make servers` gets it where apt and micromamba are at hand")
     return path
+
+
+def run_script(path):
+    """Runs a script as the main program of this rank. Returns what it printed."""
+    sys.argv = [str(path)]
+    with contextlib.redirect_stdout(io.StringIO()) as output:
+        runpy.run_path(str(path), run_name="__main__")
+    return output.getvalue()

@@ -114,6 +114,12 @@ def free_port():
         return probe.getsockname()[1]
 
 
+def launched(size):
+    """A Job's `env` that tells each rank what a launcher would, for `env://`."""
+    job = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "WORLD_SIZE": str(size)}
+    return lambda rank: {**job, "RANK": str(rank)}
+
+
 def wait_until(condition, timeout=30):
     """Polls until `condition()` is true, and returns its value."""
     deadline = time.monotonic() + timeout
