@@ -10,6 +10,7 @@ from tests.support.programs import ROOT
 
 LAYERS = [
     ["_version", "_errors", "_settings", "_host", "_wording", "_core", "_torch"],
+    ["_net"],
     ["_mesh", "_store"],
     ["_diagnosis"],
     ["_collectives"],
@@ -54,7 +55,7 @@ def loads_torch(code):
 
 
 def test_the_lower_layers_do_not_import_torch():
-    parts = ("_mesh", "_diagnosis", "_collectives")
+    parts = ("_net", "_mesh", "_diagnosis", "_collectives")
     modules = [f"shoal.{part}.{path.stem}" for part in parts for path in (SOURCE / part).glob("[a-z]*.py")]
     assert not loads_torch(f"import {', '.join(modules)}")
 

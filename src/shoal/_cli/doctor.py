@@ -16,7 +16,8 @@ import psutil
 from shoal import _host, _settings
 from shoal._launch import environment, link_check, network
 from shoal._launch.link_check import Finding
-from shoal._mesh.addresses import endpoint, is_loopback
+from shoal._net import addresses, dialing
+from shoal._net.addresses import endpoint, is_loopback
 from shoal._version import __version__
 
 _ENOUGH_OPEN_FILES = 4096
@@ -140,8 +141,8 @@ def _check_settings() -> Finding:
     except ValueError as error:
         return Finding("FAIL", "settings", str(error))
     interface = _settings.interface()
-    if interface and not network.interface_name(interface):
-        known = ", ".join(network.interfaces())
+    if interface and not addresses.interface_name(interface):
+        known = ", ".join(addresses.interfaces())
         return Finding("FAIL", "settings", f"SHOAL_INTERFACE is {interface!r}. Set it to one of {known}.")
     secret = "is set" if _settings.secret() else "is not set: a job over several hosts should have one"
     return Finding("ok", "settings", f"SHOAL_SECRET {secret}")
@@ -151,22 +152,21 @@ async def _check_name() -> Finding:
     name = socket.gethostname()
     cure = "If this is host 0, give the others its address, not its name."
     try:
-        addresses = await asyncio.wait_for(network.resolve(name), 2)
+        found = await asyncio.wait_for(dialing.resolve(name), 2)
     except OSError:
         return Finding("ok", "host name", f"{name} does not resolve here, which shoal does not need. {cure}")
-    note = ", which is loopback; shoal does not mind" if all(map(is_loopback, addresses)) else ""
-    return Finding("ok", "host name", f"{name} is {', '.join(addresses)}{note}")
+    note = ", which is loopback; shoal does not mind" if all(map(is_loopback, found)) else ""
+    return Finding("ok", "host name", f"{name} is {', '.join(found)}{note}")
 
 
 def _check_interfaces() -> Finding:
     up = {name for name, state in psutil.net_if_stats().items() if state.isup}
-    found = {name: own for name, own in network.interfaces().items() if name in up}
+    found = {name: own for name, own in addresses.interfaces().items() if name in up}
     if not any(map(is_loopback, (address for own in found.values() for address in own))):
         return Finding("FAIL", "interfaces", "loopback is down. Run: ip link set lo up")
     return Finding("ok", "interfaces", "; ".join(f"{name} {' '.join(own)}" for name, own in found.items()))
 
 
 def _own_endpoint(listener: socket.socket) -> str:
-    own = (address for addresses in network.interfaces().values() for address in addresses)
-    usable = [address for address in own if not is_loopback(address) and not address.startswith("fe80")]
+    usable = addresses.outward()
     return endpoint(usable[0] if len(usable) == 1 else "THIS_HOST", listener.getsockname()[1])

@@ -14,6 +14,7 @@ from shoal import _host, _settings
 from shoal._launch import network
 from shoal._launch.job import launch
 from shoal._launch.spec import Spec
+from shoal._net.addresses import LOOPBACK_V4
 
 MAX_RANKS_PER_HOST = 4096
 
@@ -157,9 +158,9 @@ def _command(args: argparse.Namespace) -> list[str]:
     return words
 
 
-def _hub(args: argparse.Namespace, *, one_host: bool) -> tuple[str | None, int]:
+def _hub(args: argparse.Namespace, *, one_host: bool) -> tuple[str, int]:
     if args.standalone:
-        return None, 0
+        return LOOPBACK_V4, 0
     if args.rdzv_endpoint:
         address, port = network.split_endpoint(args.rdzv_endpoint, _RENDEZVOUS_PORT)
     else:
@@ -169,7 +170,7 @@ def _hub(args: argparse.Namespace, *, one_host: bool) -> tuple[str | None, int]:
             raise ValueError(f"--master-addr takes no port. Use --rdzv-endpoint {address}.")
     if not one_host and port == 0:
         raise ValueError(f"several hosts must agree on a port, so it cannot be 0. Try {_MASTER_PORT}.")
-    return address or None, port
+    return address or LOOPBACK_V4, port
 
 
 def _count_ranks(text: str) -> int:

@@ -6,7 +6,8 @@ import signal
 import socket
 import sys
 
-from shoal._store import addresses, urls
+from shoal._net import addresses
+from shoal._store import urls
 from shoal._store.base import Store
 from shoal._store.errors import StoreError
 from shoal._store.server import Server
@@ -74,7 +75,7 @@ def _serve(host: str, port: int) -> int:
     signal.pthread_sigmask(signal.SIG_BLOCK, endings)
     with Server(host, port) as server:
         name = socket.gethostname() if host in ("", "::", "0.0.0.0") else host
-        print(f"shoal://{addresses.join(name, server.port)}", flush=True)
+        print(f"shoal://{addresses.endpoint(name, server.port)}", flush=True)
         signal.sigwait(endings)
     return 0
 

@@ -13,8 +13,8 @@ import psutil
 
 from shoal import _errors, _settings
 from shoal._diagnosis.reports import Report, request_report, request_survey
-from shoal._mesh import addresses
 from shoal._mesh.connection import UNIX_PREFIX, Connection, WrongSecret, dial_tcp, dial_unix
+from shoal._net import addresses
 
 ADDRESS_HELP = (
     "a job's id, the pid of its launcher or of a rank, or its MASTER_ADDR:MASTER_PORT; from another host, "

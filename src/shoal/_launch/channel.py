@@ -1,25 +1,23 @@
 """Messages between two `shoal` commands: lines of JSON, once each has proved that it knows the secret."""
 
 import asyncio
-import hmac
 import json
-import os
 import socket
 from typing import Any
 
 from shoal import _settings
 from shoal._errors import Error
-from shoal._launch import network
+from shoal._net import addresses, handshake, sockets
 
-GREETING = b"shoal 1\n"
 MAX_MESSAGE_BYTES = 4 << 20
-HANDSHAKE_TIMEOUT_S = 10
 
-_NONCE_BYTES = _PROOF_BYTES = 32
+_KNOCK = b"shoal 2\n"  # the caller speaks first, as the hub's port also serves torch's store
+_NAME = b"shoal command".ljust(handshake.NAME_BYTES)
+_HANDSHAKE_TIMEOUT_S = 10
 
 
 class WrongSecret(Error):
-    pass
+    """Not an OSError, after which a launcher tries again."""
 
 
 class Channel:
@@ -28,12 +26,10 @@ class Channel:
         self.writer = writer
         ours, theirs = writer.get_extra_info("sockname"), writer.get_extra_info("peername")
         over_tcp = isinstance(ours, tuple) and isinstance(theirs, tuple)
-        self.own_address = network.plain(ours[0]) if over_tcp else network.LOOPBACK
-        self.peer_address = network.plain(theirs[0]) if over_tcp else network.LOOPBACK
+        self.own_address = addresses.plain(ours[0]) if over_tcp else addresses.LOOPBACK_V4
+        self.peer_address = addresses.plain(theirs[0]) if over_tcp else addresses.LOOPBACK_V4
         if over_tcp:
-            connection = writer.get_extra_info("socket")
-            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            network.end_when_silent(connection, _settings.peer_timeout_s())
+            sockets.tune_tcp(writer.get_extra_info("socket"), _settings.peer_timeout_s())
 
     @classmethod
     async def over(cls, connection: socket.socket) -> "Channel":
@@ -41,31 +37,25 @@ class Channel:
 
     async def introduce(self) -> None:
         """The caller's side of the handshake."""
-        async with asyncio.timeout(HANDSHAKE_TIMEOUT_S):
-            ours = os.urandom(_NONCE_BYTES)
-            self.writer.write(GREETING + ours)
-            if await self.reader.readexactly(len(GREETING)) != GREETING:
-                raise ConnectionError("something other than shoal answers there")
-            nonces = ours + await self.reader.readexactly(_NONCE_BYTES)
-            self.writer.write(_proof(b"caller", nonces))
-            if not hmac.compare_digest(await self.reader.readexactly(_PROOF_BYTES), _proof(b"callee", nonces)):
-                raise WrongSecret(
-                    f"SHOAL_SECRET differs between this host and {self.peer_address}. "
-                    "Set it to the same value on every host."
-                )
+        self.writer.write(_KNOCK)
+        try:
+            async with asyncio.timeout(_HANDSHAKE_TIMEOUT_S):
+                await handshake.introduce(self.reader.readexactly, self._write, _NAME, _settings.secret() or b"")
+        except handshake.WrongSecret:
+            raise WrongSecret(
+                f"SHOAL_SECRET differs between this host and {self.peer_address}. "
+                "Set it to the same value on every host."
+            ) from None
 
     async def admit(self, already_read: bytes = b"") -> None:
-        """The listener's side. A caller with the wrong secret gets nothing made from the right one."""
-        async with asyncio.timeout(HANDSHAKE_TIMEOUT_S):
-            if already_read + await self.reader.readexactly(len(GREETING) - len(already_read)) != GREETING:
-                raise ConnectionError("the caller is not shoal")
-            ours = os.urandom(_NONCE_BYTES)
-            nonces = await self.reader.readexactly(_NONCE_BYTES) + ours
-            self.writer.write(GREETING + ours)
-            if not hmac.compare_digest(await self.reader.readexactly(_PROOF_BYTES), _proof(b"caller", nonces)):
-                self.writer.write(bytes(_PROOF_BYTES))
-                raise WrongSecret(f"{self.peer_address} has another SHOAL_SECRET")
-            self.writer.write(_proof(b"callee", nonces))
+        """The listener's side."""
+        try:
+            async with asyncio.timeout(_HANDSHAKE_TIMEOUT_S):
+                if already_read + await self.reader.readexactly(len(_KNOCK) - len(already_read)) != _KNOCK:
+                    raise ConnectionError("the caller is not shoal")
+                await handshake.admit(self.reader.readexactly, self._write, _NAME, [_settings.secret() or b""])
+        except handshake.WrongSecret:
+            raise WrongSecret(f"{self.peer_address} has another SHOAL_SECRET") from None
 
     def send(self, kind: str, **fields: Any) -> None:
         if not self.writer.is_closing():
@@ -87,6 +77,5 @@ class Channel:
     def close(self) -> None:
         self.writer.close()
 
-
-def _proof(role: bytes, nonces: bytes) -> bytes:
-    return hmac.digest(_settings.secret() or b"", GREETING + role + nonces, "sha256")
+    async def _write(self, data: bytes) -> None:
+        self.writer.write(data)

@@ -5,9 +5,9 @@ import secrets
 from pathlib import Path
 
 from shoal import _host, _settings
-from shoal._launch import network
 from shoal._launch.spec import Placement, Spec
-from shoal._mesh.addresses import is_loopback
+from shoal._net import addresses
+from shoal._net.addresses import is_loopback
 
 
 def job_variables(spec: Spec, place: Placement, run_id: str) -> dict[str, str]:
@@ -65,5 +65,5 @@ def _interfaces(spec: Spec, place: Placement) -> dict[str, str]:
     """Left to themselves, gloo and torch's RPC listen wherever the host's name resolves to."""
     if spec.one_host and is_loopback(place.address):
         return dict.fromkeys(("GLOO_SOCKET_IFNAME", "TP_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), "lo")
-    name = network.interface_name(_settings.interface() or place.own_address)
+    name = addresses.interface_name(_settings.interface() or place.own_address)
     return dict.fromkeys(("GLOO_SOCKET_IFNAME", "TP_SOCKET_IFNAME"), name) if name else {}

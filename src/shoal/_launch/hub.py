@@ -14,7 +14,7 @@ from shoal._launch import network
 from shoal._launch.channel import MAX_MESSAGE_BYTES, Channel, WrongSecret
 from shoal._launch.roster import Host, Roster, unpack_failure
 from shoal._launch.spec import Spec
-from shoal._mesh.addresses import is_loopback
+from shoal._net.addresses import is_loopback
 from shoal._torch import agent_store
 
 _FIRST_BYTE_TIMEOUT_S = 300  # torch's client connects, and then waits for a name server

@@ -10,7 +10,8 @@ from dataclasses import dataclass
 
 from shoal._launch import network
 from shoal._launch.channel import Channel, WrongSecret
-from shoal._mesh.addresses import advertised, endpoint
+from shoal._net import dialing
+from shoal._net.addresses import advertised, endpoint
 
 PORT = 29500  # the one that `shoal run` will use
 
@@ -50,13 +51,13 @@ async def answer(listener: socket.socket, versions: str, timeout_s: float, say: 
 async def check(host: str, port: int, versions: str, timeout_s: float) -> AsyncIterator[Finding]:
     deadline = time.monotonic() + timeout_s
     try:
-        addresses = await asyncio.wait_for(network.resolve(host), timeout_s)
+        found = await asyncio.wait_for(dialing.resolve(host), timeout_s)
     except OSError:
         yield Finding("FAIL", "peer", f"the name {host} does not resolve. Give its address instead.")
         return
     while True:  # either host may start first
         try:
-            connection = await network.connect(addresses, port, max(0.5, deadline - time.monotonic()))
+            connection = await network.connect(found, port, max(0.5, deadline - time.monotonic()))
             break
         except OSError as error:
             if time.monotonic() >= deadline:

@@ -13,7 +13,8 @@ from shoal._launch.channel import Channel
 from shoal._launch.hub import Hub
 from shoal._launch.roster import terms
 from shoal._launch.spec import Placement, Spec
-from shoal._mesh.addresses import endpoint, is_loopback
+from shoal._net import addresses, dialing
+from shoal._net.addresses import endpoint, is_loopback
 
 _CONNECT_TIMEOUT_S = 2
 _RETRY_S = 0.2
@@ -55,7 +56,7 @@ class Meeting:
         self._spec = spec
         self._say = say
         self._hub: Hub | None = None
-        self._host_0 = f"host 0 at {endpoint(spec.address or network.LOOPBACK, spec.port)}"
+        self._host_0 = f"host 0 at {endpoint(spec.address, spec.port)}"
 
     async def join(self, restarts: int) -> tuple[Channel, Placement]:
         """Returns once the hub starts an attempt that includes this host."""
@@ -103,20 +104,20 @@ class Meeting:
         self._hub = self._hub or await self._open_hub_if_ours()
         if self._hub:
             return on_failure.enter_context(contextlib.closing(await self._hub.own_channel()))
-        addresses = await network.resolve(self._spec.address or network.LOOPBACK)
+        found = await dialing.resolve(self._spec.address)
         timeout_s = min(_CONNECT_TIMEOUT_S, self._spec.join_timeout_s / 2)
-        connection = await network.connect(addresses, self._spec.port, timeout_s)
+        connection = await network.connect(found, self._spec.port, timeout_s)
         channel = on_failure.enter_context(contextlib.closing(await Channel.over(connection)))
         await channel.introduce()
         return channel
 
     async def _open_hub_if_ours(self) -> Hub | None:
         spec = self._spec
-        name = spec.address or network.LOOPBACK
+        name = addresses.plain(spec.address)
         chosen = spec.one_host or spec.host_index == 0
         if not chosen and (spec.host_index is not None or not await _names_this_host(name)):
             return None
-        address = name if is_loopback(name) or await _resolves_at_once(name) else network.LOOPBACK
+        address = name if is_loopback(name) or await _resolves_at_once(name) else addresses.LOOPBACK_V4
         try:
             listeners = self._listen(address)
         except OSError as error:
@@ -135,7 +136,7 @@ class Meeting:
         def listen(port: int) -> list[socket.socket]:
             if not (self._spec.one_host and is_loopback(address)):
                 return [network.listen(None, port)]
-            if address in (network.LOOPBACK, "localhost"):
+            if address in (addresses.LOOPBACK_V4, "localhost"):
                 return network.listen_on_loopback(port)
             return [network.listen(address, port)]
 
@@ -157,7 +158,7 @@ class Meeting:
 
 async def _resolves_at_once(name: str) -> bool:
     try:
-        return bool(await asyncio.wait_for(network.resolve(name), 1))
+        return bool(await asyncio.wait_for(dialing.resolve(name), 1))
     except OSError:
         return False
 
@@ -166,4 +167,4 @@ async def _names_this_host(name: str) -> bool:
     own_name = socket.gethostname()
     if name in (own_name, own_name.partition(".")[0]):
         return True
-    return any(map(network.is_own, await network.resolve(name)))
+    return any(map(addresses.is_own, await dialing.resolve(name)))

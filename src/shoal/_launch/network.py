@@ -1,17 +1,13 @@
-"""Addresses, listening and connecting, for launchers and for `shoal doctor`."""
+"""Listening and connecting, for launchers and for `shoal doctor`."""
 
-import asyncio
 import contextlib
 import errno
-import ipaddress
 import os
 import socket
 import struct
-import threading
 
-from shoal._mesh.addresses import endpoint, is_loopback, source_toward
-
-LOOPBACK = "127.0.0.1"
+from shoal._net import addresses, dialing
+from shoal._net.addresses import endpoint
 
 _NETLINK_SOCK_DIAG, _SOCK_DIAG_BY_FAMILY, _NLM_F_REQUEST = 4, 20, 1
 
@@ -29,45 +25,19 @@ def split_endpoint(text: str, default_port: int) -> tuple[str, int]:
     return host, int(port)
 
 
-def plain(address: str) -> str:
-    """An address as its owner knows it: a socket for both families shows IPv4 as ::ffff:a.b.c.d."""
-    return address.removeprefix("::ffff:") if "." in address else address
-
-
-def is_own(address: str) -> bool:
-    """Whether a numeric address belongs to this host."""
-    return is_loopback(address) or interface_name(address) is not None
-
-
-def interfaces() -> dict[str, list[str]]:
-    """The addresses of each interface that has one."""
-    import psutil
-
-    families = (socket.AF_INET, socket.AF_INET6)
-    found = {
-        name: [entry.address.partition("%")[0] for entry in entries if entry.family in families]
-        for name, entries in psutil.net_if_addrs().items()
-    }
-    return {name: addresses for name, addresses in found.items() if addresses}
-
-
-def interface_name(name_or_address: str) -> str | None:
-    return next((name for name, own in interfaces().items() if name_or_address in (name, *own)), None)
-
-
 def listen(address: str | None, port: int) -> socket.socket:
     """A listening socket; with no address, on every address of both families."""
     if address is None and socket.has_dualstack_ipv6():
         return socket.create_server(("", port), family=socket.AF_INET6, dualstack_ipv6=True, backlog=4096)
-    return socket.create_server((address or "", port), family=_family(address or ""), backlog=4096)
+    return socket.create_server((address or "", port), family=addresses.family(address or ""), backlog=4096)
 
 
 def listen_on_loopback(port: int) -> list[socket.socket]:
     """Sockets on one port of both loopback addresses, or of IPv4's alone where there is no IPv6."""
     while True:
-        first = listen(LOOPBACK, port)
+        first = listen(addresses.LOOPBACK_V4, port)
         try:
-            return [first, listen("::1", first.getsockname()[1])]
+            return [first, listen(addresses.LOOPBACK_V6, first.getsockname()[1])]
         except OSError as error:
             if error.errno != errno.EADDRINUSE:
                 return [first]
@@ -76,60 +46,15 @@ def listen_on_loopback(port: int) -> list[socket.socket]:
                 raise
 
 
-async def resolve(host: str) -> list[str]:
-    """A name's numeric addresses. The lookup runs on a daemon thread: a dead name server delays no exit."""
-    with contextlib.suppress(ValueError):
-        return [str(ipaddress.ip_address(host))]
-    loop = asyncio.get_running_loop()
-    answers: asyncio.Queue[list[str] | OSError] = asyncio.Queue()
-
-    def look_up() -> None:
-        answer: list[str] | OSError
-        try:
-            answer = [str(entry[4][0]) for entry in socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)]
-        except (OSError, UnicodeError):
-            answer = OSError(f"the name {host} does not resolve")
-        with contextlib.suppress(RuntimeError):  # the loop has closed
-            loop.call_soon_threadsafe(answers.put_nowait, answer)
-
-    threading.Thread(target=look_up, daemon=True).start()
-    answer = await answers.get()
-    if isinstance(answer, OSError):
-        raise answer
-    return list(dict.fromkeys(answer))
-
-
-async def connect(addresses: list[str], port: int, timeout_s: float) -> socket.socket:
-    """Tries all the addresses at once, since any may be a dead end. The error gives both ends of each try."""
-    tries = [asyncio.ensure_future(_connect_one(address, port, timeout_s)) for address in addresses]
-    winner, errors = None, []
-    try:
-        for finished in asyncio.as_completed(tries):
-            try:
-                winner = await finished
-                return winner
-            except OSError as error:
-                errors.append(str(error))
-        raise OSError("; ".join(sorted(errors)))
-    finally:
-        for attempt in tries:
-            connected = not (attempt.cancel() or attempt.cancelled() or attempt.exception())
-            if connected and attempt.result() is not winner:
-                attempt.result().close()
-
-
-def end_when_silent(connection: socket.socket, timeout_s: float) -> None:
-    """The peer's kernel answers these probes, so a busy or suspended launcher does not count as lost."""
-    connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-    probe_s = int(max(1, min(10, timeout_s / 4)))
-    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, probe_s)
-    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, probe_s)
-    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(min(timeout_s * 1000, 2**31 - 1)))
+async def connect(candidates: list[str], port: int, timeout_s: float) -> socket.socket:
+    """To any of these addresses. The error gives both ends of each try."""
+    tries = [_connect_one(address, port, timeout_s) for address in candidates]
+    return await dialing.first_to_connect(tries, lambda errors: OSError("; ".join(sorted(map(str, errors)))))
 
 
 def peer_user(ours: tuple[str, int], theirs: tuple[str, int]) -> int | None:
     """Who owns the other end of a TCP connection within this host, or None if the kernel cannot say."""
-    family = _family(ours[0])
+    family = addresses.family(ours[0])
     ends = [socket.inet_pton(family, address).ljust(16, b"\0") for address, _ in (theirs, ours)]
     query = struct.pack("=BBxxi", family, socket.IPPROTO_TCP, -1)  # struct inet_diag_req_v2, in any state
     query += struct.pack("!HH16s16sIq", theirs[1], ours[1], *ends, 0, -1)
@@ -147,24 +72,16 @@ def peer_user(ours: tuple[str, int], theirs: tuple[str, int]) -> int | None:
 
 
 async def _connect_one(address: str, port: int, timeout_s: float) -> socket.socket:
-    source = source_toward(address)
+    source = addresses.source_toward(address)
     if source is None:
-        own = [one for listed in interfaces().values() for one in listed if not is_loopback(one)]
-        raise OSError(f"no route to {endpoint(address, port)} from {', '.join(own) or 'loopback'}")
+        raise OSError(f"no route to {endpoint(address, port)} from {', '.join(addresses.outward()) or 'loopback'}")
     with contextlib.ExitStack() as on_failure:
-        connection = on_failure.enter_context(socket.socket(_family(address)))
+        connection = on_failure.enter_context(socket.socket(addresses.family(address)))
         connection.setblocking(False)
         try:
-            async with asyncio.timeout(timeout_s):
-                await asyncio.get_running_loop().sock_connect(connection, (address, port))
-            if connection.getsockname() == connection.getpeername():  # TCP allows it where nothing listens
-                raise ConnectionRefusedError(errno.ECONNREFUSED, "")
+            await dialing.connect(connection, address, port, timeout_s)
         except OSError as error:
-            reason = os.strerror(error.errno).lower() if error.errno else "no answer"
+            reason = os.strerror(error.errno).lower() if error.errno else error
             raise OSError(f"{endpoint(address, port)} from {source}: {reason}") from None
         on_failure.pop_all()
         return connection
-
-
-def _family(address: str) -> socket.AddressFamily:
-    return socket.AF_INET6 if ":" in address else socket.AF_INET

@@ -6,7 +6,7 @@ from typing import Any, Protocol
 
 from shoal._launch.failures import Failure, first_cause, judge, name_all
 from shoal._launch.spec import Placement, Spec
-from shoal._mesh.addresses import is_loopback
+from shoal._net.addresses import is_loopback
 from shoal._version import __version__
 
 

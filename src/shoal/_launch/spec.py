@@ -12,7 +12,7 @@ class Spec:
     min_hosts: int
     max_hosts: int
     host_index: int | None  # None lets the hub number this host
-    address: str | None  # of the hub; None keeps a job of one host on loopback
+    address: str  # of the hub
     port: int  # 0 for any
     port_is_a_wish: bool  # on one host, another port will do if this one is taken
     run_id: str | None

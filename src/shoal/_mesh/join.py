@@ -19,11 +19,11 @@ from typing import Any
 
 from shoal import _errors, _settings
 from shoal._core.engine import call_site
-from shoal._mesh import addresses
 from shoal._mesh.connection import WrongSecret, dial, explain_failure
 from shoal._mesh.muster import Claim, Muster, ended_early, verdict
 from shoal._mesh.node import Node
 from shoal._mesh.peer import Card, Peer
+from shoal._net import addresses
 from shoal._version import __version__
 
 _FULLY_LINKED_RANKS = 16
@@ -87,7 +87,7 @@ def neighbours(rank: int, size: int) -> list[int]:
 
 def publish(node: Node, store: Any, key: str) -> None:
     """Puts this process's card in the store, for jobs whose members come and go."""
-    host = addresses.store_host(store)
+    host = _host_of(store)
     wide = bool(_settings.interface() or (host and not addresses.is_loopback(host)))
     secret = None
     if wide or not node.card.shares_memory:
@@ -114,7 +114,7 @@ class _Join:
         self.secret = _settings.secret()
         self._node = node
         self._store = store
-        self._store_host = addresses.store_host(store)
+        self._store_host = _host_of(store)
         self._key = key
         self._knock_key = f"{key}/from-afar"
         self._names = names
@@ -282,6 +282,13 @@ def _pauses(first_s: float) -> Iterator[float]:
     while True:
         yield first_s
         first_s = min(first_s * 1.5, 0.2)
+
+
+def _host_of(store: Any) -> str | None:
+    """The host of a network store, under any number of prefixes."""
+    while hasattr(store, "underlying_store"):
+        store = store.underlying_store
+    return getattr(store, "host", None)
 
 
 def _to_store(secret: bytes | None, *, warn: bool) -> str:

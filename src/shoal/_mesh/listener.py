@@ -7,8 +7,9 @@ import socket
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-from shoal._mesh.connection import UNIX_PREFIX, Connection, adopt
+from shoal._mesh.connection import UNIX_PREFIX, Connection
 from shoal._mesh.loop import Loop
+from shoal._net import forks
 
 Service = Callable[[Connection, dict[str, Any]], Awaitable[None]]
 
@@ -27,29 +28,32 @@ class Listener:
         self._loop = loop
         self._id = node_id
         self._strangers: dict[asyncio.Task[Any], None] = {}  # oldest first
-        sock = socket.socket(socket.AF_UNIX)
+        sock = forks.new_socket(socket.AF_UNIX)
         sock.bind(f"\0{UNIX_PREFIX}{node_id}")
         sock.listen(_BACKLOG)
-        loop.spawn(self._accept(adopt(sock)))
+        loop.spawn(self._accept(sock))
 
     def listen_on_tcp(self, addresses: tuple[str, ...]) -> int:
         """Returns the port."""
         ipv6 = any(":" in address for address in addresses)
         several = len(addresses) > 1
-        sock = socket.create_server(
-            ("" if several else addresses[0], 0),
-            family=socket.AF_INET6 if ipv6 else socket.AF_INET,
-            backlog=_BACKLOG,
-            dualstack_ipv6=ipv6 and several,
+        sock = forks.close_at_fork(
+            lambda: socket.create_server(
+                ("" if several else addresses[0], 0),
+                family=socket.AF_INET6 if ipv6 else socket.AF_INET,
+                backlog=_BACKLOG,
+                dualstack_ipv6=ipv6 and several,
+            )
         )
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         port = sock.getsockname()[1]
-        self._loop.spawn(self._accept(adopt(sock)))
+        self._loop.spawn(self._accept(sock))
         return port
 
     async def _accept(self, sock: socket.socket) -> None:
         """Not `sock_accept`: it fails when cancelled late, and holds a socket that a fork could copy."""
         loop, readable = asyncio.get_running_loop(), asyncio.Event()
+        sock.setblocking(False)
         with sock:
             while True:
                 loop.add_reader(sock, readable.set)
@@ -59,7 +63,7 @@ class Listener:
                     loop.remove_reader(sock)
                     readable.clear()
                 try:
-                    connection = Connection(sock.accept()[0])
+                    connection = Connection(forks.close_at_fork(lambda: sock.accept()[0]))
                 except BlockingIOError:
                     continue
                 except OSError as error:

@@ -16,13 +16,14 @@ from typing import Any, ClassVar
 
 from shoal import _host, _settings
 from shoal._core.engine import Engine, Event
-from shoal._mesh import addresses, exits, links
+from shoal._mesh import exits, links
 from shoal._mesh.listener import Listener
 from shoal._mesh.liveness import Liveness
 from shoal._mesh.loop import Loop
 from shoal._mesh.peer import Card, Peer
 from shoal._mesh.recent import Recent
 from shoal._mesh.silence import SilenceWatch
+from shoal._net import addresses
 
 _CONTROL_PORT = 0
 _REMEMBERED_FLOODS = 4096

@@ -4,7 +4,8 @@ import time
 from collections.abc import Sequence
 
 from shoal._mesh.peer import Peer
-from shoal._store import addresses, errors
+from shoal._net import addresses
+from shoal._store import errors
 from shoal._store.client import Client
 from shoal._store.server import Server
 
@@ -22,7 +23,7 @@ def host(peers: Sequence[Peer], secret: bytes | None) -> Server:
 def connect(peers: Sequence[Peer], port: int, secret: bytes | None, timeout_s: float) -> Client | None:
     """None if the store has gone with rank 0."""
     card = peers[0].card
-    known, key = (list(card.addresses), secret) if _spans_hosts(peers) else (addresses.LOOPBACK, None)
+    known, key = (card.addresses, secret) if _spans_hosts(peers) else (addresses.LOOPBACK, None)
     is_here = any(peer.index == 0 and peer.card.host == card.host for peer in peers)
     deadline, try_s = time.monotonic() + timeout_s, _FIRST_TRY_S
     while True:

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from typing import Self
 
 from shoal import _settings
-from shoal._store import addresses, errors, wire
+from shoal._net import addresses
+from shoal._store import errors, wire
 from shoal._store.base import DEFAULT_TIMEOUT_S, MAX_CALL_BYTES, Duration, Missing, Store, Watch
 from shoal._store.dialer import Dialer
 from shoal._store.server import Server
@@ -35,7 +36,7 @@ class Client(Store):
         if not self.port:
             raise ValueError("A client cannot connect to port 0. Give the `port` of the store that hosts.")
         key = (_settings.secret() if secret is None else secret) or b""
-        dialer = Dialer(host, self.port, key, list(nearby), guest, tcp_only)
+        dialer = Dialer(host, self.port, key, nearby, guest, tcp_only)
         super().__init__(dialer.url, timeout_s)
         self._session = Session(dialer, self.timeout_s)
         self._call = self._session.call

@@ -5,10 +5,12 @@ import os
 import socket
 import struct
 import time
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from shoal import _settings
-from shoal._store import addresses, process, wire
+from shoal._net import addresses, forks, names, sockets
+from shoal._store import process, wire
 from shoal._store.errors import Refused
 
 _CONNECT_S = 3.0  # for one address, so that a dead end leaves time for the others
@@ -26,12 +28,12 @@ class _Greeting(NamedTuple):
 class Dialer:
     """See `Client` for the arguments."""
 
-    def __init__(self, host: str, port: int, secret: bytes, nearby: list[str], guest: bool, tcp_only: bool) -> None:
-        self.url = f"shoal://{addresses.join(host, port)}"
+    def __init__(self, host: str, port: int, secret: bytes, nearby: Sequence[str], guest: bool, tcp_only: bool) -> None:
+        self.url = f"shoal://{addresses.endpoint(host, port)}"
         self.address = ""  # where the server was found
         self.instance = b""
         self._host, self._port, self._secret, self._guest = host, port, secret, guest
-        self._nearby = nearby or (addresses.LOOPBACK if addresses.is_this_host(host) else [])
+        self._nearby = nearby or (addresses.LOOPBACK if names.is_this_host(host) else [])
         self._tcp_only = tcp_only or _settings.transport() == "tcp"
         self._silence_s = _settings.peer_timeout_s()
         self._is_local = False
@@ -63,7 +65,7 @@ class Dialer:
         try:
             tcp, greeting = self._over_tcp(self._nearby, deadline)
         except OSError:
-            tcp, greeting = self._over_tcp(addresses.resolve(self._host, _left(deadline)), deadline)
+            tcp, greeting = self._over_tcp(names.resolve(self._host, _left(deadline)), deadline)
         unix = None
         try:
             address = tcp.getpeername()[0]
@@ -71,7 +73,8 @@ class Dialer:
                 unix, local = self._greeted(socket.AF_UNIX, wire.unix_address(greeting.instance), deadline)
             except ConnectionRefusedError:
                 local = greeting
-            self._key = self._choose_key(local, is_own=unix is not None and _is_own_user(unix))
+            is_own = unix is not None and sockets.credentials(unix).user == os.geteuid()
+            self._key = self._choose_key(local, is_own)
         except BaseException:
             tcp.close()
             if unix:
@@ -104,7 +107,7 @@ class Dialer:
             )
         return b""
 
-    def _over_tcp(self, candidates: list[str], deadline: float) -> tuple[socket.socket, _Greeting]:
+    def _over_tcp(self, candidates: Sequence[str], deadline: float) -> tuple[socket.socket, _Greeting]:
         failures = []
         for index, address in enumerate(candidates):
             try:
@@ -117,16 +120,13 @@ class Dialer:
     def _greeted(
         self, family: int, address: str | tuple[str, int], deadline: float, connect_s: float = _CONNECT_S
     ) -> tuple[socket.socket, _Greeting]:
-        connection = process.new_socket(family)
+        connection = forks.new_socket(family)
         try:
             connection.settimeout(min(connect_s, _CONNECT_S))
             connection.connect(address)
             if family != socket.AF_UNIX:
-                if connection.getsockname() == connection.getpeername():
-                    # A try at a free local port can be given that very port, and keep the server off it.
-                    connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
-                    raise ConnectionRefusedError("connection refused")
-                wire.tune_tcp(connection, self._silence_s)
+                sockets.refuse_self(connection)
+                sockets.tune_tcp(connection, self._silence_s)
             connection.settimeout(min(_left(deadline), self._silence_s))
             try:
                 magic = _receive(connection, len(wire.MAGIC))
@@ -165,8 +165,3 @@ def _receive(connection: socket.socket, size: int) -> bytes:
             raise ConnectionResetError("the connection was closed")
         data += piece
     return data
-
-
-def _is_own_user(connection: socket.socket) -> bool:
-    _, user, _ = struct.unpack("iII", connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
-    return user == os.geteuid()

@@ -15,6 +15,7 @@ import time
 import zlib
 from collections.abc import Iterator
 
+from shoal._net import forks
 from shoal._store import errors, process
 from shoal._store.table import Kind, Record, Table
 
@@ -104,7 +105,7 @@ class FileJournal:
         self._guest = True
 
     def _close_file(self) -> None:
-        with process.no_fork:
+        with forks.no_fork:
             descriptor, self._descriptor = self._descriptor, -1
             if descriptor >= 0:
                 os.close(descriptor)
@@ -140,7 +141,7 @@ class FileJournal:
     def _open(self) -> bool:
         """Opens, locks and reads the file. Returns False if it has been removed, and a new one is needed."""
         try:
-            with process.no_fork:
+            with forks.no_fork:
                 self._descriptor = os.open(self._path, os.O_RDWR | os.O_CREAT, 0o600)
         except OSError as error:
             raise errors.StoreUnreachable(

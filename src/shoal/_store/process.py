@@ -2,12 +2,13 @@
 
 import atexit
 import os
-import socket
 import sys
 import threading
 import weakref
 from collections.abc import Callable
 from typing import Protocol
+
+import shoal._net.forks  # noqa: F401 (so that in a child its hook runs before the one below)
 
 
 class Resident(Protocol):
@@ -18,24 +19,11 @@ class Resident(Protocol):
 
 
 _residents: weakref.WeakSet[Resident] = weakref.WeakSet()
-_sockets: weakref.WeakSet[socket.socket] = weakref.WeakSet()
 _finalizer_pid = 0
-no_fork = threading.RLock()  # held from the opening of a descriptor until the child would know to close it
 is_exiting = False
 
 # What a process that will leave by `os._exit` must still do, last first, after its residents have been told.
 before_abrupt_exit: list[Callable[[], None]] = []
-
-
-def new_socket(family: int) -> socket.socket:
-    return close_at_fork(lambda: socket.socket(family, socket.SOCK_STREAM))
-
-
-def close_at_fork(make: Callable[[], socket.socket]) -> socket.socket:
-    """Makes a socket that a forked child closes, or the child would hide its parent's death."""
-    with no_fork:
-        _sockets.add(connection := make())
-    return connection
 
 
 def is_from_signal_handler(error: OSError) -> bool:
@@ -44,7 +32,7 @@ def is_from_signal_handler(error: OSError) -> bool:
     while trace and trace.tb_next:
         trace = trace.tb_next
     module = trace.tb_frame.f_globals.get("__name__", "") if trace else "socket"
-    return module not in ("socket", "ssl", "http.client") and not module.startswith("shoal._store.")
+    return module not in ("socket", "ssl", "http.client") and not module.startswith(("shoal._store.", "shoal._net."))
 
 
 def enrol(resident: Resident) -> None:
@@ -85,16 +73,9 @@ def _at_abrupt_exit() -> None:
 
 
 def _after_fork() -> None:
-    global no_fork
-    no_fork = threading.RLock()
-    for inherited in list(_sockets):
-        if (descriptor := inherited.detach()) >= 0:  # `close` would wait for the socket's file objects
-            os.close(descriptor)
     for resident in list(_residents):
         resident.after_fork()
 
 
 atexit.register(_at_exit)
-os.register_at_fork(
-    before=lambda: no_fork.acquire(), after_in_parent=lambda: no_fork.release(), after_in_child=_after_fork
-)
+os.register_at_fork(after_in_child=_after_fork)

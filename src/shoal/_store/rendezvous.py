@@ -8,7 +8,8 @@ from urllib.parse import urlencode
 
 import torch.distributed as dist
 
-from shoal._store import addresses, errors, meeting, placement, urls
+from shoal._net import addresses, names
+from shoal._store import errors, meeting, placement, urls
 from shoal._store.base import Store, seconds
 from shoal._store.client import Client
 from shoal._store.hosting import Host
@@ -17,6 +18,7 @@ from shoal._store.torch_store import TorchStore, translating
 
 _ONE_TRY_S = 0.001  # a try always gets long enough for a server on this host
 _FAR_TRY_S = 1.0
+_LOOKUP_S = 5.0
 _PORT_KEY = "shoal/store_port"
 
 _hosts: dict[int, Host] = {}  # servers that stay for the life of this process, by the URL's port
@@ -61,7 +63,7 @@ def _open_or_host(url: str, place: Placement, timeout_s: float) -> Client:
         return _beside_launcher(host, listen_host, port, place.rank, timeout_s)
     if place.rank != 0:
         return Client(host, port, timeout_s, nearby=nearby)
-    is_here = not addresses.is_elsewhere(host)
+    is_here = not _is_elsewhere(host)
     with contextlib.suppress(errors.ConnectTimeout):  # a store that already serves there is used as it is
         client = Client(host, port, _ONE_TRY_S if is_here else min(_FAR_TRY_S, timeout_s), nearby=nearby)
         client.set_timeout(timeout_s)
@@ -74,6 +76,14 @@ def _open_or_host(url: str, place: Placement, timeout_s: float) -> Client:
         return Client(host, port, timeout_s)
     finally:
         _hosts[port] = hosting
+
+
+def _is_elsewhere(host: str) -> bool:
+    """Whether the name has addresses, and none is one of this host's."""
+    try:
+        return not names.is_this_host(host) and not any(map(addresses.is_own, names.resolve(host, _LOOKUP_S)))
+    except OSError:
+        return False
 
 
 def _beside_launcher(host: str, listen_host: str, port: int, rank: int, timeout_s: float) -> Client:
@@ -104,7 +114,7 @@ def _launchers_address(scheme: str) -> str:
     if scheme != "shoal" or not host or not port.isdecimal():
         variables = ", or set MASTER_ADDR and MASTER_PORT" if scheme == "shoal" else ""
         raise ValueError(f"The init_method has no address. Write {scheme}://host:port{variables}.")
-    return addresses.join(host.strip("[]"), int(port))
+    return addresses.endpoint(host.strip("[]"), int(port))
 
 
 def _take_number(options: dict[str, str], name: str) -> int | None:

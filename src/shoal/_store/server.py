@@ -3,10 +3,12 @@
 import errno
 import os
 import socket
+from collections.abc import Sequence
 
 from shoal import _settings
 from shoal._core import store as native
-from shoal._store import addresses, process, wire
+from shoal._net import addresses, forks, sockets
+from shoal._store import process, wire
 from shoal._store.errors import StoreUnreachable
 
 _running: dict[bytes, "Server"] = {}  # by instance
@@ -44,7 +46,7 @@ class Server:
             elif other.yields_port and other.port == port:
                 other.close_port()
         tcp = _bind(host, port) if listen_fd is None else socket.socket(fileno=listen_fd)
-        with tcp, process.new_socket(socket.AF_UNIX) as unix:
+        with tcp, forks.new_socket(socket.AF_UNIX) as unix:
             self.address, self.port = tcp.getsockname()[:2]
             if port not in (0, self.port):
                 raise ValueError(f"The listening socket is bound to port {self.port}, and the store's is {port}.")
@@ -55,7 +57,7 @@ class Server:
             else:
                 admits = wire.ADMITS_ANYONE
                 _warn_once(self.port)
-            wire.tune_tcp(tcp, _settings.peer_timeout_s())  # accepted connections inherit it
+            sockets.tune_tcp(tcp, _settings.peer_timeout_s())  # accepted connections inherit it
             unix.bind(wire.unix_address(self.instance))
             for listener in (tcp, unix):
                 listener.setblocking(False)
@@ -104,13 +106,13 @@ class Server:
 
 def _bind(host: str, port: int) -> socket.socket:
     if not addresses.is_loopback(host):
-        candidates = ["::", "0.0.0.0"]
+        candidates: Sequence[str] = ("::", "0.0.0.0")
     else:
-        candidates = [host] if addresses.is_literal(host) else addresses.LOOPBACK
+        candidates = [host] if addresses.numeric(host) else addresses.LOOPBACK
     for address in candidates:
         listener = None
         try:
-            listener = process.new_socket(addresses.family(address))
+            listener = forks.new_socket(addresses.family(address))
             listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
             if address == "::":
                 listener.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 0)
@@ -124,7 +126,7 @@ def _bind(host: str, port: int) -> socket.socket:
             if error.errno not in (errno.EAFNOSUPPORT, errno.EADDRNOTAVAIL):
                 break
     raise StoreUnreachable(
-        f"Cannot host a store at {addresses.join(host, port)}: {str(failure.strerror).lower()}. "
+        f"Cannot host a store at {addresses.endpoint(host, port)}: {str(failure.strerror).lower()}. "
         f"Choose another port, or see who has this one with `ss -ltnp 'sport = {port}'`."
     ) from failure
 
@@ -132,7 +134,7 @@ def _bind(host: str, port: int) -> socket.socket:
 def _warn_once(port: int) -> None:
     global _warned
     if not _warned:
-        import logging  # here, as the launcher's start cannot afford it
+        import logging  # here, as few servers need it
 
         _warned = True
         logging.getLogger("shoal").warning(

@@ -13,7 +13,8 @@ import threading
 import time
 
 from shoal._core.store import exchange
-from shoal._store import addresses, process, wire
+from shoal._net import sockets
+from shoal._store import process, wire
 from shoal._store.dialer import Dialer
 from shoal._store.errors import ConnectTimeout, StoreError, StoreUnreachable, closed
 
@@ -108,7 +109,7 @@ class Session:
             if lane.socket is None:
                 return False
             if lane.busy:
-                addresses.hang_up(lane.socket)
+                sockets.hang_up(lane.socket)
                 return False
             connection, lane.socket = lane.socket, None
         with connection, contextlib.suppress(OSError):

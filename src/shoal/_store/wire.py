@@ -1,6 +1,5 @@
 """The Python side of csrc/store/wire.h, which says what these mean."""
 
-import socket
 import struct
 
 MAGIC = b"shoalkv\x01"
@@ -21,13 +20,3 @@ OK, MISSING, NOT_A_NUMBER, TOO_LARGE, WATCH_LOST = range(5)
 def unix_address(instance: bytes) -> str:
     """Abstract, so it leaves no file behind and is reached from one network namespace only."""
     return f"\0shoal-store-{instance.hex()}"
-
-
-def tune_tcp(connection: socket.socket, silence_s: float) -> None:
-    """Has the kernel end a connection whose other host is silent that long. A busy process is not silent."""
-    probe_s = int(min(max(silence_s / 4, 1), 3600))
-    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, probe_s)
-    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, probe_s)
-    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(min(silence_s, 1e6) * 1000))

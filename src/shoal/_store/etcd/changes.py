@@ -2,7 +2,8 @@
 
 import time
 
-from shoal._store import addresses, errors, process
+from shoal._net import sockets
+from shoal._store import errors, process
 from shoal._store.etcd import messages
 from shoal._store.etcd.cluster import Cluster, Json, Stream
 
@@ -52,7 +53,7 @@ class Changes:
         if not self._waiting:
             self._drop()
         elif stream := self._stream:
-            addresses.hang_up(stream.socket)
+            sockets.hang_up(stream.socket)
 
     def _poll(self, timeout_s: float) -> list[tuple[bytes, bytes | None]]:
         if self._stream is None:

@@ -10,7 +10,8 @@ import time
 from functools import partial
 from typing import Any, cast
 
-from shoal._store import addresses, errors, process
+from shoal._net import addresses, forks, names, sockets
+from shoal._store import errors, process
 
 Json = dict[str, Any]
 
@@ -35,7 +36,7 @@ class Cluster:
     def __init__(self, members: list[tuple[str, int]], tls: dict[str, str]) -> None:
         self.members = members
         self.current = 0
-        self.name = ",".join(addresses.join(*member) for member in members)
+        self.name = ",".join(addresses.endpoint(*member) for member in members)
         self._context = _tls_context(tls)
         self._idle: list[tuple[int, http.client.HTTPConnection]] = []
         self.closed = False
@@ -60,7 +61,7 @@ class Cluster:
             if self.current == member:
                 self.current = (member + 1) % len(self.members)
             if time.monotonic() >= deadline:
-                reasons = "".join(f"\n  {addresses.join(*self.members[m])}: {why}" for m, why in failures.items())
+                reasons = "".join(f"\n  {addresses.endpoint(*self.members[m])}: {why}" for m, why in failures.items())
                 raise errors.ConnectTimeout(
                     f"Timeout after {timeout_s:g} s: no member of etcd served this call.{reasons}\n"
                     "Check the addresses, and that most members run. "
@@ -72,9 +73,9 @@ class Cluster:
 
     def connect(self, member: int, timeout_s: float) -> socket.socket:
         host, port = self.members[member]
-        candidates = addresses.resolve(host, timeout_s)
+        candidates = names.resolve(host, timeout_s)
         for address in candidates:
-            connection = process.new_socket(addresses.family(address))
+            connection = forks.new_socket(addresses.family(address))
             try:
                 connection.settimeout(timeout_s / len(candidates))
                 connection.connect((address, port))
@@ -82,7 +83,7 @@ class Cluster:
                 connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                 if self._context:
                     wrap = self._context.wrap_socket
-                    connection = process.close_at_fork(
+                    connection = forks.close_at_fork(
                         partial(wrap, connection, server_hostname=host, do_handshake_on_connect=False)
                     )
                     cast(ssl.SSLSocket, connection).do_handshake()
@@ -90,7 +91,7 @@ class Cluster:
             except ssl.SSLCertVerificationError as error:
                 connection.close()
                 raise errors.Refused(
-                    f"Cannot trust etcd at {addresses.join(host, port)}: {error.verify_message}. Check `cacert`."
+                    f"Cannot trust etcd at {addresses.endpoint(host, port)}: {error.verify_message}. Check `cacert`."
                 ) from error
             except OSError as error:
                 connection.close()
@@ -139,7 +140,7 @@ class Cluster:
 
     def decode(self, member: int, text: bytes) -> Json:
         """A reply's content. Raises OSError for a failure that another try could cure."""
-        where = addresses.join(*self.members[member])
+        where = addresses.endpoint(*self.members[member])
         try:
             reply = json.loads(text)
             reply = reply.get("result", reply)  # a streaming call wraps its replies
@@ -171,7 +172,7 @@ class Stream:
         self._in_body = False
         payload = json.dumps(body).encode()
         fields = {
-            "Host": addresses.join(*cluster.members[self.member]),
+            "Host": addresses.endpoint(*cluster.members[self.member]),
             "Content-Length": len(payload),
             **_HEADERS,
         }
@@ -208,7 +209,7 @@ class Stream:
             size = int(self._raw[:end].partition(b";")[0], 16)
             if size == 0:
                 if b"\n" in self._text:
-                    addresses.hang_up(self.socket)  # the next read ends it, after the replies that came
+                    sockets.hang_up(self.socket)  # the next read ends it, after the replies that came
                     return
                 raise ConnectionResetError("etcd ended the stream")
             if len(self._raw) < end + size + 4:
