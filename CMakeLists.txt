@@ -24,8 +24,9 @@ find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(nanobind CONFIG REQUIRED)
 find_package(Threads REQUIRED)
 
-# Each folder of csrc is one extension module of shoal._core.
+# Each folder of csrc is one extension module of shoal._core, except common, which holds headers that they share.
 file(GLOB modules CONFIGURE_DEPENDS RELATIVE "${PROJECT_SOURCE_DIR}/csrc" csrc/*)
+list(REMOVE_ITEM modules common)
 foreach(module IN LISTS modules)
   file(GLOB sources CONFIGURE_DEPENDS "csrc/${module}/*.cpp")
   nanobind_add_module(${module} NOMINSIZE NOSTRIP NB_SUPPRESS_WARNINGS NB_DOMAIN shoal ${sources})

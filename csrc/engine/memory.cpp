@@ -12,7 +12,8 @@
 #include <deque>
 #include <mutex>
 #include <system_error>
-#include <unordered_set>
+
+#include "../common/descriptors.h"
 
 namespace shoal {
 namespace {
@@ -28,7 +29,6 @@ struct Spare {
 
 struct Process {
   std::mutex mutex;  // held across fork, so that the child finds all this whole
-  std::unordered_set<int> fds;
   std::deque<Spare> spares;  // newest first
   size_t spare_bytes = 0;
   uint64_t generation = 0;  // changes only in a child that has one thread
@@ -38,8 +38,6 @@ struct Process {
 Process& process = *[] {
   pthread_atfork([] { process.mutex.lock(); }, [] { process.mutex.unlock(); },
                  [] {
-                   for (int fd : process.fds) ::close(fd);
-                   process.fds.clear();
                    ++process.generation;
                    process.mutex.unlock();
                  });
@@ -56,15 +54,10 @@ uint64_t fork_generation() { return process.generation; }
 
 Fd::Fd(int fd, const char* what) : fd_(fd) {
   if (fd < 0) throw_errno(what);
-  std::lock_guard lock(process.mutex);
-  process.fds.insert(fd);
+  open_descriptor([fd] { return fd; });
 }
 
-void Fd::close() {
-  std::lock_guard lock(process.mutex);
-  if (process.fds.erase(fd_)) ::close(fd_);
-  fd_ = -1;
-}
+void Fd::close() { close_descriptor(fd_); }
 
 int make_shared_memory(size_t bytes) {
   int fd = memfd_create("shoal", MFD_CLOEXEC | MFD_ALLOW_SEALING);

@@ -16,6 +16,7 @@
 #include <cmath>
 #include <system_error>
 
+#include "../common/gil.h"
 #include "call_site.h"
 #include "engine.h"
 
@@ -47,18 +48,6 @@ struct Dtype {
   uint64_t code;
 };
 
-struct WithoutGil {
-  ~WithoutGil() {
-    try {
-      PyEval_RestoreThread(state);
-    } catch (...) {
-      // Python is ending, and tries to unwind this daemon thread through frames that cannot be unwound.
-      for (;;) pause();
-    }
-  }
-  PyThreadState* state = PyEval_SaveThread();
-};
-
 // Calls `attempt(deadline)` without the GIL until it returns true, and runs Python's signal handlers in between.
 template <typename Attempt>
 bool wait_interruptibly(double timeout_s, Attempt attempt) {
@@ -70,7 +59,7 @@ bool wait_interruptibly(double timeout_s, Attempt attempt) {
       WithoutGil released;
       if (attempt(gets_signals ? std::min(deadline, now + kSignalCheck) : deadline)) return true;
     }
-    if (PyErr_CheckSignals()) throw nb::python_error();
+    raise_pending_signal();
     if ((now = Clock::now()) >= deadline) return false;
   }
 }

@@ -10,6 +10,8 @@
 #include <emmintrin.h>
 #endif
 
+#include "../common/gil.h"
+
 namespace {
 
 // A state is far larger than the cache, but memcpy sees one tensor at a time. So it writes through the cache,
@@ -45,5 +47,5 @@ NB_MODULE(snapshot, module) {
       [](std::uintptr_t to, std::uintptr_t from, std::size_t bytes) {
         copy_past_cache(reinterpret_cast<char*>(to), reinterpret_cast<const char*>(from), bytes);
       },
-      nanobind::call_guard<nanobind::gil_scoped_release>());
+      nanobind::call_guard<shoal::WithoutGil>());
 }

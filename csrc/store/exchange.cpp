@@ -9,7 +9,7 @@
 #include <cmath>
 #include <cstring>
 
-#include "gil.h"
+#include "../common/gil.h"
 #include "messages.h"
 
 namespace nb = nanobind;

@@ -6,8 +6,8 @@
 #include <cstring>
 #include <list>
 
+#include "../common/gil.h"
 #include "exchange.h"
-#include "gil.h"
 #include "server.h"
 
 namespace nb = nanobind;

@@ -11,11 +11,12 @@
 
 #include <algorithm>
 #include <cstring>
+#include <functional>
 #include <system_error>
 #include <thread>
 #include <utility>
 
-#include "descriptors.h"
+#include "../common/descriptors.h"
 #include "hmac.h"
 
 namespace shoal::store {
