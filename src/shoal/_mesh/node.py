@@ -12,7 +12,7 @@ import socket
 import threading
 import time
 from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import Any
 
 from shoal import _host, _settings
 from shoal._core.engine import Engine, Event
@@ -22,6 +22,7 @@ from shoal._mesh.liveness import Liveness
 from shoal._mesh.loop import Loop
 from shoal._mesh.peer import Card, Peer
 from shoal._mesh.recent import Recent
+from shoal._mesh.shared import Shared
 from shoal._mesh.silence import SilenceWatch
 from shoal._net import addresses
 
@@ -36,10 +37,6 @@ _log = logging.getLogger("shoal")
 
 class Node:
     """One for each process, shared by all groups and RPC, and closed when the last of them lets go."""
-
-    _current: ClassVar["Node | None"] = None
-    _lock: ClassVar[threading.RLock] = threading.RLock()
-    _inherited: ClassVar[list["Node"]] = []  # kept alive: their clean-up would act on the parent's epoll
 
     def __init__(self) -> None:
         _settings.check()
@@ -71,24 +68,14 @@ class Node:
         self.listener.services["link"] = functools.partial(links.accept_link, self)
         self._by_id = {card.id: self.peers[0]}
         self._peers_lock = threading.Lock()
-        self._users = 0
         self.loop.on_readable(self.engine.events_fd, self._on_events)
 
-    @classmethod
-    def acquire(cls) -> "Node":
-        with cls._lock:
-            if cls._current is None:
-                cls._current = Node()
-                exits.at_exit(cls._close_current)
-                exits.leave_early_without(cls._current.engine.threads)
-            cls._current._users += 1
-            return cls._current
+    @staticmethod
+    def acquire() -> "Node":
+        return _shared.acquire()
 
     def release(self) -> None:
-        with Node._lock:
-            self._users -= 1
-            if self._users == 0 and self is Node._current:
-                Node._close_current()
+        _shared.release(self)
 
     @property
     def card(self) -> Card:
@@ -237,19 +224,12 @@ class Node:
                 return
             time.sleep(0.002)
 
-    @classmethod
-    def _close_current(cls) -> None:
-        with cls._lock:
-            node, cls._current = cls._current, None
-            if node:
-                node._close()
 
-    @classmethod
-    def _forget_in_child(cls) -> None:
-        cls._lock = threading.RLock()
-        if cls._current:
-            cls._inherited.append(cls._current)
-        cls._current = None
+def _start() -> Node:
+    node = Node()
+    exits.at_exit(_shared.close)
+    exits.leave_early_without(node.engine.threads)
+    return node
 
 
-os.register_at_fork(after_in_child=Node._forget_in_child)
+_shared: Shared[Node] = Shared(_start, Node._close)
