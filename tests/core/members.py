@@ -7,6 +7,7 @@ import numpy as np
 
 from shoal._collectives.communicator import Call, Communicator
 from shoal._core import engine
+from shoal._diagnosis.channel import Channel
 from shoal._diagnosis.monitor import Monitor
 from shoal._mesh.join import join
 from shoal._mesh.node import Node
@@ -21,8 +22,8 @@ class Member:
 
     def __init__(self, node, roster, number=0):
         self.node, self.roster, self.engine, self.size = node, roster, node.engine, len(roster.peers)
-        self.channel = Monitor.of(node).open(
-            roster.token + number, roster.token, f"group {number}", roster.peers, range(self.size), 60
+        self.channel = Channel(
+            Monitor.of(node), roster.token + number, roster.token, f"group {number}", roster.peers, range(self.size), 60
         )
         self.id, self.rank = self.channel.id, self.channel.rank
         self._plan = Communicator(self.channel).plan

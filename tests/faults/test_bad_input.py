@@ -16,7 +16,7 @@ import pytest
 import torch.distributed as dist
 
 from shoal._core import engine as core
-from shoal._diagnosis.reports import request_report
+from shoal._diagnosis.survey import request_report
 from shoal._mesh import connection
 from shoal._mesh.peer import Card
 from tests.faults.trials import Trial, mark, marked, waits

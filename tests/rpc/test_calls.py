@@ -283,7 +283,7 @@ def test_ctrl_c_ends_every_kind_of_wait():
 def report_of(name):
     """Asks as `shoal status` and `shoal trace` do."""
     agent = rpc._get_current_rpc_agent()
-    survey = Monitor.of(agent.node).reporter.survey([agent.directory.find(name).peer], 20, history=100)
+    survey = Monitor.of(agent.node).surveyor.survey([agent.directory.find(name).peer], 20, history=100)
     (report,) = agent.node.loop.submit(survey).result().values()
     return report
 

@@ -10,6 +10,7 @@ from shoal._backend import arguments
 from shoal._backend.group import ShoalGroup
 from shoal._backend.runtime import Runtime
 from shoal._collectives.communicator import fingerprint
+from shoal._diagnosis.channel import Channel
 from shoal._mesh.join import join
 from shoal._torch import process_group as private
 
@@ -51,7 +52,7 @@ def make_group(
         else:
             roster = join(runtime.node, store, "group", rank, size, timeout_s, global_ranks=ranks)
             channel_id, job, peers = roster.token, roster.token, roster.peers
-        channel = runtime.monitor.open(channel_id, job, label, peers, ranks, timeout_s)
+        channel = Channel(runtime.monitor, channel_id, job, label, peers, ranks, timeout_s)
     except BaseException:
         runtime.release()
         raise

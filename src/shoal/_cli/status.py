@@ -6,7 +6,7 @@ import sys
 import time
 
 from shoal._diagnosis import overview
-from shoal._diagnosis.finding import ADDRESS_HELP, find_jobs
+from shoal._diagnosis.jobs import ADDRESS_HELP, find_jobs
 
 _JSON_VERSION = 1
 _RECENT_OPS = 256

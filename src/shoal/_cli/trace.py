@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 from shoal._diagnosis import trace
-from shoal._diagnosis.finding import ADDRESS_HELP, find_jobs
+from shoal._diagnosis.jobs import ADDRESS_HELP, find_jobs
 from shoal._errors import Error
 
 _ANSWER_S = 10.0

@@ -48,7 +48,7 @@ class Leave:
 
 
 class Channel:
-    """Made by `Monitor.open`."""
+    """Open once it is made. All members give the same id, and no other channel ever has it."""
 
     def __init__(
         self,
@@ -73,6 +73,7 @@ class Channel:
         self.left: dict[int, Leave] = {}  # by rank in the group, in the order heard
         self.disputed = False  # a mismatch has been seen, and is being looked into
         self.closed = False
+        monitor.open(self)
 
     def connect(self, rank: int) -> None:
         self.node.connect(self.peers[rank])

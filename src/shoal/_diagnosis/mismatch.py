@@ -28,7 +28,7 @@ async def investigate(channel: Channel, record: Record, other: int, send_id: int
     began, answer_s = time.monotonic(), _ANSWER_S
     while not channel.fault:
         missing = {rank: peer for rank, peer in enumerate(channel.peers) if rank not in calls}
-        reports = await channel.monitor.reporter.survey(missing.values(), answer_s)
+        reports = await channel.monitor.surveyor.survey(missing.values(), answer_s)
         for rank, peer in missing.items():
             if call := _find(reports.get(peer.card.id), own):
                 calls[rank] = call
@@ -46,7 +46,7 @@ async def investigate(channel: Channel, record: Record, other: int, send_id: int
 
 async def _find_send(channel: Channel, sender: int, send_id: int) -> Call | None:
     """A small send is over as soon as it is made, and its rank may have left since."""
-    reports = await channel.monitor.reporter.survey([channel.peers[sender]], _WAIT_FOR_A_MAJORITY_S, op=send_id)
+    reports = await channel.monitor.surveyor.survey([channel.peers[sender]], _WAIT_FOR_A_MAJORITY_S, op=send_id)
     calls = [call for report in reports.values() for call in report["op"]]
     calls += channel.left[sender].sends if sender in channel.left else []
     return next((call for call in calls if call["id"] == send_id), None)

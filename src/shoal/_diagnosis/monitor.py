@@ -13,6 +13,7 @@ from shoal._core.engine import Event, Record
 from shoal._diagnosis import losses, mismatch, trace
 from shoal._diagnosis.channel import FAILED, Channel, Fault, Leave
 from shoal._diagnosis.reports import Reporter, to_call
+from shoal._diagnosis.survey import Surveyor
 from shoal._diagnosis.watchdog import Watchdog
 from shoal._mesh import exits
 from shoal._mesh.node import Node
@@ -20,6 +21,7 @@ from shoal._mesh.peer import Peer
 from shoal._mesh.recent import Recent
 
 _REMEMBERED = 4096
+_CLOSED_CHANNELS = 256
 _LAST_SENDS = 16
 _SETTLE_S = 0.03
 _MAX_SETTLE_S = 0.5
@@ -36,7 +38,9 @@ class Monitor:
         self.node = node
         self.channels: dict[int, Channel] = {}
         self.reporter = Reporter(self)
+        self.surveyor = Surveyor(node, self.reporter)
         self.watchdog = Watchdog(self)
+        self._closed: Recent[int, Channel] = Recent(_CLOSED_CHANNELS)  # history still speaks of them
         self._early: Recent[int, list[tuple[Peer, dict[str, Any]]]] = Recent(_REMEMBERED)  # unopened channels
         self._warned: Recent[str, None] = Recent(_REMEMBERED)
         self._traced: set[int] = set()  # jobs
@@ -55,31 +59,24 @@ class Monitor:
                 _monitors[node] = weakref.ref(monitor)
             return monitor
 
-    def open(
-        self,
-        channel_id: int,
-        job: int,
-        name: str,
-        peers: Sequence[Peer],
-        ranks: Sequence[int],
-        timeout_s: float,
-    ) -> Channel:
-        """All members give the same id, and no other channel ever has it."""
-        channel = Channel(self, channel_id, job, name, peers, ranks, timeout_s)
-        self.node.engine.open_channel(channel_id, [peer.index for peer in peers])
+    def open(self, channel: Channel) -> None:
+        self.node.engine.open_channel(channel.id, [peer.index for peer in channel.peers])
         self.node.loop.call(self._register, channel)
-        return channel
 
     def close(self, channel: Channel, error: BaseException | None) -> None:
         def close() -> None:
             self.leave(channel, error, False)
             self.node.engine.close_channel(channel.id)
-            self.reporter.remember(self.channels.pop(channel.id))
+            self._closed[channel.id] = self.channels.pop(channel.id)
             if isinstance(error, Exception) and len(channel.peers) > 1:
                 self._leave_trace(channel)
 
         if not self.node.closed:
             self.node.loop.call(close)
+
+    def find(self, channel_id: int) -> Channel | None:
+        """A channel that is open, or was lately."""
+        return self.channels.get(channel_id) or self._closed.get(channel_id)
 
     def leave(self, channel: Channel, error: BaseException | None, aborted: bool) -> None:
         if channel.rank in channel.left:
@@ -143,7 +140,7 @@ class Monitor:
             self.node.tell(peer, news)
 
     def _on_link(self, peer: Peer) -> None:
-        for channel in (*self.reporter.closed.values(), *self.channels.values()):
+        for channel in (*self._closed.values(), *self.channels.values()):
             if channel.rank in channel.left and peer in channel.peers:
                 self._tell_left(channel, [peer])
 
@@ -163,7 +160,7 @@ class Monitor:
     def _on_news(self, sender: Peer, fields: dict[str, Any]) -> None:
         channel = self.channels.get(fields["channel"])
         if channel is None:
-            if fields["channel"] not in self.reporter.closed:
+            if fields["channel"] not in self._closed:
                 self._early[fields["channel"]] = [*self._early.get(fields["channel"], []), (sender, fields)]
         elif fields["type"] == "left":
             channel.left[channel.peers.index(sender)] = Leave.from_json(fields["leave"])

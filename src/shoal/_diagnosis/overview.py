@@ -7,7 +7,7 @@ from typing import Any
 
 from shoal import _wording
 from shoal._diagnosis import waits
-from shoal._diagnosis.finding import Job
+from shoal._diagnosis.jobs import Job
 from shoal._diagnosis.reports import Call, Report, describe
 from shoal._diagnosis.waits import Reports
 

@@ -1,25 +1,19 @@
-"""A rank's report on itself, as JSON, and how to get those of the others. `shoal status` reads them too.
+"""A rank's report on itself, as JSON. Other ranks and `shoal status` read it.
 
 `Reporter.report` shows what one holds. Ranks in it are global ranks.
 """
 
-import asyncio
-import contextlib
 import dataclasses
-import itertools
 import os
 import sys
 import threading
 import time
-from collections.abc import AsyncIterator, Iterable
 from typing import TYPE_CHECKING, Any
 
 from shoal._core.engine import ANY_RANK, PENDING, Record
 from shoal._diagnosis import stacks as thread_stacks
 from shoal._diagnosis.channel import Channel
-from shoal._mesh.connection import Connection, dial
 from shoal._mesh.peer import Peer
-from shoal._mesh.recent import Recent
 
 if TYPE_CHECKING:
     from shoal._diagnosis.monitor import Monitor
@@ -27,9 +21,6 @@ if TYPE_CHECKING:
 Report = dict[str, Any]
 Call = dict[str, Any]
 
-_CLOSED_GROUPS = 256
-_ANSWER_OF_SILENT_S = 0.25
-_AT_ONCE = 128
 _SLACK = 64  # ops that may start while a report is made
 
 
@@ -38,15 +29,6 @@ class Reporter:
         self.excused: set[int] = set()  # shoal's own threads, while they run no code of the user's
         self._monitor = monitor
         self._node = monitor.node
-        self.closed: Recent[int, Channel] = Recent(_CLOSED_GROUPS)  # history still speaks of them
-        self._serials = itertools.count()
-        self._questions: dict[int, tuple[Peer, asyncio.Future[Report | None]]] = {}
-        self._node.listener.services.update(report=self._serve, survey=self._serve_survey)
-        self._node.handlers.update(question=self._on_question, answer=self._on_answer)
-        self._node.on_departure(self._on_departure)
-
-    def remember(self, channel: Channel) -> None:
-        self.closed[channel.id] = channel
 
     def report(self, *, history: int = 0, op: int = 0, stacks: bool = False, peers: bool = False) -> Report:
         node, engine, channels = self._node, self._node.engine, self._monitor.channels
@@ -81,71 +63,18 @@ class Reporter:
         if stacks:
             report["stacks"] = thread_stacks.capture()
         if peers:
-            report["peers"] = [{"rank": peer.rank, "card": peer.card.to_json()} for peer in self._members()]
+            report["peers"] = [{"rank": peer.rank, "card": peer.card.to_json()} for peer in self.members()]
         return report
 
-    async def survey(self, peers: Iterable[Peer], timeout_s: float, **wishes: Any) -> dict[str, Report]:
-        """The reports of those peers that answer in time, by id."""
-        silent = self._node.engine.silences()
-        turns = asyncio.Semaphore(_AT_ONCE)
-
-        async def ask(peer: Peer) -> Report | None:
-            with contextlib.suppress(OSError):
-                async with asyncio.timeout(_ANSWER_OF_SILENT_S if peer.index in silent else timeout_s), turns:
-                    return await self._ask(peer, wishes)
-            return None
-
-        return {report["id"]: report for report in await asyncio.gather(*map(ask, peers)) if report}
-
-    async def _ask(self, peer: Peer, wishes: dict[str, Any]) -> Report | None:
-        if peer.index == 0:
-            return self.report(**wishes)
-        if peer.departure:
-            return None
-        if peer.link != "up":  # a link costs memory for good, so none is made for this
-            with await dial(peer.card, peer.secret, local=peer.card.host == self._node.card.host) as connection:
-                return await request_report(connection, **wishes)
-        serial, answer = next(self._serials), asyncio.get_running_loop().create_future()
-        self._questions[serial] = (peer, answer)
-        try:
-            self._node.tell(peer, {"type": "question", "serial": serial, "wishes": wishes})
-            return await answer
-        finally:
-            del self._questions[serial]
-
-    def _on_question(self, sender: Peer, fields: dict[str, Any]) -> None:
-        report = self.report(**fields["wishes"])
-        self._node.tell(sender, {"type": "answer", "serial": fields["serial"], "report": report})
-
-    def _on_answer(self, _: Peer, fields: dict[str, Any]) -> None:
-        if (question := self._questions.get(fields["serial"])) and not question[1].done():
-            question[1].set_result(fields["report"])
-
-    def _on_departure(self, gone: Peer) -> None:
-        for peer, answer in self._questions.values():
-            if peer is gone and not answer.done():
-                answer.set_result(None)
-
-    async def _serve(self, connection: Connection, request: dict[str, Any]) -> None:
-        await connection.send(self.report(**request["wishes"]))
-
-    async def _serve_survey(self, connection: Connection, request: dict[str, Any]) -> None:
-        """For the command line, which has neither the secret nor perhaps a route to the other hosts."""
-        await connection.send(self.report(peers=True, **request["wishes"]))
-        reports = await self.survey(self._members(), request["timeout_s"], **request["wishes"])
-        for report in (*reports.values(), {}):
-            await connection.send(report)
-
-    def _members(self) -> list[Peer]:
+    def members(self) -> list[Peer]:
         """The other processes of the job. Those that have gone count only while a group still has them."""
         grouped = {peer for channel in self._monitor.channels.values() for peer in channel.peers}
         return [peer for peer in self._node.peers[1:] if peer in grouped or not peer.departure]
 
     def _fault_of_last_call(self) -> dict[str, Any] | None:
-        known = {**self.closed, **self._monitor.channels}
         for record in self._node.engine.history(1):
-            if record.outcome > 0 and record.channel in known and (fault := known[record.channel].fault):
-                return dataclasses.asdict(fault)
+            if record.outcome > 0 and (channel := self._monitor.find(record.channel)) and channel.fault:
+                return dataclasses.asdict(channel.fault)
         return None
 
     def _group(self, channel: Channel, with_members: bool) -> dict[str, Any]:
@@ -158,20 +87,7 @@ class Reporter:
         return group
 
     def _calls(self, records: list[Record]) -> list[Call]:
-        known = {**self.closed, **self._monitor.channels}
-        return [to_call(record, known[record.channel]) for record in records if record.channel in known]
-
-
-async def request_report(connection: Connection, **wishes: Any) -> Report:
-    await connection.send({"ask": "report", "wishes": wishes})
-    return await connection.receive()
-
-
-async def request_survey(connection: Connection, timeout_s: float, **wishes: Any) -> AsyncIterator[Report]:
-    """The report of the process at the other end, with its peers, and then those of the peers that answer."""
-    await connection.send({"ask": "survey", "timeout_s": timeout_s, "wishes": wishes})
-    while report := await connection.receive():
-        yield report
+        return [to_call(record, channel) for record in records if (channel := self._monitor.find(record.channel))]
 
 
 def to_call(record: Record, channel: Channel) -> Call:

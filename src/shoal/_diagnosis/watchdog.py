@@ -184,17 +184,16 @@ class Watchdog:
 
     async def _examine(self, channel: Channel, op: int, answer_s: float, *, stacks: bool) -> Stall | None:
         """Gathers reports from the op's group, and from the groups that its members wait in, and so on."""
-        reporter = self._monitor.reporter
         reports: dict[str, Report] = {}
         asked = {self._node.card.id}
         wanted = {peer.card.id for peer in channel.peers}
         while wanted := wanted - asked:
             asked |= wanted
             peers = [peer for member in wanted if (peer := self._node.find(member))]
-            fresh = await reporter.survey(peers, answer_s, stacks=stacks)
+            fresh = await self._monitor.surveyor.survey(peers, answer_s, stacks=stacks)
             reports |= fresh
             wanted = {m for r in fresh.values() for group in r["groups"].values() for m in group.get("members", ())}
-        own = reports[self._node.card.id] = reporter.report()
+        own = reports[self._node.card.id] = self._monitor.reporter.report()
         call = next((call for call in own["pending"] if call["id"] == op), None)
         return Stall(channel, call, own, reports) if call else None
 

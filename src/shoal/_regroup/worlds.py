@@ -11,6 +11,7 @@ import torch.distributed as dist
 from shoal._backend import arguments, create
 from shoal._backend.group import ShoalGroup
 from shoal._backend.runtime import Runtime
+from shoal._diagnosis.channel import Channel
 from shoal._mesh.node import Node
 from shoal._mesh.peer import Peer
 from shoal._mesh.seats import Report, Seat
@@ -122,7 +123,7 @@ def _stand_in(options: Any, report: Report) -> ShoalGroup:
 def _open_group(options: Any, token: int, peers: list[Peer]) -> ShoalGroup:
     runtime = Runtime.acquire()
     timeout_s = arguments.timeout_s(options.timeout) or math.inf
-    channel = runtime.monitor.open(token, token, "world", peers, range(len(peers)), timeout_s)
+    channel = Channel(runtime.monitor, token, token, "world", peers, range(len(peers)), timeout_s)
     return ShoalGroup(runtime, channel, None, options.store, "shoal", options.group_id)
 
 

@@ -12,7 +12,8 @@ from typing import Any
 import psutil
 
 from shoal import _errors, _settings
-from shoal._diagnosis.reports import Report, request_report, request_survey
+from shoal._diagnosis.reports import Report
+from shoal._diagnosis.survey import request_report, request_survey
 from shoal._mesh.connection import UNIX_PREFIX, Connection, WrongSecret, dial_tcp, dial_unix
 from shoal._net import addresses
 
