@@ -5,6 +5,7 @@ own (a store's timeout, a checkpoint's failure), that part of shoal raises a sub
 """
 
 from collections.abc import Iterable
+from dataclasses import dataclass
 from typing import Any
 
 
@@ -53,3 +54,23 @@ class CorruptCheckpoint(Error):
     """A checkpoint's files are damaged or incomplete."""
 
     __module__ = "shoal"
+
+
+_KINDS: dict[str, type[RankError]] = {kind.__name__: kind for kind in (PeerLost, Mismatch, Deadlock, Timeout)}
+
+
+@dataclass(frozen=True)
+class Fault:
+    """An error as data, to send to other ranks or to raise more than once."""
+
+    kind: str  # the name of one of the errors above
+    ranks: list[int]
+    text: str
+
+    @classmethod
+    def of(cls, error: RankError) -> "Fault":
+        name = next((name for name, kind in _KINDS.items() if isinstance(error, kind)), "Error")
+        return cls(name, error.ranks, str(error))
+
+    def error(self) -> Error:
+        return _KINDS[self.kind](self.text, self.ranks) if self.kind in _KINDS else Error(self.text)

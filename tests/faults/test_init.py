@@ -4,7 +4,7 @@ import pytest
 import torch.distributed as dist
 
 import shoal
-from shoal._mesh import join as joining
+from shoal._mesh.join import attempt
 from tests.faults.trials import Trial, join, mark, marked, waits
 
 any_links = pytest.mark.parametrize("links", ["shared", "hosts"])
@@ -65,7 +65,7 @@ def test_init_names_the_rank_with_another_world_size(links):
 def test_init_names_the_rank_with_another_version(links):
     def work(rank):
         if rank == 3:
-            joining.__version__ = "0.0.1"
+            attempt.__version__ = "0.0.1"
         join(rank, 4)
 
     with Trial(work, links, init=False) as trial:

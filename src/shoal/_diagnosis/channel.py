@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from shoal import _errors
 from shoal._core import engine
+from shoal._errors import Fault
 from shoal._mesh import exits
 from shoal._mesh.peer import Peer
 
@@ -14,18 +15,6 @@ if TYPE_CHECKING:
 
 FAILED = engine.CLOSED + 1  # the outcome of ops on a channel with a fault
 ABANDONED = FAILED + 1  # plus a rank: the outcome of a single send or recv, whose other side has left
-
-_KINDS = {kind.__name__: kind for kind in (_errors.PeerLost, _errors.Mismatch, _errors.Deadlock, _errors.Timeout)}
-
-
-@dataclass(frozen=True)
-class Fault:
-    kind: str  # the name of one of shoal's errors
-    ranks: list[int]
-    text: str
-
-    def error(self) -> _errors.Error:
-        return _KINDS[self.kind](self.text, self.ranks) if self.kind in _KINDS else _errors.Error(self.text)
 
 
 @dataclass(frozen=True)

@@ -2,8 +2,9 @@
 
 from shoal import _wording
 from shoal._core.engine import ANY_RANK, Record
-from shoal._diagnosis.channel import Channel, Fault
+from shoal._diagnosis.channel import Channel
 from shoal._diagnosis.reports import describe, to_call
+from shoal._errors import Fault
 
 _CURES = {
     "died": "Read its output, and look for the out-of-memory killer in that host's log (dmesg).",

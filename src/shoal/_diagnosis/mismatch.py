@@ -8,8 +8,9 @@ from collections import Counter
 
 from shoal import _wording
 from shoal._core.engine import Record
-from shoal._diagnosis.channel import Channel, Fault
+from shoal._diagnosis.channel import Channel
 from shoal._diagnosis.reports import Call, Report, to_call
+from shoal._errors import Fault
 
 _WAIT_FOR_LATE_RANKS_S = 0.4
 _WAIT_FOR_A_MAJORITY_S = 0.7

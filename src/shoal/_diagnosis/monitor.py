@@ -11,10 +11,11 @@ from typing import Any
 from shoal import _errors
 from shoal._core.engine import Event, Record
 from shoal._diagnosis import losses, mismatch, trace
-from shoal._diagnosis.channel import FAILED, Channel, Fault, Leave
+from shoal._diagnosis.channel import FAILED, Channel, Leave
 from shoal._diagnosis.reports import Reporter, to_call
 from shoal._diagnosis.survey import Surveyor
 from shoal._diagnosis.watchdog import Watchdog
+from shoal._errors import Fault
 from shoal._mesh import exits
 from shoal._mesh.node import Node
 from shoal._mesh.peer import Peer
@@ -125,7 +126,7 @@ class Monitor:
         seen = set()
         while error and id(error) not in seen:
             if isinstance(error, _errors.RankError) and error.ranks:
-                return Fault(type(error).__name__, error.ranks, str(error))
+                return Fault.of(error)
             seen.add(id(error))
             error = error.__cause__ or error.__context__
         return None

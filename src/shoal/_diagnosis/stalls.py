@@ -5,10 +5,11 @@ from collections.abc import Iterable, Mapping
 
 from shoal import _wording
 from shoal._diagnosis import waits
-from shoal._diagnosis.channel import Channel, Fault
+from shoal._diagnosis.channel import Channel
 from shoal._diagnosis.losses import add_line
 from shoal._diagnosis.reports import Call, Report, describe
 from shoal._diagnosis.waits import Reports, Wait
+from shoal._errors import Fault
 from shoal._mesh.peer import Card
 
 _STACKS_SHOWN = 3

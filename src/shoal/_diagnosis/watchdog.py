@@ -10,10 +10,11 @@ from typing import TYPE_CHECKING, Any
 from shoal import _settings
 from shoal._core.engine import ANY_RANK, Record
 from shoal._diagnosis import losses, stalls, waits
-from shoal._diagnosis.channel import ABANDONED, Channel, Fault
+from shoal._diagnosis.channel import ABANDONED, Channel
 from shoal._diagnosis.reports import Call, Report
 from shoal._diagnosis.stalls import Stall
 from shoal._diagnosis.waits import Reports, Wait
+from shoal._errors import Fault
 from shoal._mesh.peer import Peer
 
 if TYPE_CHECKING:

@@ -4,8 +4,10 @@ import asyncio
 import dataclasses
 import secrets
 
-from shoal import _errors, _settings
-from shoal._diagnosis.channel import FAILED, Channel, Fault
+from shoal import _errors
+from shoal._diagnosis.channel import FAILED, Channel
+from shoal._errors import Fault
+from shoal._mesh.join.secret import secret_from_text
 from shoal._mesh.node import Node
 from shoal._mesh.peer import Card, Departure, Peer
 from shoal._mesh.seats import Report, Seat
@@ -16,14 +18,9 @@ _READ_EVERY_S = 0.5
 _NOT_JOINED = "this process replaces a lost rank, and has yet to join the job"
 
 
-def shared_secret(secret: bytes | None) -> str:
-    """What a replacement must be told. SHOAL_SECRET itself is never written down."""
-    return secret.hex() if secret and not _settings.secret() else ""
-
-
 def listen(node: Node, report: Report) -> bytes | None:
     """Listens where the ranks of this host do, and returns the job's secret."""
-    secret = _settings.secret() or bytes.fromhex(report.secret) or None
+    secret = secret_from_text(report.secret)
     neighbour = next(Card.from_json(card) for card in report.cards if card["id"] == report.own)
     if secret and neighbour.addresses:
         node.listen(neighbour.addresses, secret)

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from shoal import _errors, _wording
-from shoal._diagnosis.channel import Fault
+from shoal._errors import Fault
 from shoal._mesh.peer import Departure, Peer
 
 _END = "It cannot rejoin: let this process end."

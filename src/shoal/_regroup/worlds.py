@@ -12,6 +12,7 @@ from shoal._backend import arguments, create
 from shoal._backend.group import ShoalGroup
 from shoal._backend.runtime import Runtime
 from shoal._diagnosis.channel import Channel
+from shoal._mesh.join.secret import secret_to_text
 from shoal._mesh.node import Node
 from shoal._mesh.peer import Peer
 from shoal._mesh.seats import Report, Seat
@@ -139,6 +140,6 @@ def _report(epoch: int, peers: list[Peer]) -> None:
                 epoch=epoch,
                 cards=[peer.card.to_json() for peer in peers],
                 expelled=members.node.loop.call(members.expelled),
-                secret=replacement.shared_secret(members.secret),
+                secret=secret_to_text(members.secret),
             )
         )

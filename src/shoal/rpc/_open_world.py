@@ -9,7 +9,7 @@ from typing import Any
 import torch.distributed as dist
 
 from shoal._errors import PeerLost, Timeout
-from shoal._mesh.join import look_up, publish
+from shoal._mesh.join.open_ended import look_up, publish
 from shoal._mesh.node import Node
 from shoal.rpc._agent import Agent
 from shoal.rpc._profiles import check_pair

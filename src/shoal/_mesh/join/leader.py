@@ -1,88 +1,69 @@
-"""Rank 0's side of a join: it gathers everybody's card, checks that they fit, and hands out the list."""
+"""Rank 0's side of a join: it invites the others, checks that their claims fit, and hands out the list."""
 
 import asyncio
+import concurrent.futures
 import contextlib
-from collections.abc import Callable
-from dataclasses import dataclass
+import secrets
+import time
 from typing import Any
 
 from shoal import _wording
 from shoal._mesh.connection import Connection, encode
-from shoal._mesh.node import Node
+from shoal._mesh.join.attempt import LAST_WORD_S, Attempt, pauses, service_of
+from shoal._mesh.join.claims import Answer, Claim, ended_early, find_conflict, refusal
+from shoal._mesh.join.secret import secret_to_text
 from shoal._mesh.peer import Card
 
 _LINGER_S = 3.0  # after a conflict, so that ranks that are a moment late hear of it too
 
 
-@dataclass
-class Claim:
-    """What a process says of itself."""
-
-    rank: int
-    size: int
-    version: str
-    card: Card
-    info: Any
-    connection: Connection | None = None  # None for rank 0 itself
-
-    @classmethod
-    def from_json(cls, fields: dict[str, Any], connection: Connection | None = None) -> "Claim":
-        card = Card.from_json(fields["card"])
-        return cls(fields["rank"], fields["size"], fields["version"], card, fields["info"], connection)
-
-
-def verdict(kind: str, ranks: list[int], text: str) -> dict[str, Any]:
-    return {"error": kind, "ranks": ranks, "text": text}
-
-
-def ended_early(rank: int, card: Card) -> dict[str, Any]:
-    text = f"rank {rank} ({card.process}) ended while the others were joining. Read its output."
-    return verdict("PeerLost", [rank], text)
-
-
-def find_conflict(claims: list[Claim], names: list[int]) -> dict[str, Any] | None:
-    """The error for claims that cannot belong to one job. `names` maps ranks in the group to global ranks."""
-
-    def name(claim: Claim) -> int:
-        return names[claim.rank] if 0 <= claim.rank < len(names) else claim.rank
-
-    for field, label, cure in (
-        ("version", "shoal version", "Install the same version on every host."),
-        ("size", "world size", "Give every rank the same world size."),
-    ):
-        sides: dict[Any, list[int]] = {}
-        for claim in claims:
-            sides.setdefault(getattr(claim, field), []).append(name(claim))
-        if len(sides) > 1:
-            rows = _wording.table([(_wording.ranks(ranks), f"{label} {value}") for value, ranks in sides.items()])
-            text = f"the ranks differ in {label}\n{rows}\n{cure}"
-            return verdict("Mismatch", _wording.minority(list(sides.values())), text)
-    holders: dict[int, list[str]] = {}
-    for claim in claims:
-        holders.setdefault(name(claim), []).append(claim.card.process)
-    if twice := {rank: processes for rank, processes in holders.items() if len(processes) > 1}:
-        rows = _wording.table([(f"rank {rank}", " and ".join(processes)) for rank, processes in twice.items()])
-        text = f"several processes claim one rank\n{rows}\nGive each its own rank, and each job its own store."
-        return verdict("Mismatch", list(twice), text)
-    return None
+def lead(attempt: Attempt) -> Answer:
+    """The answer is to retry, as a guest, if another process claims rank 0. That one will name both."""
+    loop = attempt.node.loop
+    attempt.secret = attempt.secret or secrets.token_bytes(32)
+    muster = _Muster(attempt, attempt.secret)
+    attempt.missing = muster.missing
+    attempt.node.listener.services[service_of(attempt.token)] = muster.serve
+    outcome = loop.submit(muster.run())
+    try:
+        invitation, public = attempt.invite(), False
+        pauses_s = pauses(0.02)
+        while not concurrent.futures.wait([outcome], next(pauses_s)).done:
+            if time.monotonic() > attempt.deadline:
+                loop.call_soon(muster.give_up, attempt.timeout_s)
+            elif attempt.invitation() != invitation:
+                loop.call_soon(muster.interrupt, {"retry": True})
+                break
+            elif not public and attempt.has_knock():
+                attempt.listen(True)
+                invitation, public = attempt.invite(secret=secret_to_text(attempt.secret, warn=True)), True
+        return outcome.result()
+    except Exception:
+        # The store's host may be done with the join, and gone.
+        if concurrent.futures.wait([outcome], LAST_WORD_S).done and not outcome.exception():
+            return outcome.result()
+        raise
+    finally:
+        outcome.cancel()
 
 
-class Muster:
-    """Lives on the mesh's thread. It outlasts the join, to turn away a process that claims a taken rank."""
+class _Muster:
+    """Gathers the claims, on the mesh's thread. It outlasts the join, to turn away a rival for a taken rank."""
 
-    def __init__(self, node: Node, own: Claim, names: list[int], secret: bytes) -> None:
-        self._node = node
-        self._claims = [own]
-        self._names = names
+    def __init__(self, attempt: Attempt, secret: bytes) -> None:
+        self._attempt = attempt
+        self._node = attempt.node
+        self._claims = [Claim.from_json(attempt.claim())]
+        self._names = attempt.names
         self._secret = secret
         self._changed = asyncio.Event()
         self._over = asyncio.Event()
         self._succeeded = False
         self._closing = False
-        self._interruption: dict[str, Any] | None = None
+        self._interruption: Answer | None = None
         self._deaf: set[int] = set()  # ranks that were asked to listen on TCP, and have yet to say where
 
-    def interrupt(self, answer: dict[str, Any]) -> None:
+    def interrupt(self, answer: Answer) -> None:
         self._interruption = self._interruption or answer
         self._changed.set()
 
@@ -97,7 +78,7 @@ class Muster:
             "Check that each was started, with the same address and world size, and read its output."
         )
         if missing:
-            self.interrupt(verdict("Timeout", missing, text))
+            self.interrupt(refusal("Timeout", missing, text))
 
     async def serve(self, connection: Connection, request: dict[str, Any]) -> None:
         claim = Claim.from_json(request, connection)
@@ -117,14 +98,13 @@ class Muster:
                     self._changed.set()
                 else:
                     self.give_up(fields["waited_s"])
-        name = self._names[claim.rank] if 0 <= claim.rank < len(self._names) else claim.rank
-        self.interrupt(ended_early(name, claim.card))
+        self.interrupt(ended_early(claim.name(self._names), claim.card))
 
-    async def run(self, listen: Callable[[bool], None]) -> dict[str, Any]:
-        """The answer that every rank gets. `listen(wide)` makes this process listen on TCP."""
-        answer: dict[str, Any] = {"retry": True}
+    async def run(self) -> Answer:
+        """The answer that every rank gets."""
+        answer: Answer = {"retry": True}
         try:
-            answer = await self._gather() or await self._open_ports(listen) or self._list()
+            answer = await self._gather() or await self._open_ports() or self._list()
             self._succeeded = "cards" in answer
             return answer
         finally:
@@ -132,7 +112,7 @@ class Muster:
             await self._send_all(answer)
             self._over.set()
 
-    async def _gather(self) -> dict[str, Any] | None:
+    async def _gather(self) -> Answer | None:
         loop = asyncio.get_running_loop()
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(None) as linger:
@@ -143,13 +123,13 @@ class Muster:
         self._closing = True
         return find_conflict(self._claims, self._names) or self._interruption
 
-    async def _open_ports(self, listen: Callable[[bool], None]) -> dict[str, Any] | None:
+    async def _open_ports(self) -> Answer | None:
         """Only a job that needs TCP listens on it."""
         first = self._claims[0].card
         if len(self._claims) == 1 or all(first.can_share_memory_with(claim.card) for claim in self._claims):
             return None
         wide = any(claim.card.host != first.host for claim in self._claims)
-        listen(wide)
+        self._attempt.listen(wide)
         self._claims[0].card = self._node.card
         self._deaf = {claim.rank for claim in self._claims[1:]}
         for claim in self._claims[1:]:
@@ -162,11 +142,11 @@ class Muster:
             await self._next_change()
         return self._interruption
 
-    def _list(self) -> dict[str, Any]:
+    def _list(self) -> Answer:
         self._claims.sort(key=lambda claim: claim.rank)
         return {"cards": [c.card.to_json() for c in self._claims], "infos": [c.info for c in self._claims]}
 
-    def _answer_latecomer(self, late: Claim) -> dict[str, Any]:
+    def _answer_latecomer(self, late: Claim) -> Answer:
         """It is either a rival of a living rank, or early for the next join under this name."""
         peers = [self._node.find(claim.card.id) for claim in self._claims]
         stale = any(peer and peer.departure for peer in peers)
@@ -174,7 +154,7 @@ class Muster:
             return {"retry": True}
         return find_conflict([*self._claims, late], self._names) or {"retry": True}
 
-    async def _send_all(self, answer: dict[str, Any]) -> None:
+    async def _send_all(self, answer: Answer) -> None:
         data = encode(answer)
         sends = [claim.connection.send_encoded(data) for claim in self._claims if claim.connection]
         with contextlib.suppress(TimeoutError):  # a frozen rank reads nothing
