@@ -204,6 +204,59 @@ def test_later_errors_name_ranks_by_their_new_numbers():
         assert job.results([1, 3]) == [([1], ["rank", "1"], [1])] * 2
 
 
+@pytest.mark.parametrize("in_handler", [False, True])
+def test_a_rank_that_raises_right_after_a_regroup_is_blamed_and_the_old_fault_is_not(in_handler):
+    def work(rank):
+        if rank == 0:
+            die()
+        try:
+            dist.barrier()
+        except shoal.PeerLost:
+            shoal.regroup()
+            if rank == 2 and in_handler:
+                raise ValueError("a bad batch")  # noqa: B904
+        if rank == 2:
+            raise ValueError("a bad batch")
+        return until_lost()
+
+    with Job(3, work, backend="shoal") as job:
+        [error] = job.results([1])
+    assert error.ranks == [1]
+    assert "raised ValueError: a bad batch" in str(error)
+
+
+def test_a_rank_that_is_late_right_after_a_regroup_is_blamed_and_the_old_fault_is_not(tmp_path):
+    def work(rank):
+        if rank == 0:
+            die()
+        until_lost()
+        shoal.regroup()
+        if rank == 2:
+            return wait_until((tmp_path / "timed out").exists)
+        dist.group.WORLD.set_timeout(timedelta(seconds=0.5))
+        with pytest.raises(shoal.Timeout) as caught:
+            dist.barrier()
+        (tmp_path / "timed out").touch()
+        return caught.value.ranks
+
+    with Job(3, work, backend="shoal") as job:
+        assert job.results([1, 2])[0] == [1]
+
+
+def test_a_group_that_the_program_makes_after_a_regroup_starts_afresh(tmp_path):
+    def work(rank):
+        if rank == 0:
+            die()
+        until_lost()
+        shoal.regroup(if_needed=rank == 1)
+        dist.destroy_process_group()
+        dist.init_process_group("shoal", init_method=f"file://{tmp_path}/store", rank=rank - 1, world_size=2)
+        return shoal.regroup(if_needed=True), who_is_here(rank)
+
+    with Job(3, work, backend="shoal") as job:
+        assert job.results([1, 2]) == [(None, [1, 2])] * 2
+
+
 @pytest.mark.parametrize("others_end_first", [False, True])
 @pytest.mark.parametrize("link_is_full", [False, True])
 def test_a_frozen_rank_that_wakes_up_is_told_that_it_is_out(others_end_first, link_is_full, tmp_path):

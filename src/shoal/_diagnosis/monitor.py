@@ -5,7 +5,7 @@ import dataclasses
 import logging
 import threading
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from shoal import _errors
@@ -33,11 +33,12 @@ _monitors_lock = threading.Lock()
 
 
 class Monitor:
-    """One for each node. Apart from `of`, `open`, `close` and `hand_out`, it runs on the mesh's thread."""
+    """One for each node. It runs on the mesh's thread, but for `of`, `open`, `close` and making a call's error."""
 
     def __init__(self, node: Node) -> None:
         self.node = node
         self.channels: dict[int, Channel] = {}
+        self.ops_overcome = 0  # how many had started at the last regroup
         self.reporter = Reporter(self)
         self.surveyor = Surveyor(node, self.reporter)
         self.watchdog = Watchdog(self)
@@ -46,6 +47,7 @@ class Monitor:
         self._warned: Recent[str, None] = Recent(_REMEMBERED)
         self._traced: set[int] = set()  # jobs
         self._last_raised: tuple[int, Fault] | None = None  # with the number of ops started until then
+        self._overcome: weakref.WeakSet[_errors.RankError] = weakref.WeakSet()
         node.handlers.update(fault=self._on_news, left=self._on_news, warning=self._on_warning)
         node.observers.append(self._on_event)
         node.greeters.append(self._on_link)
@@ -102,6 +104,12 @@ class Monitor:
                 self.node.loop.call_soon(self._leave_trace, channel)
         return fault.error()
 
+    def overcome(self, error: BaseException | None) -> None:
+        """The job goes on, perhaps with other ranks: no fault so far explains a later one, nor does this error."""
+        self.ops_overcome = self.node.engine.ops_started()
+        self._last_raised = None
+        self._overcome.update(_with_culprits(error))
+
     def fail(self, channel: Channel, fault: Fault) -> None:
         """Fails the channel on all its members. The first fault stands."""
         if not channel.fault:
@@ -123,13 +131,7 @@ class Monitor:
         """One of shoal's errors that is on its way up, or that was caught with no call made since."""
         if self._last_raised and self._last_raised[0] == self.node.engine.ops_started():
             return self._last_raised[1]
-        seen = set()
-        while error and id(error) not in seen:
-            if isinstance(error, _errors.RankError) and error.ranks:
-                return Fault.of(error)
-            seen.add(id(error))
-            error = error.__cause__ or error.__context__
-        return None
+        return next((Fault.of(found) for found in _with_culprits(error) if found not in self._overcome), None)
 
     def _tell_left(self, channel: Channel, peers: Sequence[Peer]) -> None:
         news = {
@@ -218,3 +220,13 @@ class Monitor:
         if channel.job not in self._traced:
             self._traced.add(channel.job)
             trace.leave_behind(channel.job, self.reporter.report(history=trace.RECENT_OPS))
+
+
+def _with_culprits(error: BaseException | None) -> Iterator[_errors.RankError]:
+    """Those of an exception and its causes that name ranks."""
+    seen = set()
+    while error and id(error) not in seen:
+        if isinstance(error, _errors.RankError) and error.ranks:
+            yield error
+        seen.add(id(error))
+        error = error.__cause__ or error.__context__

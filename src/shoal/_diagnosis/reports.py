@@ -73,7 +73,8 @@ class Reporter:
 
     def _fault_of_last_call(self) -> dict[str, Any] | None:
         for record in self._node.engine.history(1):
-            if record.outcome > 0 and (channel := self._monitor.find(record.channel)) and channel.fault:
+            channel = self._monitor.find(record.channel)
+            if record.outcome > 0 and record.id > self._monitor.ops_overcome and channel and channel.fault:
                 return dataclasses.asdict(channel.fault)
         return None
 

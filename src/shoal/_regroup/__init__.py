@@ -17,14 +17,13 @@ import torch.distributed as dist
 
 from shoal import _errors
 from shoal._backend.group import ShoalGroup
-from shoal._backend.runtime import Runtime
-from shoal._regroup import replacement, worlds
+from shoal._regroup import worlds
 
 __all__ = ["Regrouped", "regroup"]
 
 _lock = threading.Lock()
-_just_called = False  # whether the last call was one without `if_needed`
-_verdict: _errors.RankError | None = None  # why the last regroup left this process with no default group
+_made_outright: int | None = None  # the token of the world that the last call made, if it had no `if_needed`
+_verdict: _errors.Fault | None = None  # why the last regroup left this process with no default group
 
 
 @dataclass(frozen=True)
@@ -46,50 +45,36 @@ def regroup(*, if_needed: bool = False, timeout: timedelta | float | None = None
     rank has been lost or a replacement waits. Ranks that have not called within `timeout`, by default the
     group's, are left out. Raises `shoal.PeerLost` if this rank is out of the job, or too few are left.
     """
-    global _verdict, _just_called
+    global _verdict, _made_outright
     timeout_s = _seconds(timeout)
     if not _lock.acquire(blocking=False):
         raise _errors.Error("another thread is in shoal.regroup(). Call it from one thread of each rank.")
     try:
         world = _default_group()
-        # After one fault, some ranks regroup in their `except` and then come to the top of the loop, while
-        # others regroup right there, with `if_needed`. The first must not make a collective more.
-        is_repeat = _just_called and not world.collectives_started()
-        _just_called = not if_needed
-        if if_needed and (is_repeat or not _is_needed()):
-            return None
+        if if_needed:
+            # After one fault, some ranks regroup in their `except` and then come to the top of the loop, while
+            # others regroup right there, with `if_needed`. The first must not make a collective more.
+            is_repeat = _made_outright == world.channel.id and not world.collectives_started()
+            _made_outright = None
+            if is_repeat or not _is_needed():
+                return None
+        old, is_new = world.channel, not worlds.has_joined()
         try:
-            return _replace(world, timeout_s or world.channel.timeout_s)
+            formed = worlds.replace(timeout_s or old.timeout_s, old.timeout_s)
         except _errors.RankError as error:
-            _verdict = type(error)(str(error), error.ranks)
+            _verdict = _errors.Fault.of(error)
             raise error.with_traceback(None)  # noqa: B904 (it came from the mesh's thread, by frames of no interest)
+        _made_outright = None if if_needed else formed.token
+        if is_new:
+            return Regrouped([], None, dist.get_rank())
+        lost = [rank for rank, peer in enumerate(old.peers) if peer not in formed.peers]
+        return Regrouped(lost, old.rank, dist.get_rank())
     finally:
         _lock.release()
 
 
-def _replace(world: ShoalGroup, timeout_s: float) -> Regrouped:
-    membership, channel, backend = worlds.membership(), world.channel, dist.get_backend()
-    loop = membership.node.loop
-    is_new = not membership.agreement.world.members
-    runtime = Runtime.acquire()  # or the links would close with the last group
-    try:
-        loop.call(membership.open)
-        worlds.destroy()
-        if is_new and (seat := worlds.own_seat()):
-            loop.run(replacement.knock(membership, seat))
-        while not worlds.install(formed := loop.run(membership.outcome(timeout_s)), backend, channel.timeout_s):
-            loop.call(membership.open)
-    finally:
-        runtime.release()
-    if is_new:
-        return Regrouped([], None, dist.get_rank())
-    kept = set(formed.peers)
-    lost = [rank for rank, peer in enumerate(channel.peers) if peer not in kept]
-    return Regrouped(lost, channel.rank, dist.get_rank())
-
-
 def _is_needed() -> bool:
-    flag = torch.tensor([worlds.membership().newcomer() is not None], dtype=torch.uint8, device="cpu")
+    flag = torch.tensor([worlds.has_newcomer()], dtype=torch.uint8, device="cpu")
     try:
         dist.all_reduce(flag, dist.ReduceOp.MAX)
     except _errors.PeerLost:
@@ -101,7 +86,7 @@ def _default_group() -> ShoalGroup:
     global _verdict
     world = dist.group.WORLD
     if world is None and _verdict:
-        raise type(_verdict)(str(_verdict), _verdict.ranks)
+        raise _verdict.error()
     _verdict = None
     if world is None:
         raise _errors.Error(

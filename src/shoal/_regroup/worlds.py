@@ -12,6 +12,7 @@ from shoal._backend import arguments, create
 from shoal._backend.group import ShoalGroup
 from shoal._backend.runtime import Runtime
 from shoal._diagnosis.channel import Channel
+from shoal._mesh import exits
 from shoal._mesh.join.secret import secret_to_text
 from shoal._mesh.node import Node
 from shoal._mesh.peer import Peer
@@ -56,22 +57,46 @@ def create_group(options: Any) -> ShoalGroup:
         secret = next((peer.secret for peer in peers if peer.secret), None)
         node.loop.call(_process.membership.begin, group.channel.job, peers, secret)
         _process.generation += 1
+        _process.store = None
         _report(0, peers)
         return group
     finally:
         node.release()
 
 
-def membership() -> Membership:
+def has_joined() -> bool:
+    """False in a replacement that the job has yet to let in."""
+    return bool(_membership().agreement.world.members)
+
+
+def has_newcomer() -> bool:
+    return _membership().newcomer() is not None
+
+
+def replace(patience_s: float, group_timeout_s: float) -> Formed:
+    """Ends the default group, and makes the next one of the ranks that come within `patience_s`."""
+    members, backend = _membership(), dist.get_backend()
+    loop = members.node.loop
+    runtime = Runtime.acquire()  # or the links would close with the last group
+    try:
+        loop.call(members.open)
+        _destroy()
+        loop.call(runtime.monitor.overcome, exits.exception_in_flight())
+        if _process.seat and not has_joined():
+            loop.run(replacement.knock(members, _process.seat))
+        while not _install(formed := loop.run(members.outcome(patience_s)), backend, group_timeout_s):
+            loop.call(members.open)
+        return formed
+    finally:
+        runtime.release()
+
+
+def _membership() -> Membership:
     assert _process.membership is not None
     return _process.membership
 
 
-def own_seat() -> Seat | None:
-    return _process.seat
-
-
-def destroy() -> None:
+def _destroy() -> None:
     """Ends every group, and their store if shoal made it."""
     store = _process.store or private.store_of_init_method()
     dist.destroy_process_group()
@@ -82,9 +107,9 @@ def destroy() -> None:
     _process.store = None
 
 
-def install(formed: Formed, backend: str, timeout_s: float) -> bool:
+def _install(formed: Formed, backend: str, timeout_s: float) -> bool:
     """Makes it the default group, unless it loses a member before this rank has reached its store."""
-    members = membership()
+    members = _membership()
     node, size = members.node, len(formed.peers)
     timeout = timedelta(seconds=timeout_s) if math.isfinite(timeout_s) else timedelta(0)
     if any(peer.departure and not peer.departure.orderly for peer in formed.peers):
@@ -111,7 +136,7 @@ def install(formed: Formed, backend: str, timeout_s: float) -> bool:
 
 def _stand_in(options: Any, report: Report) -> ShoalGroup:
     """A replacement's first default group. Its calls fail, and so lead the program to `regroup`."""
-    members = membership()
+    members = _membership()
     node = members.node
     node.loop.call(members.begin, report.job, None, replacement.listen(node, report))
     _process.generation = report.generation
@@ -131,7 +156,7 @@ def _open_group(options: Any, token: int, peers: list[Peer]) -> ShoalGroup:
 def _report(epoch: int, peers: list[Peer]) -> None:
     """Tells `shoal run --min-ranks`, and through it any replacement, who is in the job."""
     if seat := _process.seat:
-        members = membership()
+        members = _membership()
         seat.write(
             Report(
                 own=members.node.card.id,
