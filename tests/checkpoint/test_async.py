@@ -1,6 +1,7 @@
 import os
 import signal
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -44,6 +45,25 @@ def test_saves_in_a_row_each_keep_their_own_snapshot_and_a_load_waits(tmp_path):
         checkpoint.async_save({"w": weights.fill_(number)[:size]}, checkpoint_id=tmp_path / str(number))
     for number, size in reversed(list(enumerate(sizes))):
         assert_same(contents(tmp_path / str(number)), {"w": torch.full((size,), float(number))})
+
+
+def test_two_threads_that_save_at_once_each_keep_their_own_snapshot(tmp_path):
+    together = threading.Barrier(2, timeout=30)
+
+    class Weights:
+        def __init__(self, number):
+            self.state = {"w": torch.full((1 << 20,), number)}
+
+        def state_dict(self):
+            together.wait()
+            return self.state
+
+    def save(number):
+        checkpoint.async_save(Weights(number), checkpoint_id=tmp_path / str(number)).result()
+
+    with ThreadPoolExecutor(2) as threads:
+        list(threads.map(save, range(6)))
+    assert [contents(tmp_path / str(number))["w"].unique().tolist() for number in range(6)] == [[n] for n in range(6)]
 
 
 @both_backends

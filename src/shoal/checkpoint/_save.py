@@ -7,7 +7,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from shoal.checkpoint import _background, _collector, _commit, _manifest
+from shoal.checkpoint import _background, _collector, _commit, _manifest, _snapshot
 from shoal.checkpoint._arguments import folder_from
 from shoal.checkpoint._flatten import FlatState, Keys, flatten
 from shoal.checkpoint._pieces import LocalPiece, cut, write_pieces
@@ -63,6 +63,7 @@ class Save:
         self.label: dict[str, Any] = {}  # goes into the manifest
         self._per_rank = per_rank
         self._pieces: list[LocalPiece] = []
+        self._leader_holds = contextlib.ExitStack()  # the folder's lock
 
     def before(self, labels: list[dict[str, Any]], members: Sequence[int]) -> None:
         """Runs on the leader before anything is written, with the label of each rank."""
@@ -78,23 +79,21 @@ class Save:
     def in_background(self, state: Any, group: dist.ProcessGroup | None, alone: bool = False) -> Future[None]:
         _background.wait()
         later_team = background_team(group, alone)
-        taken: Future[FlatState] = Future()
+        with _collector.paused():
+            flat = _outcome(lambda: flatten(state, self._per_rank))  # the caller's code runs outside the turn
+            with _background.turn():
+                snapshot = _outcome(lambda: _snapshot.take(flat.result()))
+                return _background.start(lambda: self._run_later(later_team, snapshot), str(self.folder))
+
+    def _run_later(self, later_team: contextlib.AbstractContextManager[Team], snapshot: Future[FlatState]) -> None:
         try:
-            with _collector.paused():
-                flat = flatten(state, self._per_rank)
-                _background.snapshot(flat)
-            taken.set_result(flat)
-        except Exception as error:  # raised here, it would leave the other ranks waiting
-            taken.set_exception(error)
-
-        def finish() -> None:
             with later_team as team:
-                self._run(team, taken.result)
-
-        return _background.start(finish, str(self.folder))
+                self._run(team, snapshot.result)
+        finally:
+            _snapshot.release()
 
     def _run(self, team: Team, flat_state: Callable[[], FlatState]) -> None:
-        with contextlib.ExitStack() as self._leader_holds:
+        with self._leader_holds:
             with _collector.paused():
                 save_id, duty = team.round(
                     lambda: self._offer(flat_state(), team), lambda holdings: self._assign(holdings, team)
@@ -128,6 +127,16 @@ class Save:
         _commit.commit(self.folder, save_id, list(shards), self._plan.finished(places), **self.label)
         self.after()
         return [None] * len(written)
+
+
+def _outcome(step: Callable[[], FlatState]) -> Future[FlatState]:
+    """Keeps a failure for the save's thread to share. Raised at once, it would leave the other ranks waiting."""
+    outcome: Future[FlatState] = Future()
+    try:
+        outcome.set_result(step())
+    except Exception as error:
+        outcome.set_exception(error)
+    return outcome
 
 
 def _withdraw(folder: Folder, save_id: str, shard: str, team: Team) -> None:
