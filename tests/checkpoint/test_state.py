@@ -112,6 +112,14 @@ def test_another_object_needs_allow_pickle_and_nothing_changes_without_it(tmp_pa
     assert state["ratio"] == fractions.Fraction(1, 3)
 
 
+def test_allow_pickle_admits_another_object_as_a_dicts_key_too(tmp_path):
+    state = {"by ratio": {fractions.Fraction(1, 3): 1}}
+    checkpoint.save(state, checkpoint_id=tmp_path)
+    with pytest.raises(RuntimeError, match="'by ratio.1/3'.*allow_pickle=True"):
+        contents(tmp_path)
+    assert_same(contents(tmp_path, allow_pickle=True), state)
+
+
 OPTIMIZERS = "Adadelta Adafactor Adagrad Adam Adamax ASGD NAdam RAdam RMSprop Rprop SGD".split()  # noqa: SIM905
 
 

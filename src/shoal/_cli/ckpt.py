@@ -9,7 +9,7 @@ from tqdm import tqdm
 
 from shoal._errors import CorruptCheckpoint, Error
 from shoal.checkpoint import _inspect
-from shoal.checkpoint._find import Found, find, require
+from shoal.checkpoint._find import Found, find, open_source, require
 from shoal.checkpoint._manifest import Entry
 from shoal.checkpoint._storage import Folder, open_folder
 
@@ -120,11 +120,11 @@ def _verify(args: argparse.Namespace) -> int:
 def _diff(args: argparse.Namespace) -> int:
     folders = [open_folder(place) for place in (args.first, args.second)]
     founds = [require(folder) for folder in folders]
-    from shoal.checkpoint import _convert, _dcp_source
+    from shoal.checkpoint import _convert
 
-    first, second = (_dcp_source.open_source(*pair, args.allow_pickle) for pair in zip(folders, founds, strict=True))
+    first, second = (open_source(*pair, args.allow_pickle) for pair in zip(folders, founds, strict=True))
     with _progress("diff", first.entries) as bar:
-        lines = list(_convert.differences(first, second, args.allow_pickle, bar.update))
+        lines = list(_convert.differences(first, second, bar.update))
     print("\n".join(map(_printable, lines)) or "the checkpoints hold the same state")
     return int(bool(lines))
 
@@ -138,12 +138,12 @@ def _export(args: argparse.Namespace) -> int:
     target = open_folder(parent or ".")
     if not args.force and target.size(name) is not None:
         raise FileExistsError(f"{args.file} exists. Pass --force to replace it.")
-    from shoal.checkpoint import _convert, _dcp_source
+    from shoal.checkpoint import _convert
 
-    source = _dcp_source.open_source(folder, found, args.allow_pickle)
+    source = open_source(folder, found, args.allow_pickle)
     entries = _convert.select(source, args.only)
     with _progress("export", entries.values()) as bar:
-        _convert.export(source, entries, target, name, args.allow_pickle, bar.update)
+        _convert.export(source, entries, target, name, bar.update)
     print(f"wrote {args.file}: {len(entries)} keys, {_size(_total(entries.values()))}")
     return 0
 
@@ -159,7 +159,7 @@ def _import(args: argparse.Namespace) -> int:
 
     source = _dcp_source.DcpSource(folder, found.content, args.allow_pickle)
     with _progress("import", source.entries) as bar:
-        _convert.import_dcp(source, target, args.allow_pickle, bar.update)
+        _convert.import_dcp(source, target, bar.update)
     print(f"wrote {target}: {len(source.entries)} keys, {_size(_total(source.entries))}")
     return 0
 

@@ -7,10 +7,9 @@ from datetime import UTC, datetime
 
 from shoal._errors import Error
 from shoal.checkpoint import _manifest
+from shoal.checkpoint._find import DCP_METADATA, read_manifest
 from shoal.checkpoint._manifest import Entry, Manifest, Shard
 from shoal.checkpoint._storage import Folder
-
-DCP_METADATA = ".metadata"
 
 _log = logging.getLogger("shoal")
 
@@ -69,8 +68,3 @@ def delete(folder: Folder) -> None:
     folder.remove([_manifest.NAME])
     folder.remove(leftovers(folder.sizes(), None))
     folder.remove_if_empty()
-
-
-def read_manifest(folder: Folder) -> Manifest | None:
-    content = folder.read(_manifest.NAME)
-    return None if content is None else _manifest.parse(content, str(folder.child(_manifest.NAME)))

@@ -20,7 +20,7 @@ from shoal.checkpoint._tensors import bytes_of
 _BLOCK_BYTES = 32 << 20
 
 
-def differences(first: Source, second: Source, allow_pickle: bool, progress: Progress) -> Iterator[str]:
+def differences(first: Source, second: Source, progress: Progress) -> Iterator[str]:
     """A line for each key that is not the same, bit for bit, however the two are sharded."""
     left, right = (_comparable(source) for source in (first, second))
     for label, entry in left.items():
@@ -30,10 +30,7 @@ def differences(first: Source, second: Source, allow_pickle: bool, progress: Pro
         elif entry.summary() != other.summary():
             yield f"{label}: {entry.summary()} against {other.summary()}"
         elif not entry.dtype:
-            ours, theirs = (
-                json.dumps(_encoded(first, entry, allow_pickle)),
-                json.dumps(_encoded(second, other, allow_pickle)),
-            )
+            ours, theirs = json.dumps(_encoded(first, entry)), json.dumps(_encoded(second, other))
             if ours != theirs:
                 yield f"{label}: {ours[:60]} against {theirs[:60]}"
         elif difference := _tensor_difference(first, entry, second, other):
@@ -61,16 +58,9 @@ def _tensor_difference(first: Source, entry: Entry, second: Source, other: Entry
     return f"{count} of {torch.Size(entry.shape).numel()} elements differ, by up to {largest:.3g}" if count else None
 
 
-def export(
-    source: Source,
-    entries: dict[str, Entry],
-    folder: Folder,
-    name: str,
-    allow_pickle: bool,
-    progress: Progress,
-) -> None:
+def export(source: Source, entries: dict[str, Entry], folder: Folder, name: str, progress: Progress) -> None:
     """Writes one safetensors file, whole or not at all. Plain values go in its metadata, as JSON."""
-    values = {key: json.dumps(_encoded(source, e, allow_pickle)) for key, e in entries.items() if not e.dtype}
+    values = {key: json.dumps(_encoded(source, e)) for key, e in entries.items() if not e.dtype}
     tensors = sorted(
         ((key, e.dtype, e.shape) for key, e in entries.items() if e.dtype),
         key=lambda t: alignment_order(t[1]),
@@ -101,17 +91,10 @@ def select(source: Source, only: str | None) -> dict[str, Entry]:
     return chosen
 
 
-def import_dcp(source: DcpSource, folder: Folder, allow_pickle: bool, progress: Progress) -> None:
+def import_dcp(source: DcpSource, folder: Folder, progress: Progress) -> None:
     """Writes DCP's checkpoint again in shoal's format, as one shard."""
     entries = [
-        Entry(
-            e.key,
-            e.path,
-            None,
-            e.dtype,
-            e.shape,
-            value=None if e.dtype else _encoded(source, e, allow_pickle),
-        )
+        Entry(e.key, e.path, None, e.dtype, e.shape, value=None if e.dtype else _encoded(source, e))
         for e in source.entries
     ]
     chunks = [(new, old, chunk) for new, old in zip(entries, source.entries, strict=True) for chunk in old.pieces]
@@ -149,5 +132,5 @@ def _blocks(entry: Entry, *sources: Source) -> list[Box]:
     return list(split(whole(entry.shape), _BLOCK_BYTES // DTYPES[entry.dtype][0]))
 
 
-def _encoded(source: Source, entry: Entry, allow_pickle: bool) -> Any:
-    return _values.encode(source.value(entry, allow_pickle)) if isinstance(source, DcpSource) else entry.value
+def _encoded(source: Source, entry: Entry) -> Any:
+    return _values.encode(source.value(entry)) if isinstance(source, DcpSource) else entry.value

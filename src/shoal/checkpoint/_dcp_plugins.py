@@ -16,8 +16,8 @@ from torch.futures import Future
 
 from shoal.checkpoint import _commit, _manifest, _values
 from shoal.checkpoint._boxes import Box, slices, tile, whole
-from shoal.checkpoint._dcp_source import open_source, path_from_dcp
-from shoal.checkpoint._find import require
+from shoal.checkpoint._dcp_source import path_from_dcp
+from shoal.checkpoint._find import open_source, require
 from shoal.checkpoint._manifest import Entry, Piece, step_kind, step_text
 from shoal.checkpoint._pieces import piece_boxes
 from shoal.checkpoint._saved import Saved
@@ -201,7 +201,7 @@ class Reader(_Place, dcp.StorageReader):
 
     def _whole(self, entry: Entry) -> Any:
         if not entry.dtype:
-            return self._saved.source.value(entry, self._allow_pickle)
+            return self._saved.source.value(entry)
         tensor = self._saved.source.read(entry, whole(entry.shape))
         return tensor.numpy() if entry.numpy else tensor
 

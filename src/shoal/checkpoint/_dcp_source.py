@@ -15,18 +15,11 @@ from shoal._errors import CorruptCheckpoint, Error
 from shoal._torch.checkpoint import DCP_METADATA_NAMES
 from shoal.checkpoint import _values
 from shoal.checkpoint._boxes import tile
-from shoal.checkpoint._commit import DCP_METADATA
-from shoal.checkpoint._find import Found
+from shoal.checkpoint._find import DCP_METADATA
 from shoal.checkpoint._manifest import DTYPES, Entry, Path, Piece, key_of
-from shoal.checkpoint._source import PieceReader, ShoalSource, Source
+from shoal.checkpoint._source import PieceReader, Source
 from shoal.checkpoint._storage import Folder
 from shoal.checkpoint._tensors import dtype_name, dtype_of
-
-
-def open_source(folder: Folder, found: Found, allow_pickle: bool = False) -> Source:
-    if found.by_dcp:
-        return DcpSource(folder, found.content, allow_pickle)
-    return ShoalSource(folder, found.manifest(folder))
 
 
 def path_from_dcp(key: str, metadata: Metadata) -> Path:
@@ -62,6 +55,7 @@ class DcpSource(Source):
 
     def __init__(self, folder: Folder, content: bytes, allow_pickle: bool) -> None:
         self.folder = folder
+        self.allow_pickle = allow_pickle
         self._files: dict[str, int] = {}
         self._lengths: dict[tuple[int, int], int] = {}
         try:
@@ -96,13 +90,13 @@ class DcpSource(Source):
         self._lengths[file, place.offset] = place.length
         return Piece(box, file, place.offset, "")
 
-    def value(self, entry: Entry, allow_pickle: bool) -> Any:
+    def value(self, entry: Entry) -> Any:
         with self._opened(entry.key, entry.value) as file:
             archive = self._archive(file, entry.key, entry.value)
             try:
-                return torch.load(archive, map_location="cpu", weights_only=not allow_pickle)
+                return torch.load(archive, map_location="cpu", weights_only=not self.allow_pickle)
             except pickle.UnpicklingError:
-                if allow_pickle:
+                if self.allow_pickle:
                     raise
                 raise _values.pickle_refusal(entry.key) from None
 

@@ -1,19 +1,31 @@
-"""Finds out what kind of checkpoint a folder holds."""
+"""Finds out what kind of checkpoint a folder holds, and opens it."""
 
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from shoal.checkpoint import _manifest
-from shoal.checkpoint._commit import DCP_METADATA
 from shoal.checkpoint._manifest import Manifest
 from shoal.checkpoint._storage import Folder
 
+if TYPE_CHECKING:
+    from shoal.checkpoint._source import Source
+
+DCP_METADATA = ".metadata"
+
 
 class Found(NamedTuple):
+    """It holds no folder, so that one rank can send it to the others."""
+
     by_dcp: bool
     content: bytes  # of the manifest, or of DCP's metadata
 
     def manifest(self, folder: Folder) -> Manifest:
         return _manifest.parse(self.content, str(folder.child(_manifest.NAME)))
+
+
+def read_manifest(folder: Folder) -> Manifest | None:
+    """shoal's manifest, whether or not DCP has saved over it."""
+    content = folder.read(_manifest.NAME)
+    return None if content is None else Found(False, content).manifest(folder)
 
 
 def find(folder: Folder) -> Found | None:
@@ -44,3 +56,13 @@ def require(folder: Folder) -> Found:
     elif any(map(_manifest.save_id_of, names)):
         hint = " A save to it has not finished."
     raise FileNotFoundError(f"there is no checkpoint in {folder}: it has no {_manifest.NAME}.{hint}")
+
+
+def open_source(folder: Folder, found: Found, allow_pickle: bool) -> "Source":
+    """Unlike the rest of this module, this imports torch."""
+    from shoal.checkpoint._dcp_source import DcpSource
+    from shoal.checkpoint._source import ShoalSource
+
+    if found.by_dcp:
+        return DcpSource(folder, found.content, allow_pickle)
+    return ShoalSource(folder, found.manifest(folder), allow_pickle)

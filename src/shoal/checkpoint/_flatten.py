@@ -13,7 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from shoal._torch import checkpoint as internals
 from shoal.checkpoint import _values
-from shoal.checkpoint._manifest import Path, step_text
+from shoal.checkpoint._manifest import Path, join, step_text
 from shoal.checkpoint._tensors import Held, Locator, is_storable
 
 Keys = str | Iterable[str]
@@ -47,10 +47,6 @@ def is_live(value: Any) -> bool:
     if isinstance(value, list | tuple):
         return any(is_live(item) for item in value if type(item) not in (int, float, str))
     return is_storable(value) or is_stateful(value) or isinstance(value, torch.Generator)
-
-
-def join(key: str | None, name: str) -> str:
-    return name if key is None else f"{key}.{name}"
 
 
 def unwrap(module: nn.Module) -> tuple[nn.Module, DistributedDataParallel | None]:

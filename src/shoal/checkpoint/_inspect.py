@@ -4,7 +4,7 @@ import json
 from collections.abc import Callable, Iterator
 
 from shoal._errors import CorruptCheckpoint, Error
-from shoal.checkpoint._find import Found, find
+from shoal.checkpoint._find import Found, find, open_source
 from shoal.checkpoint._manifest import Entry, Piece, save_id_of, size_of
 from shoal.checkpoint._shards import ShardReader
 from shoal.checkpoint._storage import Folder
@@ -28,8 +28,6 @@ def checkpoints(root: Folder) -> Iterator[tuple[Folder, Found | Error | None]]:
 def entries_of(folder: Folder, found: Found, allow_pickle: bool = False) -> list[Entry]:
     if not found.by_dcp:
         return found.manifest(folder).entries
-    from shoal.checkpoint._dcp_source import open_source
-
     return open_source(folder, found, allow_pickle).entries
 
 

@@ -10,8 +10,7 @@ import torch.distributed as dist
 
 from shoal.checkpoint import _background, _collector
 from shoal.checkpoint._arguments import folder_from
-from shoal.checkpoint._dcp_source import open_source
-from shoal.checkpoint._find import Found, require
+from shoal.checkpoint._find import Found, open_source, require
 from shoal.checkpoint._flatten import Keys, key_list
 from shoal.checkpoint._match import Match, Misfits
 from shoal.checkpoint._saved import OnResize, Saved, check_on_resize
@@ -78,7 +77,7 @@ class Load:
             nonlocal match
             source = open_source(folder, found, self.allow_pickle)
             saved = Saved(source, team.rank, team.size, self.on_resize, self._only)
-            match = Match(state, saved, self.allow_pickle, self._only)
+            match = Match(state, saved, self._only)
             return match.misfits
 
         def read() -> None:

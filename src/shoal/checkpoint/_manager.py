@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 from shoal._errors import CorruptCheckpoint, Error, Mismatch
 from shoal.checkpoint import _background, _commit, _steps
-from shoal.checkpoint._find import find
+from shoal.checkpoint._find import find, read_manifest
 from shoal.checkpoint._flatten import Keys, key_list
 from shoal.checkpoint._load import Load
 from shoal.checkpoint._save import Save
@@ -101,7 +101,7 @@ class Manager:
         metrics, unreadable = {}, []
         for step in _steps.list_steps(self._root):
             try:
-                if manifest := _commit.read_manifest(step_folder(self._root, step)):
+                if manifest := read_manifest(step_folder(self._root, step)):
                     metrics[step] = manifest.metric
             except CorruptCheckpoint:
                 unreadable.append(step)  # tried first, so that it is reported: it may have been the best
@@ -136,7 +136,7 @@ class Manager:
         for step in [step for step in _steps.list_steps(self._root) if step <= saved_step]:
             folder = step_folder(self._root, step)
             try:
-                manifest = _commit.read_manifest(folder)
+                manifest = read_manifest(folder)
             except Error:
                 continue  # who wrote it is unknown
             if manifest and manifest.step == step:

@@ -115,6 +115,10 @@ def key_of(path: Path) -> str:
     return ".".join(map(step_text, path))
 
 
+def join(key: str | None, name: str) -> str:
+    return name if key is None else f"{key}.{name}"
+
+
 def is_within(key: str, root: str) -> bool:
     return key == root or key.startswith(root + ".")
 

@@ -13,8 +13,8 @@ from torch.distributed.tensor import DTensor
 
 from shoal._torch import checkpoint as internals
 from shoal.checkpoint import _optimizers
-from shoal.checkpoint._flatten import check_root, is_live, is_stateful, join, unwrap
-from shoal.checkpoint._manifest import Entry, is_within
+from shoal.checkpoint._flatten import check_root, is_live, is_stateful, unwrap
+from shoal.checkpoint._manifest import Entry, is_within, join
 from shoal.checkpoint._saved import Saved, like
 from shoal.checkpoint._source import Request
 from shoal.checkpoint._tensors import Locator, dtype_of, identity, is_storable, shareable
@@ -34,12 +34,11 @@ class Misfits:
 
 
 class Match:
-    def __init__(self, state: Any, saved: Saved, allow_pickle: bool, only: list[str] | None) -> None:
+    def __init__(self, state: Any, saved: Saved, only: list[str] | None) -> None:
         self.saved = saved
         self.misfits = Misfits()
         self.requests: list[Request] = []
         self.assignments: list[Callable[[], object]] = []  # to run once the requests are filled
-        self._allow_pickle = allow_pickle
         self._only = only
         self._locator = Locator()
         self._used: set[str] = set()
@@ -78,9 +77,6 @@ class Match:
         self.misfits.resized += foreign
         return not foreign
 
-    def value(self, entry: Entry) -> Any:
-        return self.saved.source.value(entry, self._allow_pickle)
-
     def fill(self, entry: Entry, tensor: Any) -> Any:
         """Has a tensor of the entry's shape filled, and returns it."""
         held = self._locator.held(entry.key, tensor)
@@ -97,7 +93,7 @@ class Match:
     def fresh(self, entry: Entry) -> Any:
         """The entry's value, or a new tensor that will hold it whole."""
         if not entry.dtype:
-            return self.value(entry)
+            return self.saved.source.value(entry)
         tensor = self.fill(entry, torch.empty(entry.shape, dtype=dtype_of(entry.dtype), device="cpu"))
         return tensor.numpy() if entry.numpy else tensor
 
@@ -107,7 +103,7 @@ class Match:
             self.misfits.missing.append(key)
         elif not self.use([entry]):
             pass
-        elif not entry.dtype and isinstance(node, np.ndarray) and is_storable(value := self.value(entry)):
+        elif not entry.dtype and isinstance(node, np.ndarray) and is_storable(value := self.saved.source.value(entry)):
             return value  # DCP pickles arrays
         elif not entry.dtype or entry.shape != node.shape:
             self.misfits.mismatched[key] = f"saved as {entry.summary()}, but has the shape {list(node.shape)} here"
@@ -144,7 +140,12 @@ class Match:
 
     def _container(self, node: Any, children: list[tuple[Any, Any]], key: str | None, where: int) -> Any:
         entry = None if key is None else self.saved.entries.get(key)
-        if entry and not entry.dtype and isinstance(node, list | tuple) and is_live(value := self.value(entry)):
+        if (
+            entry
+            and not entry.dtype
+            and isinstance(node, list | tuple)
+            and is_live(value := self.saved.source.value(entry))
+        ):
             return like(node, value) if self.use([entry]) else node  # DCP pickles a tuple of tensors whole
         below = _CALLERS if where == _CALLERS else _INSIDE
         loaded = [(name, child, self.visit(child, join(key, str(name)), below)) for name, child in children]

@@ -7,8 +7,7 @@ import torch
 from torch.distributed import tensor as dtensor
 from torch.optim import Optimizer
 
-from shoal.checkpoint._flatten import join
-from shoal.checkpoint._manifest import Entry
+from shoal.checkpoint._manifest import Entry, join
 from shoal.checkpoint._tensors import dtype_of
 
 if TYPE_CHECKING:

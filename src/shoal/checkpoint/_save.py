@@ -9,6 +9,7 @@ import torch.distributed as dist
 
 from shoal.checkpoint import _background, _collector, _commit, _manifest, _snapshot
 from shoal.checkpoint._arguments import folder_from
+from shoal.checkpoint._find import read_manifest
 from shoal.checkpoint._flatten import FlatState, Keys, flatten
 from shoal.checkpoint._pieces import LocalPiece, cut, write_pieces
 from shoal.checkpoint._plan import Holdings, Plan, make_plan
@@ -143,7 +144,7 @@ def _withdraw(folder: Folder, save_id: str, shard: str, team: Team) -> None:
     """Frees the space of a failed save. A commit can fail after it took effect, so look before deleting."""
 
     def took_effect() -> bool:
-        manifest = _commit.read_manifest(folder)
+        manifest = read_manifest(folder)
         return manifest is not None and manifest.id == save_id
 
     with contextlib.suppress(CheckpointError):

@@ -7,7 +7,7 @@ from typing import Any, Literal, get_args
 
 from shoal._errors import CorruptCheckpoint
 from shoal.checkpoint import _values
-from shoal.checkpoint._manifest import Entry, Path, is_within, step_kind, step_text
+from shoal.checkpoint._manifest import Entry, Path, is_within, join, step_kind, step_text
 from shoal.checkpoint._source import Source
 
 OnResize = Literal["error", "keep", "wrap"]
@@ -61,7 +61,7 @@ class Saved:
         for path, value in leaves:
             step = path[0] if path else ""
             groups.setdefault(step_text(step), (step, []))[1].append((path[1:], value))
-        children = [(step, self._nest(below, key)) for step, below in groups.values()]
+        children = [(step, self._nest(below, join(key, step_text(step)))) for step, below in groups.values()]
         kinds = {step_kind(step) for step, _ in children}
         if kinds <= {"key"}:
             return {self._dict_key(step, key): child for step, child in children}
@@ -74,7 +74,7 @@ class Saved:
     def _dict_key(self, step: Any, key: str | None) -> Any:
         if type(step) in (str, int):
             return step
-        return _values.decode(step[1], f"{key}.{step[2]}", str(self.source.folder), allow_pickle=False)
+        return _values.decode(step[1], join(key, step_text(step)), str(self.source.folder), self.source.allow_pickle)
 
 
 def _below(path: Path, key: str | None) -> Path:

@@ -23,9 +23,10 @@ class Source(abc.ABC):
     folder: Folder
     entries: list[Entry]
     world_size: int | None
+    allow_pickle: bool
 
     @abc.abstractmethod
-    def value(self, entry: Entry, allow_pickle: bool) -> Any: ...
+    def value(self, entry: Entry) -> Any: ...
 
     @abc.abstractmethod
     def piece_reader(self) -> contextlib.AbstractContextManager[PieceReader]: ...
@@ -60,14 +61,15 @@ class Source(abc.ABC):
 
 
 class ShoalSource(Source):
-    def __init__(self, folder: Folder, manifest: Manifest) -> None:
+    def __init__(self, folder: Folder, manifest: Manifest, allow_pickle: bool) -> None:
         self.folder = folder
         self.entries = manifest.entries
         self.world_size = manifest.world_size
+        self.allow_pickle = allow_pickle
         self._shards = manifest.shards
 
-    def value(self, entry: Entry, allow_pickle: bool) -> Any:
-        return _values.decode(entry.value, entry.key, str(self.folder), allow_pickle)
+    def value(self, entry: Entry) -> Any:
+        return _values.decode(entry.value, entry.key, str(self.folder), self.allow_pickle)
 
     @contextlib.contextmanager
     def piece_reader(self) -> Iterator[PieceReader]:
