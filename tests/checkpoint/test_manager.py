@@ -102,6 +102,23 @@ def test_a_lenient_restore_keeps_nothing_of_the_damaged_checkpoint(tmp_path):
     assert_same(state, {"new": torch.zeros(2), **state_at(0)})
 
 
+def test_an_evaluator_follows_a_job_that_deletes_the_step_which_it_is_restoring(tmp_path):
+    job = filled(tmp_path, [None], keep_last=1)
+
+    class Overtaken:
+        def state_dict(self):  # called once the manifest has been read
+            if steps_in(tmp_path) == [0]:
+                job.save(1, state_at(1))
+            return state_at(-1)
+
+        def load_state_dict(self, state):
+            self.state = state
+
+    evaluated = Overtaken()
+    assert Manager(tmp_path).restore(evaluated) == 1
+    assert_same(evaluated.state, state_at(1))
+
+
 def test_a_state_that_does_not_fit_is_an_error_and_no_reason_to_fall_back(tmp_path):
     manager = filled(tmp_path, [None])
     manager.save(1, {"other": 1})

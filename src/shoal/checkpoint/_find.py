@@ -28,6 +28,14 @@ def read_manifest(folder: Folder) -> Manifest | None:
     return None if content is None else Found(False, content).manifest(folder)
 
 
+def holds_checkpoint(folder: Folder) -> bool:
+    """Whether a save to it has finished. What it wrote may be damaged."""
+    try:
+        return any(folder.size(name) is not None for name in (_manifest.NAME, DCP_METADATA))
+    except NotADirectoryError:
+        return False
+
+
 def find(folder: Folder) -> Found | None:
     """If both shoal and DCP have saved to the folder, the one that did so last."""
     try:

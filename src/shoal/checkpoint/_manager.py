@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 from shoal._errors import CorruptCheckpoint, Error, Mismatch
 from shoal.checkpoint import _background, _commit, _steps
-from shoal.checkpoint._find import find, read_manifest
+from shoal.checkpoint._find import find, holds_checkpoint, read_manifest
 from shoal.checkpoint._flatten import Keys, key_list
 from shoal.checkpoint._load import Load
 from shoal.checkpoint._save import Save
@@ -76,9 +76,11 @@ class Manager:
         # A strict load overwrites all that a failed one touched. Any other must not let damage in at all.
         loader = Load(strict, only, self._on_resize, self._allow_pickle, check_first=not strict)
         _background.wait()
-        damage = []
+        damage: list[str] = []
+        tried: set[int] = set()
         with team_of(self._group) as team:
-            for step in team.leader(self._best_first if best else lambda: _steps.list_steps(self._root)):
+            while (step := team.leader(lambda: self._next_to_try(best, tried))) is not None:
+                tried.add(step)
                 folder = step_folder(self._root, step)
                 try:
                     if (found := team.leader(functools.partial(find, folder))) is None:
@@ -96,6 +98,18 @@ class Manager:
         if damage:
             raise CorruptCheckpointError("\n".join([f"no checkpoint in {self._root} can be restored", *damage]))
         return None
+
+    def _next_to_try(self, best: bool, tried: set[int]) -> int | None:
+        """A running job may commit one step and delete another meanwhile, so it takes two looks to find none."""
+        seen = None
+        while True:
+            steps = self._best_first() if best else _steps.list_steps(self._root)
+            for step in steps:
+                if step not in tried and holds_checkpoint(step_folder(self._root, step)):
+                    return step
+            if steps == seen:
+                return None
+            seen = steps
 
     def _best_first(self) -> list[int]:
         metrics, unreadable = {}, []

@@ -140,12 +140,8 @@ class Match:
 
     def _container(self, node: Any, children: list[tuple[Any, Any]], key: str | None, where: int) -> Any:
         entry = None if key is None else self.saved.entries.get(key)
-        if (
-            entry
-            and not entry.dtype
-            and isinstance(node, list | tuple)
-            and is_live(value := self.saved.source.value(entry))
-        ):
+        is_sequence = isinstance(node, list | tuple)
+        if is_sequence and entry and not entry.dtype and is_live(value := self.saved.source.value(entry)):
             return like(node, value) if self.use([entry]) else node  # DCP pickles a tuple of tensors whole
         below = _CALLERS if where == _CALLERS else _INSIDE
         loaded = [(name, child, self.visit(child, join(key, str(name)), below)) for name, child in children]

@@ -100,7 +100,10 @@ class ShardReader:
         size = self._folder.size(shard.name)
         if size != shard.size:
             raise self._damage(index, key, "is missing" if size is None else f"has {size} bytes, not {shard.size}")
-        file = self._folder.open(shard.name)
+        try:
+            file = self._folder.open(shard.name)
+        except FileNotFoundError:  # another job has just deleted it
+            raise self._damage(index, key, "is missing") from None
         self._open = index, file
         if checksum(file.read(shard.header_size)) != shard.header_checksum:
             self._close()
