@@ -84,6 +84,7 @@ def test_common_values_load_with_no_pickle(tmp_path):
         "legacy": np.random.get_state(),
         "pcg": np.random.default_rng(1).bit_generator.state,
         "arrays": [np.arange(6).reshape(2, 3)[::-1], np.array(["a", "bc"]), np.float32(1.5), np.zeros(0)],
+        "no text": [np.str_(""), np.bytes_(b"")],
         "torch": [torch.bfloat16, torch.device("cpu"), torch.Size([2, 3])],
         "sparse": torch.eye(3).to_sparse(),
         "more": (
@@ -265,6 +266,21 @@ def test_only_loads_the_model_and_is_still_strict_inside_it(tmp_path):
         checkpoint.load({"model": loaded["model"]}, checkpoint_id=tmp_path, only="model")
     with pytest.raises(ValueError, match="modle: missing"):
         checkpoint.load(loaded, checkpoint_id=tmp_path, only="modle")
+
+
+def test_only_leaves_the_rest_of_a_plain_value_or_an_optimizer_as_it_is(tmp_path):
+    def make(n):
+        return train(trainer(n), 1 + n) | {"loader": Loader(at={"a": n, "b": n}), "log": [{"n": n}, {"n": n}]}
+
+    saved, loaded = make(1), make(0)
+    expected = gathered(loaded)
+    checkpoint.save(saved, checkpoint_id=tmp_path)
+    only = ["loader.at.a", "log.1", "optim.param_groups", "optim.state.0.step"]
+    checkpoint.load(loaded, checkpoint_id=tmp_path, only=only)
+    expected["loader"]["at"]["a"] = expected["log"][1]["n"] = 1
+    expected["optim"]["param_groups"][0]["lr"] = 0.02
+    expected["optim"]["state"][0]["step"] += 1
+    assert_same(gathered(loaded), expected)
 
 
 def test_tied_weights_are_stored_once_and_cannot_take_two_values(tmp_path):

@@ -62,13 +62,17 @@ class Match:
             self._module(unwrap(node)[0], key)
         elif is_stateful(node):
             self._object(node, key)
-        elif isinstance(node, Mapping) and node and (where != _INSIDE or is_live(node)):
+        elif isinstance(node, Mapping) and node and (where != _INSIDE or self.takes_part_of(key) or is_live(node)):
             return self._container(node, list(node.items()), key, where)
-        elif isinstance(node, list | tuple) and is_live(node):
+        elif isinstance(node, list | tuple) and node and (self.takes_part_of(key) or is_live(node)):
             return self._container(node, list(enumerate(node)), key, where)
         else:
             return self._plain(node, key, where)
         return node
+
+    def takes_part_of(self, key: str | None) -> bool:
+        """Whether `only` leaves out some of what is below a key, so that its value must not be replaced whole."""
+        return self._only is not None and key is not None and not any(is_within(key, k) for k in self._only)
 
     def use(self, entries: list[Entry]) -> bool:
         """Marks entries as not left over. Returns whether this rank may load them."""
@@ -164,7 +168,7 @@ class Match:
             raise ValueError(f"key {key!r} cannot be loaded: {type(node).__name__} has no `load_state_dict`")
         present = node.state_dict()
         if isinstance(node, torch.optim.Optimizer) and _optimizers.is_standard(present):
-            loaded = _optimizers.match(self, node, present, key)
+            loaded = _optimizers.state_to_load(self, node, present, key)
             if loaded is None:
                 return
         else:

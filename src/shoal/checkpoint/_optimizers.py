@@ -18,7 +18,9 @@ def is_standard(state_dict: Any) -> bool:
     return isinstance(state_dict, Mapping) and {"state", "param_groups"} <= state_dict.keys()
 
 
-def match(match: "Match", optimizer: Optimizer, present: dict[str, Any], key: str | None) -> dict[str, Any] | None:
+def state_to_load(
+    match: "Match", optimizer: Optimizer, present: dict[str, Any], key: str | None
+) -> dict[str, Any] | None:
     """The argument for `load_state_dict`, or None to leave the optimizer alone.
 
     Parameters pair up by their position in their group, as they do in torch.
@@ -42,7 +44,10 @@ def match(match: "Match", optimizer: Optimizer, present: dict[str, Any], key: st
         loaded["param_groups"].append({**ours, **theirs, "params": ours["params"]})
         parameters = optimizer.param_groups[number]["params"]
         for parameter, our_id, their_id in zip(parameters, ours["params"], theirs["params"], strict=True):
-            state = _state_of(match, optimizer, parameter, f"{state_key}.{their_id}", present["state"].get(our_id))
+            own_key, old = f"{state_key}.{their_id}", present["state"].get(our_id)
+            state = _state_of(match, optimizer, parameter, own_key, old)
+            if isinstance(old, Mapping) and match.takes_part_of(own_key):
+                state = {**old, **(state or {})}
             if state is not None:
                 loaded["state"][our_id] = state
     others = {name: value for name, value in present.items() if name not in loaded}

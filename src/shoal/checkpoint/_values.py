@@ -118,6 +118,8 @@ def _bytes(text: str) -> bytes:
 
 
 def _numpy(dtype: str, shape: list[int] | None, text: str) -> Any:
+    if shape is None and dtype in ("<U0", "|S0"):  # an empty text, which `frombuffer` refuses
+        return np.dtype(dtype).type()
     flat = np.frombuffer(_bytes(text), np.dtype(dtype))  # refuses dtypes that hold objects
     return flat[0] if shape is None else flat.reshape(shape).copy()
 
