@@ -75,6 +75,7 @@ def test_show_lists_each_key(saved, ckpt, kind):
 def test_a_key_cannot_drive_the_terminal(tmp_path, ckpt):
     checkpoint.save({"\x1b[2J": "\x1b[2J"}, checkpoint_id=tmp_path)
     assert "\x1b" not in ckpt("show", tmp_path)[1]
+    assert "\x1b" not in ckpt("export", tmp_path, tmp_path / "out", "--only", "absent")[1]
 
 
 def test_verify_lists_all_damage(saved, tmp_path, ckpt):
@@ -106,6 +107,13 @@ def test_diff_ignores_sharding_and_format_and_lists_what_differs(saved, tmp_path
         "optim.param_groups.0.lr: 0.01 against 1",
         f"new: only in {tmp_path}",
     ]
+
+
+def test_diff_counts_differences_in_a_dtype_that_has_no_arithmetic(tmp_path, ckpt):
+    for name, content in (("a", [0, 0]), ("b", [0, 1])):
+        packed = torch.tensor(content, dtype=torch.uint8).view(torch.float4_e2m1fn_x2)
+        checkpoint.save({"w": packed}, checkpoint_id=tmp_path / name)
+    assert ckpt("diff", tmp_path / "a", tmp_path / "b") == (1, "w: 1 of 2 elements differ\n")
 
 
 @pytest.mark.parametrize("kind", ["ours", "dcp"])

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Sequence
 from tqdm import tqdm
 
 from shoal._errors import CorruptCheckpoint, Error
+from shoal._wording import printable
 from shoal.checkpoint import _inspect
 from shoal.checkpoint._find import Found, find, open_source, require
 from shoal.checkpoint._manifest import Entry
@@ -125,7 +126,7 @@ def _diff(args: argparse.Namespace) -> int:
     first, second = (open_source(*pair, args.allow_pickle) for pair in zip(folders, founds, strict=True))
     with _progress("diff", first.entries) as bar:
         lines = list(_convert.differences(first, second, bar.update))
-    print("\n".join(map(_printable, lines)) or "the checkpoints hold the same state")
+    print("\n".join(map(printable, lines)) or "the checkpoints hold the same state")
     return int(bool(lines))
 
 
@@ -195,13 +196,9 @@ def _size(count: int) -> str:
     return f"{count / 1024**power:.1f} {' KMGT'[power]}iB" if power else f"{count} B"
 
 
-def _printable(text: str) -> str:
-    """Keys come from a file, and must not drive the terminal."""
-    return text if text.isprintable() else ascii(text)
-
-
 def _table(rows: Sequence[Sequence[str]]) -> None:
-    cells = [[_printable(cell) for cell in row] for row in rows]
+    """Unlike in `_wording.table`, the end of a short row, such as a long value, runs on and widens no column."""
+    cells = [[printable(cell) for cell in row] for row in rows]
     widths = [max(len(row[at]) for row in cells if at == 0 or len(row) > max(at, 2)) for at in range(len(cells[0]))]
     for row in cells:
         print("  ".join(map(str.ljust, row, widths)).rstrip())

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from shoal._wording import printable
 from shoal.checkpoint import _commit, _manifest, _values
 from shoal.checkpoint._boxes import Box, slices, split, whole
 from shoal.checkpoint._dcp_source import DcpSource
@@ -46,6 +47,7 @@ def _comparable(source: Source) -> dict[str, Entry]:
 
 def _tensor_difference(first: Source, entry: Entry, second: Source, other: Entry) -> str | None:
     count, largest = 0, torch.zeros((), dtype=torch.float64)
+    has_arithmetic = entry.dtype != "float4_e2m1fn_x2"  # two numbers in an element
     for box in _blocks(entry, first, second):
         ours, theirs = first.read(entry, box).reshape(-1), second.read(other, box).reshape(-1)
         if torch.equal(ours.view(torch.uint8), theirs.view(torch.uint8)):
@@ -54,8 +56,10 @@ def _tensor_difference(first: Source, entry: Entry, second: Source, other: Entry
         for a, b in zip(ours.split(1 << 20), theirs.split(1 << 20), strict=True):
             differs = (a.view(torch.uint8) != b.view(torch.uint8)).view(len(a), -1).any(dim=1)
             count += int(differs.sum())
-            largest = largest.maximum((a.to(wide) - b.to(wide)).abs().where(differs, 0).max())
-    return f"{count} of {torch.Size(entry.shape).numel()} elements differ, by up to {largest:.3g}" if count else None
+            if has_arithmetic:
+                largest = largest.maximum((a.to(wide) - b.to(wide)).abs().where(differs, 0).max())
+    extent = f", by up to {largest:.3g}" if has_arithmetic else ""
+    return f"{count} of {torch.Size(entry.shape).numel()} elements differ{extent}" if count else None
 
 
 def export(source: Source, entries: dict[str, Entry], folder: Folder, name: str, progress: Progress) -> None:
@@ -87,7 +91,7 @@ def select(source: Source, only: str | None) -> dict[str, Entry]:
     chosen = {entry.label.removeprefix(f"{only}."): entry for entry in source.entries if is_within(entry.key, only)}
     if not chosen:
         tops = ", ".join(dict.fromkeys(entry.key.partition(".")[0] for entry in source.entries))
-        raise ValueError(f"{source.folder} has no key {only!r}. Its keys begin with: {tops}")
+        raise ValueError(f"{source.folder} has no key {only!r}. Its keys begin with: {printable(tops)}")
     return chosen
 
 
