@@ -12,6 +12,7 @@ import torch.distributed as dist
 
 from shoal._errors import CorruptCheckpoint, Error, Mismatch
 from shoal.checkpoint import _background, _commit, _steps
+from shoal.checkpoint._failures import CorruptCheckpointError
 from shoal.checkpoint._find import find, holds_checkpoint, read_manifest
 from shoal.checkpoint._flatten import Keys, key_list
 from shoal.checkpoint._load import Load
@@ -19,7 +20,7 @@ from shoal.checkpoint._save import Save
 from shoal.checkpoint._saved import OnResize, check_on_resize
 from shoal.checkpoint._steps import Mode, step_folder
 from shoal.checkpoint._storage import Location, open_folder
-from shoal.checkpoint._team import CorruptCheckpointError, team_of
+from shoal.checkpoint._team import team_of
 
 _log = logging.getLogger("shoal")
 

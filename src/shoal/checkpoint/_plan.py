@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 from shoal._errors import Mismatch
 from shoal.checkpoint._boxes import Box, Shape, tile
+from shoal.checkpoint._failures import ranks_text
 from shoal.checkpoint._manifest import Entry, Path, Piece, size_of
-from shoal.checkpoint._team import ranks_text
 
 _MOST_KEYS_SHOWN = 50
 

@@ -9,12 +9,13 @@ import torch.distributed as dist
 
 from shoal.checkpoint import _background, _collector, _commit, _manifest, _snapshot
 from shoal.checkpoint._arguments import folder_from
+from shoal.checkpoint._failures import CheckpointError
 from shoal.checkpoint._find import read_manifest
 from shoal.checkpoint._flatten import FlatState, Keys, flatten
 from shoal.checkpoint._pieces import LocalPiece, cut, write_pieces
 from shoal.checkpoint._plan import Holdings, Plan, make_plan
 from shoal.checkpoint._storage import Folder, Location
-from shoal.checkpoint._team import CheckpointError, Team, background_team, team_of
+from shoal.checkpoint._team import Team, background_team, team_of
 
 
 def save(

@@ -3,88 +3,23 @@
 import contextlib
 import functools
 import pickle
-import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from datetime import timedelta
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.distributed.checkpoint import CheckpointException
 
 from shoal._backend.cpu_group import cpu_group, resolve
 from shoal._backend.create import make_group
 from shoal._backend.group import ShoalGroup
-from shoal._errors import CorruptCheckpoint, Error, Mismatch
+from shoal._errors import Error
 from shoal._torch.cpu_group import carries_cpu, default_store, next_name
+from shoal.checkpoint._failures import CheckpointError, Failure, failure_of, shared_error
 from shoal.checkpoint._tensors import bytes_of
 
 _MEETING_TIMEOUT = timedelta(minutes=2)  # among ranks that have all just answered
-
-
-class CheckpointError(Error, CheckpointException):
-    """What a failed save or load raises. Handlers that were written for DCP catch it too."""
-
-    def __init__(self, message: str = "") -> None:
-        CheckpointException.__init__(self, message, {})
-        self.args = (message,)
-
-    def __str__(self) -> str:
-        return self.args[0]
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), self.args, self.__dict__
-
-
-class CorruptCheckpointError(CheckpointError, CorruptCheckpoint):
-    pass
-
-
-class RanksDiffer(CheckpointError, Mismatch):
-    pass
-
-
-class StorageError(CheckpointError, OSError):
-    def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), self.args, {**self.__dict__, "errno": self.errno}
-
-
-class CheckpointNotFound(StorageError, FileNotFoundError):
-    pass
-
-
-class CheckpointExists(StorageError, FileExistsError):
-    pass
-
-
-class NotPermitted(StorageError, PermissionError):
-    pass
-
-
-class BadState(CheckpointError, ValueError):
-    pass
-
-
-# So that one `except` catches the same failure on every rank. The first that fits is raised.
-_KINDS: dict[type[Exception], type[CheckpointError]] = {
-    CorruptCheckpoint: CorruptCheckpointError,
-    Mismatch: RanksDiffer,
-    FileNotFoundError: CheckpointNotFound,
-    FileExistsError: CheckpointExists,
-    PermissionError: NotPermitted,
-    OSError: StorageError,
-    ValueError: BadState,
-    Exception: CheckpointError,
-}
-
-
-class _Failure(NamedTuple):
-    rank: int
-    kind: type[CheckpointError]
-    message: str
-    details: dict[str, Any]
-    stack: list[tuple[str, int | None, str, str | None]]
 
 
 class Team:
@@ -98,19 +33,19 @@ class Team:
 
     def round(self, work: Callable[[], Any], answer: Callable[[list[Any]], Sequence[Any]]) -> Any:
         """Each rank runs `work`. The leader turns their results into an answer for each rank."""
-        cause = None
+        me, cause = self.members[self.rank], None
         try:
             result = work()
         except Exception as error:
-            cause, result = error, self._failure(error)
+            cause, result = error, failure_of(me, error)
         results = self._gather(result)
         answers: Sequence[Any] = []
         if self.rank == 0:
-            failures = [result for result in results if isinstance(result, _Failure)]
+            failures = [result for result in results if isinstance(result, Failure)]
             try:
-                answers = [_error(failures, self.size > 1)] * self.size if failures else answer(results)
+                answers = [shared_error(failures, self.size > 1)] * self.size if failures else answer(results)
             except Exception as error:
-                cause, answers = error, [_error([self._failure(error)], False)] * self.size
+                cause, answers = error, [shared_error([failure_of(me, error)], False)] * self.size
         reply = self._scatter(answers)
         if isinstance(reply, CheckpointError):
             raise reply from None if isinstance(cause, Error) else cause
@@ -122,14 +57,6 @@ class Team:
     def leader(self, work: Callable[[], Any]) -> Any:
         """What `work` returns on the leader, on every rank."""
         return self.round(lambda: None, lambda _: [work()] * self.size)
-
-    def _failure(self, error: Exception) -> _Failure:
-        kind = next(ours for theirs, ours in _KINDS.items() if isinstance(error, theirs))
-        explains_itself = isinstance(error, Error | OSError | ValueError) and str(error)
-        message = str(error) if explains_itself else f"{type(error).__name__}: {error}"
-        details = {name: getattr(error, name) for name in ("errno", "ranks") if hasattr(error, name)}
-        stack = [(f.filename, f.lineno, f.name, f.line) for f in traceback.extract_tb(error.__traceback__)]
-        return _Failure(self.members[self.rank], kind, message, details, stack)
 
     def _gather(self, result: Any) -> list[Any]:
         if self._group is None or self.size == 1:
@@ -165,27 +92,6 @@ class Team:
         for tensor, message in zip(tensors, messages, strict=True):
             bytes_of(tensor)[: len(message)] = message
         return tensors
-
-
-def _error(failures: list[_Failure], name_ranks: bool) -> CheckpointError:
-    ranks_by_message: dict[str, list[int]] = {}
-    for failure in failures:
-        ranks_by_message.setdefault(failure.message, []).append(failure.rank)
-    lines = [f"{ranks_text(ranks)}: {text}" if name_ranks else text for text, ranks in ranks_by_message.items()]
-    # Damage is the cause only if it is the only cause: a Manager goes back to an older step for it.
-    first = next((failure for failure in failures if failure.kind is not CorruptCheckpointError), failures[0])
-    error = first.kind("\n".join(lines[:20]))
-    for name, value in first.details.items():
-        setattr(error, name, value)
-    for failure in failures:
-        stack = traceback.StackSummary.from_list(failure.stack)  # type: ignore[arg-type]
-        error.failures[failure.rank] = failure.kind(failure.message), stack
-    return error
-
-
-def ranks_text(ranks: Sequence[int]) -> str:
-    more = f" and {len(ranks) - 8} more" if len(ranks) > 8 else ""
-    return f"rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks[:8]))}{more}"
 
 
 @contextlib.contextmanager
