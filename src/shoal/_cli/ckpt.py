@@ -74,9 +74,9 @@ def _facts(folder: Folder, found: Found | Error | None, allow_pickle: bool) -> l
     if found.by_dcp:
         entries = _inspect.entries_of(folder, found, allow_pickle)
         return ["dcp", "", "", str(len(entries)), _size(_total(entries))]
-    manifest, sizes = found.manifest(folder), folder.sizes()
+    manifest = found.manifest(folder)
     return [
-        "whole" if all(sizes.get(shard.name) == shard.size for shard in manifest.shards) else "damaged",
+        "whole" if manifest.has_its_shards(folder.sizes()) else "damaged",
         manifest.created,
         str(manifest.world_size),
         str(len(manifest.entries)),

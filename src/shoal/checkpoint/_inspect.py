@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 
 from shoal._errors import CorruptCheckpoint, Error
 from shoal.checkpoint._find import Found, find, open_source
-from shoal.checkpoint._manifest import Entry, Piece, save_id_of, size_of
+from shoal.checkpoint._manifest import Entry, Manifest, save_id_of, size_of
 from shoal.checkpoint._shards import ShardReader
 from shoal.checkpoint._storage import Folder
 
@@ -25,7 +25,7 @@ def checkpoints(root: Folder) -> Iterator[tuple[Folder, Found | Error | None]]:
                 return
 
 
-def entries_of(folder: Folder, found: Found, allow_pickle: bool = False) -> list[Entry]:
+def entries_of(folder: Folder, found: Found, allow_pickle: bool) -> list[Entry]:
     if not found.by_dcp:
         return found.manifest(folder).entries
     return open_source(folder, found, allow_pickle).entries
@@ -37,44 +37,43 @@ def value_text(entry: Entry) -> str:
     return text if len(text) <= 60 else f"{text[:57]}..."
 
 
-def damage(folder: Folder, found: Found, progress: Progress, allow_pickle: bool = False) -> list[str]:
+def damage(folder: Folder, found: Found, progress: Progress, allow_pickle: bool) -> list[str]:
     """Reads every byte of a checkpoint, and returns all that is wrong with it."""
-    problems: dict[str, None] = {}
-
-    def attempt(check: Callable[..., object], *arguments: object) -> None:
-        try:
-            check(*arguments)
-        except CorruptCheckpoint as error:
-            problems[str(error)] = None
-
     if found.by_dcp:
-        from shoal.checkpoint._dcp_source import DcpSource
+        problems = _dcp_damage(folder, found.content, progress, allow_pickle)
+    else:
+        problems = _shoal_damage(folder, found.manifest(folder), progress)
+    return list(dict.fromkeys(problems))
 
-        source = DcpSource(folder, found.content, allow_pickle)
-        for entry in source.entries:
-            for piece in entry.pieces if entry.dtype else [entry.value]:
-                attempt(source.check, entry.key, piece)
-            progress(entry.size)
-        return list(problems)
-    manifest = found.manifest(folder)
-    pieces = [
-        (piece, entry.label, size_of(entry.dtype, piece.box[1]))
-        for entry in manifest.entries
-        if entry.dtype
-        for piece in entry.pieces
-    ]
+
+def _dcp_damage(folder: Folder, metadata: bytes, progress: Progress, allow_pickle: bool) -> Iterator[str]:
+    from shoal.checkpoint._dcp_source import DcpSource
+
+    source = DcpSource(folder, metadata, allow_pickle)
+    for entry in source.entries:
+        for piece in entry.pieces if entry.dtype else [entry.value]:
+            try:
+                source.check(entry.key, piece)
+            except CorruptCheckpoint as error:
+                yield str(error)
+        progress(entry.size)
+
+
+def _shoal_damage(folder: Folder, manifest: Manifest, progress: Progress) -> Iterator[str]:
+    pieces = [(entry, piece) for entry in manifest.entries for piece in entry.pieces]
     scratch = memoryview(bytearray())
     with ShardReader(folder, manifest.shards) as reader:
-
-        def read(piece: Piece, key: str, size: int) -> None:
-            nonlocal scratch
-            reader.file(piece.shard, key)  # first, so that a false size in the manifest takes no memory
-            scratch = scratch if len(scratch) >= size else memoryview(bytearray(size))
-            reader.read_into(key, piece, scratch[:size])
-
-        for piece, key, size in sorted(pieces, key=lambda item: item[0][1:3]):
-            attempt(read, piece, key, size)
+        for entry, piece in sorted(pieces, key=lambda pair: (pair[1].shard, pair[1].offset)):
+            size = size_of(entry.dtype, piece.box[1])
+            try:
+                reader.file(piece.shard, entry.label)  # first, so that a false size in the manifest takes no memory
+                scratch = scratch if len(scratch) >= size else memoryview(bytearray(size))
+                reader.read_into(entry.label, piece, scratch[:size])
+            except CorruptCheckpoint as error:
+                yield str(error)
             progress(size)
-        for unread in set(range(len(manifest.shards))) - {piece.shard for piece, _, _ in pieces}:
-            attempt(reader.file, unread)
-    return list(problems)
+        for unread in set(range(len(manifest.shards))) - {piece.shard for _, piece in pieces}:
+            try:
+                reader.file(unread)
+            except CorruptCheckpoint as error:
+                yield str(error)

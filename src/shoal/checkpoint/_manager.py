@@ -156,8 +156,7 @@ class Manager:
                 continue  # who wrote it is unknown
             if manifest and manifest.step == step:
                 metrics[step] = manifest.metric
-                sizes = folder.sizes()
-                if step != saved_step and any(sizes.get(shard.name) != shard.size for shard in manifest.shards):
+                if step != saved_step and not manifest.has_its_shards(folder.sizes()):
                     self._damaged.add(step)
         for step in _steps.doomed(metrics, self._damaged, *self._keep, self._mode):
             _commit.delete(step_folder(self._root, step))

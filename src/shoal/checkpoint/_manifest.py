@@ -8,6 +8,7 @@ import json
 import math
 import re
 import secrets
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -97,6 +98,10 @@ class Manifest:
     step: int | None = None  # set by a Manager, and only by one
     metric: float | None = None
     supersedes: str | None = None  # the checksum of the DCP metadata that was in the folder
+
+    def has_its_shards(self, sizes: Mapping[str, int]) -> bool:
+        """Whether a listing of the folder shows each shard at its full size."""
+        return all(sizes.get(shard.name) == shard.size for shard in self.shards)
 
 
 def size_of(dtype: str, shape: Shape) -> int:

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, Final, NamedTuple
 
 from shoal._errors import Mismatch
 from shoal.checkpoint._boxes import Box, Shape, tile
@@ -18,6 +18,14 @@ Offer = tuple[Box, int, str | None]
 # A key, path, whether it is the rank's own, dtype, shape, whether it is an array, whether the copy is stale,
 # and the offers; or, where dtype is empty, the encoded value in their place. Plain tuples pickle fastest.
 Item = tuple[str, Path, bool, str, Shape, bool, bool, Any]
+_KEY: Final = 0
+_OWN: Final = 2
+_DTYPE: Final = 3
+_SHAPE: Final = 4
+_STALE: Final = 6
+_CONTENT: Final = 7
+
+_Holders = dict[Box, list[tuple[int, int]]]  # for each box, the ranks that hold it, each with its number there
 
 
 class Holdings(NamedTuple):
@@ -43,7 +51,7 @@ def make_plan(holdings: Sequence[Holdings], members: Sequence[int]) -> Plan:
     copies: dict[tuple[str, int | None], list[tuple[int, Item]]] = {}
     for rank, held in enumerate(holdings):
         for item in held.items:
-            copies.setdefault((item[0], rank if item[2] else None), []).append((rank, item))
+            copies.setdefault((item[_KEY], rank if item[_OWN] else None), []).append((rank, item))
     differences = _outline_differences(holdings)
     for key, owner in copies:
         if owner is not None and (key, None) in copies:
@@ -66,19 +74,19 @@ def make_plan(holdings: Sequence[Holdings], members: Sequence[int]) -> Plan:
     return _share_work(entries, choices, len(holdings))
 
 
-def _compare(versions: list[tuple[int, Item]]) -> tuple[list[int], dict[Box, list[tuple[int, int]]]]:
-    """The ranks that disagree with the first, and for each box the ranks that hold it, with their numbers."""
+def _compare(versions: list[tuple[int, Item]]) -> tuple[list[int], _Holders]:
+    """The ranks whose version of a key disagrees with the first, and who holds each box of it."""
     first = versions[0][1]
-    if not first[3]:
-        texts = [(rank, not item[3] and json.dumps(item[7])) for rank, item in versions]
+    if not first[_DTYPE]:
+        texts = [(rank, not item[_DTYPE] and json.dumps(item[_CONTENT])) for rank, item in versions]
         return [rank for rank, text in texts if text != texts[0][1]], {}
-    dissenters = [rank for rank, item in versions if item[3:5] != first[3:5]]
-    holders: dict[Box, list[tuple[int, int]]] = {}
+    dissenters = [rank for rank, item in versions if item[_DTYPE] != first[_DTYPE] or item[_SHAPE] != first[_SHAPE]]
+    holders: _Holders = {}
     if dissenters:
         return dissenters, holders
     digests: dict[Box, str | None] = {}
-    for rank, item in [version for version in versions if not version[1][6]] or versions:
-        for box, number, digest in item[7]:
+    for rank, item in [(rank, item) for rank, item in versions if not item[_STALE]] or versions:
+        for box, number, digest in item[_CONTENT]:
             if box in holders and (digest is None or digest != digests[box]):
                 dissenters.append(rank)
             digests.setdefault(box, digest)
@@ -96,8 +104,8 @@ def _outline_differences(holdings: Sequence[Holdings]) -> dict[str, list[int]]:
                 differences.setdefault(key, []).append(rank)
     for rank, held in enumerate(holdings):
         for item in held.items:
-            if item[0] in first and item[0] not in held.outlines:
-                differences.setdefault(item[0], []).append(rank)
+            if item[_KEY] in first and item[_KEY] not in held.outlines:
+                differences.setdefault(item[_KEY], []).append(rank)
     return differences
 
 
@@ -114,7 +122,7 @@ def _mismatch(differences: dict[str, list[int]], members: Sequence[int]) -> Mism
     )
 
 
-def _share_work(entries: list[Entry], choices: list[dict[Box, list[tuple[int, int]]]], size: int) -> Plan:
+def _share_work(entries: list[Entry], choices: list[_Holders], size: int) -> Plan:
     """Gives each piece to the least loaded of the ranks that hold it, and a tied piece to nobody again."""
     loads = [0] * size
     duties: list[dict[int, None]] = [{} for _ in range(size)]
