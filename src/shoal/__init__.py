@@ -3,10 +3,9 @@
 Importing shoal does not import torch: each name that needs it is loaded on first use.
 """
 
-import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from shoal import _autoload
+from shoal import _autoload, _lazy
 from shoal._errors import CorruptCheckpoint, Deadlock, Error, Mismatch, PeerLost, Timeout
 from shoal._version import __version__
 
@@ -37,22 +36,19 @@ __all__ = [
     "rpc",
 ]
 
-_SUBMODULES = ("autograd", "checkpoint", "nn", "optim", "rpc")
 _HOMES = {
-    "TCPStore": "shoal._store.torch_store",
-    "cpu_group": "shoal._backend.cpu_group",
-    "drop_in": "shoal._drop_in",
-    "open_store": "shoal._store.torch_store",
-    "regroup": "shoal._regroup",
+    "TCPStore": "_store.torch_store",
+    "autograd": "autograd",
+    "checkpoint": "checkpoint",
+    "cpu_group": "_backend.cpu_group",
+    "drop_in": "_drop_in",
+    "nn": "nn",
+    "open_store": "_store.torch_store",
+    "optim": "optim",
+    "regroup": "_regroup",
+    "rpc": "rpc",
 }
-
-
-def __getattr__(name: str) -> Any:
-    if name in _SUBMODULES:
-        return importlib.import_module(f"shoal.{name}")
-    if name in _HOMES:
-        return getattr(importlib.import_module(_HOMES[name]), name)
-    raise AttributeError(f"module 'shoal' has no attribute {name!r}")
+__getattr__ = _lazy.importer(__name__, _HOMES)
 
 
 def __dir__() -> list[str]:

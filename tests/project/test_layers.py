@@ -1,15 +1,17 @@
 """Imports point down the layers of docs/architecture.md."""
 
 import ast
+import importlib
 import subprocess
 import sys
 
 import pytest
 
 from tests.support.programs import ROOT
+from tests.support.ranks import run_ranks
 
 LAYERS = [
-    ["_version", "_errors", "_settings", "_host", "_wording", "_core", "_torch"],
+    ["_version", "_errors", "_settings", "_host", "_lazy", "_wording", "_core", "_torch"],
     ["_net"],
     ["_mesh", "_store"],
     ["_diagnosis"],
@@ -64,3 +66,13 @@ def test_the_lower_layers_do_not_import_torch():
 def test_help_does_not_import_torch(command):
     code = f"from shoal._cli import main\ntry: main([{command!r}, '--help'])\nexcept SystemExit as e: assert not e.code"
     assert not loads_torch(code)
+
+
+@pytest.mark.parametrize("name", ["shoal", "shoal.checkpoint"])
+def test_each_public_name_of_a_lazy_package_resolves(name):
+    def main(rank):
+        package = importlib.import_module(name)
+        assert all(hasattr(package, public) for public in dir(package))
+        assert not hasattr(package, "absent")
+
+    run_ranks(1, main)

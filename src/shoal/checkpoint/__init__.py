@@ -3,8 +3,9 @@
 Each name is loaded on first use, so that `shoal ckpt` can read the format without importing torch.
 """
 
-import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+from shoal import _lazy
 
 if TYPE_CHECKING:
     from shoal.checkpoint._dcp_plugins import Reader, Writer
@@ -22,12 +23,7 @@ _HOMES = {
     "load": "_load",
     "save": "_save",
 }
-
-
-def __getattr__(name: str) -> Any:
-    if name in _HOMES:
-        return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+__getattr__ = _lazy.importer(__name__, _HOMES)
 
 
 def __dir__() -> list[str]:
