@@ -120,10 +120,7 @@ class _Suite:
         return self._race(loaders, after_each=check_and_clear)
 
     def _race(
-        self,
-        contenders: dict[str, Contender],
-        after_each: Callable[[], None] = lambda: None,
-        repeats: int = 0,
+        self, contenders: dict[str, Contender], after_each: Callable[[], None] = lambda: None, repeats: int = 0
     ) -> tuple[float, dict[str, float]]:
         """shoal's median, and each peer's. The first round warms up, and is not counted."""
         times: dict[str, list[float]] = {name: [] for name in contenders}

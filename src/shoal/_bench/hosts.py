@@ -64,20 +64,7 @@ class Network:
     def _add(self, host: int) -> None:
         name, address = self.names[host], self.addresses[host]
         ip("netns", "add", name)
-        ip(
-            "-n",
-            self.switch,
-            "link",
-            "add",
-            f"port{host}",
-            "up",
-            "type",
-            "veth",
-            "peer",
-            "eth0",
-            "netns",
-            name,
-        )
+        ip("-n", self.switch, "link", "add", f"port{host}", "up", "type", "veth", "peer", "eth0", "netns", name)
         self.plug(host)
         assignment = [f"{address}/64", "nodad"] if ":" in address else [f"{address}/24"]
         ip("-n", name, "address", "add", "dev", "eth0", *assignment)

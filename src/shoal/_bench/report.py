@@ -47,12 +47,7 @@ def line(row: Row) -> str:
 
 def write_json(path: Path, suites: Mapping[str, Sequence[Row]], options: Options) -> None:
     rows = {suite: [dataclasses.asdict(row) for row in found] for suite, found in suites.items()}
-    record = {
-        "version": FORMAT_VERSION,
-        "machine": machine(),
-        "options": dataclasses.asdict(options),
-        "suites": rows,
-    }
+    record = {"version": FORMAT_VERSION, "machine": machine(), "options": dataclasses.asdict(options), "suites": rows}
     path.write_text(json.dumps(record, indent=1) + "\n")
 
 

@@ -7,17 +7,7 @@ from pathlib import Path
 
 from shoal._bench import Options, Row, report
 
-_SUITES = (
-    "collectives",
-    "workloads",
-    "network",
-    "store",
-    "launch",
-    "rpc",
-    "autograd",
-    "checkpoint",
-    "recovery",
-)
+_SUITES = ("collectives", "workloads", "network", "store", "launch", "rpc", "autograd", "checkpoint", "recovery")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -18,10 +18,7 @@ _ACTIONS = {
     "ls": ("list the checkpoints in a folder", ["folder"]),
     "show": ("list the keys of a checkpoint", ["checkpoint"]),
     "verify": ("check every byte of a checkpoint, or of each one in a folder", ["checkpoint"]),
-    "diff": (
-        "list the keys that differ between two checkpoints; exits with 1 if any do",
-        ["first", "second"],
-    ),
+    "diff": ("list the keys that differ between two checkpoints; exits with 1 if any do", ["first", "second"]),
     "export": ("write the tensors, whole, to one safetensors file", ["checkpoint", "file"]),
     "import": ("convert a checkpoint of torch.distributed.checkpoint (DCP)", ["source", "destination"]),
 }
@@ -41,14 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(args: argparse.Namespace) -> int:
-    actions = {
-        "ls": _ls,
-        "show": _show,
-        "verify": _verify,
-        "diff": _diff,
-        "export": _export,
-        "import": _import,
-    }
+    actions = {"ls": _ls, "show": _show, "verify": _verify, "diff": _diff, "export": _export, "import": _import}
     try:
         return actions[args.action](args)
     except Error as error:

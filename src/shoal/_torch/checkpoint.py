@@ -43,13 +43,7 @@ def loads_by_copy_alone(module: nn.Module) -> bool:
         if part._state_dict_hooks or part._load_state_dict_pre_hooks or part._load_state_dict_post_hooks:
             return False
         kinds.add(type(part))
-    methods = (
-        "state_dict",
-        "_save_to_state_dict",
-        "get_extra_state",
-        "load_state_dict",
-        "_load_from_state_dict",
-    )
+    methods = ("state_dict", "_save_to_state_dict", "get_extra_state", "load_state_dict", "_load_from_state_dict")
     return all(getattr(kind, name).__module__.startswith("torch.nn.modules.") for kind in kinds for name in methods)
 
 

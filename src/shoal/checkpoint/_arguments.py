@@ -13,13 +13,7 @@ def folder_from(
     checkpoint_id: Location | None, storage: Any, planner: None, options: Mapping[str, Any] | None
 ) -> Folder:
     """Where to save or load. Of a storage writer or reader only its place counts."""
-    if planner is not None or type(storage) not in (
-        type(None),
-        Reader,
-        Writer,
-        FileSystemReader,
-        FileSystemWriter,
-    ):
+    if planner is not None or type(storage) not in (type(None), Reader, Writer, FileSystemReader, FileSystemWriter):
         raise ValueError(
             "shoal.checkpoint plans and stores in its own way. For a planner or storage of yours, call "
             "torch.distributed.checkpoint, to which shoal.checkpoint.Writer and Reader can be passed."

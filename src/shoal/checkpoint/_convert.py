@@ -66,8 +66,7 @@ def export(source: Source, entries: dict[str, Entry], folder: Folder, name: str,
     """Writes one safetensors file, whole or not at all. Plain values go in its metadata, as JSON."""
     values = {key: json.dumps(_encoded(source, e)) for key, e in entries.items() if not e.dtype}
     tensors = sorted(
-        ((key, e.dtype, e.shape) for key, e in entries.items() if e.dtype),
-        key=lambda t: alignment_order(t[1]),
+        ((key, e.dtype, e.shape) for key, e in entries.items() if e.dtype), key=lambda t: alignment_order(t[1])
     )
     metadata = {"format": "pt"} | {f"value:{key}": text for key, text in values.items()}
     head, offsets = header(tensors, metadata)

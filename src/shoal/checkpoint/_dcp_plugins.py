@@ -87,10 +87,7 @@ class Writer(_Place, dcp.StorageWriter):
         entries = {key: Entry(key, path_from_dcp(key, metadata)) for key in metadata.state_dict_metadata}
         for key, stored in metadata.state_dict_metadata.items():
             if isinstance(stored, dcp.TensorStorageMetadata):
-                entries[key].dtype, entries[key].shape = (
-                    dtype_name(stored.properties.dtype),
-                    tuple(stored.size),
-                )
+                entries[key].dtype, entries[key].shape = dtype_name(stored.properties.dtype), tuple(stored.size)
         shards = []
         for rank, (result,) in enumerate(results):
             shard, written, values = result.storage_data
@@ -189,11 +186,7 @@ class Reader(_Place, dcp.StorageReader):
 
     def _fill(self, batch: list[tuple[dcp.ReadItem, torch.Tensor]], planner: dcp.LoadPlanner) -> None:
         self._saved.source.fill(
-            (
-                self._saved.entries[item.storage_index.fqn],
-                (tuple(item.storage_offsets), tuple(item.lengths)),
-                tensor,
-            )
+            (self._saved.entries[item.storage_index.fqn], (tuple(item.storage_offsets), tuple(item.lengths)), tensor)
             for item, tensor in batch
         )
         for item, tensor in batch:

@@ -174,10 +174,7 @@ class _ManagedSave(Save):
         self.label = {"step": self._step, "metric": None if metric is None else float(metric)}
 
     def before(self, labels: list[dict[str, Any]], members: Sequence[int]) -> None:
-        for name, cure in (
-            ("step", "Save on all ranks at once"),
-            ("metric", "Average it over the ranks first"),
-        ):
+        for name, cure in (("step", "Save on all ranks at once"), ("metric", "Average it over the ranks first")):
             given = {rank: label[name] for rank, label in zip(members, labels, strict=True) if label[name] is not None}
             first = self.label[name] = next(iter(given.values()), None)
             others = [rank for rank, value in given.items() if repr(value) != repr(first)]  # NaN equals NaN here

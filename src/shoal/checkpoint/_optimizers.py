@@ -85,10 +85,7 @@ def _state_of(match: "Match", optimizer: Optimizer, parameter: torch.Tensor, key
 
 def _is_elementwise(kind: type) -> bool:
     """Whether all its tensors, scalars aside, are known to have the shape of their parameter."""
-    return kind.__module__.startswith("torch.optim") and kind not in (
-        torch.optim.Adafactor,
-        torch.optim.LBFGS,
-    )
+    return kind.__module__.startswith("torch.optim") and kind not in (torch.optim.Adafactor, torch.optim.LBFGS)
 
 
 def _empty_state(entry: Entry, parameter: torch.Tensor) -> torch.Tensor:

@@ -22,12 +22,7 @@ class Saved:
     """`foreign` are the keys saved per rank by another number of ranks, which are not to be loaded."""
 
     def __init__(
-        self,
-        source: Source,
-        rank: int,
-        size: int,
-        on_resize: OnResize = "error",
-        only: list[str] | None = None,
+        self, source: Source, rank: int, size: int, on_resize: OnResize = "error", only: list[str] | None = None
     ) -> None:
         self.source = source
         saved_size = source.world_size or size

@@ -16,11 +16,7 @@ import torch
 from shoal._errors import CorruptCheckpoint, Error
 from shoal.checkpoint._tensors import bytes_of, dtype_name, dtype_of, is_storable
 
-_MAPPINGS: dict[type, str] = {
-    dict: "dict",
-    collections.OrderedDict: "ordered_dict",
-    collections.Counter: "counter",
-}
+_MAPPINGS: dict[type, str] = {dict: "dict", collections.OrderedDict: "ordered_dict", collections.Counter: "counter"}
 
 
 def encode(value: Any) -> Any:
