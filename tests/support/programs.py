@@ -5,6 +5,7 @@ import io
 import os
 import runpy
 import shutil
+import subprocess
 import sys
 from pathlib import Path
 
@@ -29,3 +30,8 @@ def run_script(path):
     with contextlib.redirect_stdout(io.StringIO()) as output:
         runpy.run_path(str(path), run_name="__main__")
     return output.getvalue()
+
+
+def run_shoal(*words):
+    """Runs the installed command to its end."""
+    return subprocess.run([program("shoal"), *map(str, words)], capture_output=True, text=True)
