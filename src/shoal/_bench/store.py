@@ -66,7 +66,10 @@ def run(options: Options) -> Iterator[Row]:
 
 
 def _medians(case: _Case, stores: list[Any], rounds: int) -> list[float]:
-    """The stores take turns, so that a change in the host's load falls on both."""
+    """The stores take turns, so that a change in the host's load falls on both.
+
+    `timing.measure` times batches. This times each call, so that every result can be checked off the clock.
+    """
     samples: list[list[float]] = [[] for _ in stores]
     for _ in range(rounds):
         for store, times in zip(stores, samples, strict=True):
