@@ -138,6 +138,26 @@ def test_another_user_is_not_admitted(job):
     assert answers == [b"pong", b""]
 
 
+def test_another_user_who_hangs_up_at_once_is_not_admitted_either(job):
+    if os.geteuid() != 0:
+        pytest.skip("only root can act as another user")
+    request = HELLO + b"\1" + struct.pack("=q9sq", 9, b"/stranger", 0)  # torch adds the slash
+    set_and_reset = f"""if True:
+        import encodings.idna, os, socket, struct
+        os.setuid(65534)
+        with socket.create_connection(("127.0.0.1", {job.port})) as connection:
+            connection.sendall({request!r})
+            connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+    """
+    [supervisor] = psutil.Process(job.process.pid).children()
+    supervisor.suspend()  # so that the connection has gone before the launcher looks at it
+    try:
+        subprocess.run([sys.executable, "-c", set_and_reset], check=True)
+    finally:
+        supervisor.resume()
+    assert not client(job.port).check(["stranger"])
+
+
 def test_a_gloo_job_restarts_on_an_empty_store_and_listens_on_loopback_alone(launchers):
     source = f"""{ALL_REDUCE % "gloo"}
     if os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":

@@ -10,10 +10,10 @@ import socket
 from collections.abc import Callable
 
 from shoal import _settings
-from shoal._launch import network
 from shoal._launch.channel import MAX_MESSAGE_BYTES, Channel, WrongSecret
 from shoal._launch.roster import Host, Roster, unpack_failure
 from shoal._launch.spec import Spec
+from shoal._net import sockets
 from shoal._net.addresses import is_loopback
 from shoal._torch import agent_store
 
@@ -78,7 +78,7 @@ class Hub:
             return False
         if not self._spec.one_host or not is_loopback(self._address):
             return True
-        return network.peer_user(ours[:2], theirs[:2]) in (None, os.geteuid())
+        return sockets.tcp_peer_user(ours[:2], theirs[:2]) in (None, os.geteuid())
 
     async def _serve_rank(self, channel: Channel) -> None:
         # torch's client cannot prove the secret, but the launcher on its host has.

@@ -4,12 +4,9 @@ import contextlib
 import errno
 import os
 import socket
-import struct
 
 from shoal._net import addresses, dialing
 from shoal._net.addresses import endpoint
-
-_NETLINK_SOCK_DIAG, _SOCK_DIAG_BY_FAMILY, _NLM_F_REQUEST = 4, 20, 1
 
 
 def split_endpoint(text: str, default_port: int) -> tuple[str, int]:
@@ -50,25 +47,6 @@ async def connect(candidates: list[str], port: int, timeout_s: float) -> socket.
     """To any of these addresses. The error gives both ends of each try."""
     tries = [_connect_one(address, port, timeout_s) for address in candidates]
     return await dialing.first_to_connect(tries, lambda errors: OSError("; ".join(sorted(map(str, errors)))))
-
-
-def peer_user(ours: tuple[str, int], theirs: tuple[str, int]) -> int | None:
-    """Who owns the other end of a TCP connection within this host, or None if the kernel cannot say."""
-    family = addresses.family(ours[0])
-    ends = [socket.inet_pton(family, address).ljust(16, b"\0") for address, _ in (theirs, ours)]
-    query = struct.pack("=BBxxi", family, socket.IPPROTO_TCP, -1)  # struct inet_diag_req_v2, in any state
-    query += struct.pack("!HH16s16sIq", theirs[1], ours[1], *ends, 0, -1)
-    header = struct.pack("=IHHII", 16 + len(query), _SOCK_DIAG_BY_FAMILY, _NLM_F_REQUEST, 0, 0)
-    try:
-        with socket.socket(socket.AF_NETLINK, socket.SOCK_DGRAM, _NETLINK_SOCK_DIAG) as kernel:
-            kernel.send(header + query)
-            reply = kernel.recv(4096)
-    except OSError:
-        return None
-    if struct.unpack_from("=H", reply, 4)[0] != _SOCK_DIAG_BY_FAMILY:
-        return None
-    user, inode = struct.unpack_from("=II", reply, 16 + 64)
-    return user if inode else -1  # a socket that its process has closed belongs to nobody
 
 
 async def _connect_one(address: str, port: int, timeout_s: float) -> socket.socket:

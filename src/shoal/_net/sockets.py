@@ -7,6 +7,11 @@ import socket
 import struct
 from typing import NamedTuple
 
+from shoal._net import addresses
+
+_NETLINK_SOCK_DIAG, _SOCK_DIAG_BY_FAMILY, _NLM_F_REQUEST = 4, 20, 1
+_NOBODY = -1
+
 
 class Credentials(NamedTuple):
     pid: int
@@ -17,6 +22,14 @@ class Credentials(NamedTuple):
 def credentials(connection: socket.socket) -> Credentials:
     """Of the process at the other end of a unix socket."""
     return Credentials(*struct.unpack("iII", connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)))
+
+
+def tcp_peer_user(ours: tuple[str, int], theirs: tuple[str, int]) -> int | None:
+    """Who owns the other end of a connection that was accepted from this host, or None if the kernel cannot say."""
+    user = _owner(theirs, ours)
+    # An end that was reset is gone, though what it sent can still be read. A kernel that can say knows our end,
+    # or at least its listener.
+    return _NOBODY if user is None and _owner(ours, theirs) is not None else user
 
 
 def tune_tcp(connection: socket.socket, silence_s: float) -> None:
@@ -43,3 +56,22 @@ def hang_up(connection: socket.socket) -> None:
     """Wakes a thread that waits on the socket, and leaves the closing to it."""
     with contextlib.suppress(OSError):
         connection.shutdown(socket.SHUT_RDWR)
+
+
+def _owner(local: tuple[str, int], remote: tuple[str, int]) -> int | None:
+    """Of the TCP socket with these two ends, if the kernel reports one."""
+    family = addresses.family(local[0])
+    ends = [socket.inet_pton(family, address).ljust(16, b"\0") for address, _ in (local, remote)]
+    query = struct.pack("=BBxxi", family, socket.IPPROTO_TCP, -1)  # struct inet_diag_req_v2, in any state
+    query += struct.pack("!HH16s16sIq", local[1], remote[1], *ends, 0, -1)
+    header = struct.pack("=IHHII", 16 + len(query), _SOCK_DIAG_BY_FAMILY, _NLM_F_REQUEST, 0, 0)
+    try:
+        with socket.socket(socket.AF_NETLINK, socket.SOCK_DGRAM, _NETLINK_SOCK_DIAG) as kernel:
+            kernel.send(header + query)
+            reply = kernel.recv(4096)
+    except OSError:
+        return None
+    if struct.unpack_from("=H", reply, 4)[0] != _SOCK_DIAG_BY_FAMILY:
+        return None
+    user, inode = struct.unpack_from("=II", reply, 16 + 64)
+    return user if inode else _NOBODY  # its process has closed it
