@@ -109,6 +109,19 @@ def test_connecting_to_a_dead_end_or_an_unknown_name_honours_the_timeout_and_ctr
         run_ranks(1, connect, hosts=net.names, timeout=20)
 
 
+def test_a_signal_handlers_timeout_error_ends_the_wait_for_a_silent_server():
+    def alarmed(rank):
+        def ring(*_):
+            raise TimeoutError("the alarm")
+
+        signal.signal(signal.SIGALRM, ring)
+        with socket.create_server((HOST, 0)) as silent, pytest.raises(TimeoutError, match="the alarm"):
+            signal.setitimer(signal.ITIMER_REAL, 0.2)
+            Client(HOST, silent.getsockname()[1], 3)
+
+    run_ranks(1, alarmed, timeout=20)
+
+
 def test_a_server_of_another_kind_is_refused_at_once(pool):
     with socket.create_server((HOST, 0)) as other:
         pool.submit(lambda: other.accept()[0].sendall(b"SSH-2.0-something\r\n"))

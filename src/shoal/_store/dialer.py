@@ -64,7 +64,8 @@ class Dialer:
     def _find(self, deadline: float) -> tuple[socket.socket, _Greeting]:
         try:
             tcp, greeting = self._over_tcp(self._nearby, deadline)
-        except OSError:
+        except OSError as error:
+            process.raise_if_from_signal_handler(error)
             tcp, greeting = self._over_tcp(names.resolve(self._host, _left(deadline)), deadline)
         unix = None
         try:
@@ -114,6 +115,7 @@ class Dialer:
                 share_s = _left(deadline) / (len(candidates) - index)
                 return self._greeted(addresses.family(address), (address, self._port), deadline, share_s)
             except OSError as error:
+                process.raise_if_from_signal_handler(error)
                 failures.append(error)
         raise failures[0] if failures else OSError("the host has no address")
 
@@ -130,7 +132,8 @@ class Dialer:
             connection.settimeout(min(_left(deadline), self._silence_s))
             try:
                 magic = _receive(connection, len(wire.MAGIC))
-            except TimeoutError:
+            except TimeoutError as error:
+                process.raise_if_from_signal_handler(error)
                 raise OSError("what listens there is silent, as a TCPStore of torch would be") from None
             if magic != wire.MAGIC:
                 what = "another version of shoal" if magic[:-1] == wire.MAGIC[:-1] else "something else"

@@ -26,13 +26,14 @@ is_exiting = False
 before_abrupt_exit: list[Callable[[], None]] = []
 
 
-def is_from_signal_handler(error: OSError) -> bool:
+def raise_if_from_signal_handler(error: OSError) -> None:
     """A handler's `raise TimeoutError` is the user's way to end a wait, and no fault of a connection."""
     trace = error.__traceback__
     while trace and trace.tb_next:
         trace = trace.tb_next
     module = trace.tb_frame.f_globals.get("__name__", "") if trace else "socket"
-    return module not in ("socket", "ssl", "http.client") and not module.startswith(("shoal._store.", "shoal._net."))
+    if module not in ("socket", "ssl", "http.client") and not module.startswith(("shoal._store.", "shoal._net.")):
+        raise error
 
 
 def enrol(resident: Resident) -> None:

@@ -9,7 +9,7 @@ from urllib.parse import urlencode
 import torch.distributed as dist
 
 from shoal._net import addresses, names
-from shoal._store import errors, meeting, placement, urls
+from shoal._store import errors, meeting, placement, process, urls
 from shoal._store.base import Store, seconds
 from shoal._store.client import Client
 from shoal._store.hosting import Host
@@ -82,7 +82,8 @@ def _is_elsewhere(host: str) -> bool:
     """Whether the name has addresses, and none is one of this host's."""
     try:
         return not names.is_this_host(host) and not any(map(addresses.is_own, names.resolve(host, _LOOKUP_S)))
-    except OSError:
+    except OSError as error:
+        process.raise_if_from_signal_handler(error)
         return False
 
 

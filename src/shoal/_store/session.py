@@ -50,8 +50,7 @@ class Session:
                 self._connect(lane, deadline)
                 break
             except OSError as error:
-                if process.is_from_signal_handler(error):
-                    raise
+                process.raise_if_from_signal_handler(error)
                 dialer.forget()
                 if (left_s := deadline - time.monotonic()) <= 0:
                     raise ConnectTimeout(
@@ -218,8 +217,7 @@ class Session:
                 f"Timeout after {timeout_s:g} s: {self.dialer.url} does not answer. "
                 f"Its process may be stopped, or its host cut off.{_doubt(op)}"
             ) from None
-        if process.is_from_signal_handler(error):
-            raise error
+        process.raise_if_from_signal_handler(error)
 
 
 def _reason(error: OSError) -> str:

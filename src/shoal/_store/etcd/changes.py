@@ -36,8 +36,7 @@ class Changes:
                     if time.monotonic() - self._heard < _SILENCE_S:
                         continue
                 except OSError as error:
-                    if process.is_from_signal_handler(error):
-                        raise
+                    process.raise_if_from_signal_handler(error)
                     self._drop()
                     time.sleep(0.02)
                 if not self._closed:

@@ -53,8 +53,8 @@ class Cluster:
             try:
                 return self._send(member, path, payload, max(min(try_s, deadline - started), 0.1))
             except (OSError, http.client.HTTPException) as error:
-                if isinstance(error, OSError) and process.is_from_signal_handler(error):
-                    raise
+                if isinstance(error, OSError):
+                    process.raise_if_from_signal_handler(error)
                 failures[member] = getattr(error, "strerror", None) or str(error) or type(error).__name__
                 if isinstance(error, TimeoutError):
                     try_s = min(try_s * 1.5, _LONGEST_TRY_S)
@@ -95,6 +95,7 @@ class Cluster:
                 ) from error
             except OSError as error:
                 connection.close()
+                process.raise_if_from_signal_handler(error)
                 failure = error
         raise failure
 
