@@ -77,6 +77,22 @@ def test_a_write_that_was_cut_short_never_happened(path):
                 assert reader.list_keys() == ["whole"]
 
 
+def test_ctrl_c_while_a_client_catches_up_loses_it_no_key(path):
+    keys = [str(number) for number in range(100_000)]
+
+    def interrupted(rank):
+        signal.signal(signal.SIGVTALRM, signal.default_int_handler)
+        with open_url(f"file://{path}") as reader, open_url(f"file://{path}") as writer:
+            writer.multi_set(keys, keys)
+            with pytest.raises(KeyboardInterrupt):
+                signal.setitimer(signal.ITIMER_VIRTUAL, 0.01)
+                while True:
+                    reader.num_keys()
+            return reader.num_keys()
+
+    assert run_ranks(1, interrupted) == [len(keys)]
+
+
 def test_a_full_disk_is_an_error_that_loses_nothing(path):
     def fill(rank):
         store = shoal.open_store(f"file://{path}")

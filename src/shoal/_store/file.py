@@ -65,11 +65,12 @@ class FileJournal:
         self._write(_FRAME.pack(len(body), zlib.crc32(body), self._client) + body)
         self._replay()
 
-    def pause(self, waited_s: float, left_s: float) -> None:
+    def pause(self, waited_s: float, left_s: float) -> Table:
         # Polls, as inotify does not see what other hosts write.
         self._unlock()
         self._mutex.wait(min(left_s, 0.0005 + waited_s / 10, 0.05))
         self._enter()
+        return self._table
 
     def wake(self) -> None:
         """No pause is long."""
@@ -149,9 +150,7 @@ class FileJournal:
             ) from error
         if not stat.S_ISREG(os.fstat(self._descriptor).st_mode):
             raise errors.Refused(f"{self._path} is not a plain file. Give the store a path of its own.")
-        for backlog in self._table.backlogs:
-            backlog.overrun = True
-        self._table, self._offset = Table(), 0
+        self._start_over()
         self._lock()
         may_reset = not self._guest and not self._is_held(1, _GUESTS - 1)
         try:
@@ -164,6 +163,12 @@ class FileJournal:
                 raise
         os.unlink(self._path)
         return False
+
+    def _start_over(self) -> None:
+        """Has the next replay begin at the first frame, on a new table."""
+        for backlog in list(self._table.backlogs):
+            backlog.overrun = True
+        self._table, self._offset = Table(), 0
 
     def _replay(self) -> bool:
         """Applies the new frames. Returns False if the file has been removed."""
@@ -186,8 +191,13 @@ class FileJournal:
             body = os.pread(self._descriptor, length, self._offset + _FRAME.size)
             if zlib.crc32(body) != checksum or not client:
                 raise _Damaged(f"{self._path} is damaged at byte {self._offset}. Restart the job.")
-            self._offset = end
-            self._table.apply(client, _records(body))
+            records = _records(body)
+            try:
+                self._table.apply(client, records)
+                self._offset = end
+            except BaseException:  # such as Ctrl-C, with part of the frame applied
+                self._start_over()
+                raise
         return True
 
     def _check_header(self, header: bytes) -> None:

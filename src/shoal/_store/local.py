@@ -21,8 +21,8 @@ class Journal(Protocol):
     def commit(self, *records: Record) -> None:
         """Applies all the records or none. The table must be locked."""
 
-    def pause(self, waited_s: float, left_s: float) -> None:
-        """Lets go of the locked table until it may have changed, for `left_s` at most."""
+    def pause(self, waited_s: float, left_s: float) -> Table:
+        """Lets go of the locked table until it may have changed, for `left_s` at most. Returns it, or its heir."""
 
     def wake(self) -> None:
         """Ends every pause soon."""
@@ -49,7 +49,7 @@ class LocalStore(Store):
                 is_last = waited_s >= timeout_s
                 if (result := attempt(table, is_last)) is not None or is_last:
                     return result
-                self._journal.pause(waited_s, timeout_s - waited_s)
+                table = self._journal.pause(waited_s, timeout_s - waited_s)
 
     def _set(self, keys: list[bytes], values: list[bytes], ephemeral: bool) -> None:
         kind = Kind.PUT_EPHEMERAL if ephemeral else Kind.PUT

@@ -47,9 +47,10 @@ class MemoryJournal:
         self._shared.table.apply(self._client, list(records))
         self._shared.changed.notify_all()
 
-    def pause(self, waited_s: float, left_s: float) -> None:
+    def pause(self, waited_s: float, left_s: float) -> Table:
         # Short enough to notice a Ctrl-C that the kernel gave to another thread.
         self._shared.changed.wait(min(left_s, 0.25))
+        return self._shared.table
 
     def wake(self) -> None:
         with self._shared.changed:
