@@ -1,9 +1,11 @@
 """What all of shoal's stores do and torch's do not."""
 
+import functools
 import gc
 import itertools
 import os
 import signal
+import sys
 import threading
 import time
 from concurrent.futures import wait
@@ -13,6 +15,7 @@ import torch
 import torch.distributed as dist
 
 import shoal
+from shoal._store.urls import open_url
 from tests.support.ranks import Job, run_ranks
 
 across_processes = pytest.mark.parametrize("kind", ["shoal", "file", "etcd"])
@@ -234,6 +237,41 @@ def test_a_named_memory_store_lasts_while_it_is_open_and_an_unnamed_one_is_priva
             assert (second.list_keys(), other.list_keys()) == (["k"], [])
     with shoal.open_store("memory://named") as later:
         assert later.list_keys() == []
+
+
+@pytest.fixture
+def at_once(pool):
+    """Makes one call on each of several threads, which take turns as often as Python lets them."""
+
+    def run(calls):
+        start = threading.Barrier(len(calls))
+        return list(pool.map(lambda call: (start.wait(), call())[1], calls))
+
+    interval_s = sys.getswitchinterval()
+    sys.setswitchinterval(1e-6)
+    yield run
+    sys.setswitchinterval(interval_s)
+
+
+def test_threads_that_open_one_memory_store_at_once_share_it(at_once):
+    for _ in range(2000):
+        stores = at_once([lambda: open_url("memory://raced")] * 4)
+        assert [store.add("n", 1) for store in stores] == [1, 2, 3, 4]
+        for store in stores:
+            store.close()
+
+
+def test_clones_that_close_at_once_end_their_client_once(at_once):
+    for _ in range(20):
+        stores = [open_url("memory://") for _ in range(2000)]
+        clones = [store.clone() for store in stores]
+        at_once([functools.partial(close_in_pairs, stores, clones), functools.partial(close_in_pairs, clones, stores)])
+
+
+def close_in_pairs(firsts, seconds):
+    for first, second in zip(firsts, seconds, strict=True):
+        first.close()
+        second.close()
 
 
 @pytest.mark.parametrize("kind", ["shoal", "memory"])

@@ -3,6 +3,7 @@
 import copy
 import math
 import operator
+import threading
 import time
 from abc import ABC, abstractmethod
 from collections import deque
@@ -116,6 +117,7 @@ class Store(ABC):
         self.url = url
         self.timeout_s = seconds(timeout_s)
         self._family = {id(self)}  # this store and its clones, while they are open
+        self._released = threading.Lock()  # taken for good by the one that closes the client
         self._closed = False
 
     def set(self, key: Key, value: Data, *, ephemeral: bool = False) -> None:
@@ -231,10 +233,9 @@ class Store(ABC):
 
     def close(self) -> None:
         self._closed = True
-        if id(self) in self._family:
-            self._family.discard(id(self))
-            if not self._family:
-                self._release()
+        self._family.discard(id(self))
+        if not self._family and self._released.acquire(blocking=False):
+            self._release()
 
     def __enter__(self) -> Self:
         return self

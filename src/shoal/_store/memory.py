@@ -1,6 +1,7 @@
 """memory://, a store for the threads of one process."""
 
 import contextlib
+import os
 import threading
 import weakref
 from collections.abc import Iterator
@@ -23,6 +24,7 @@ class _Shared:
 
 
 _named: weakref.WeakValueDictionary[str, _Shared] = weakref.WeakValueDictionary()
+_naming = threading.RLock()  # held while a client joins or leaves, as that decides which table has the name
 
 
 class MemoryJournal:
@@ -30,11 +32,12 @@ class MemoryJournal:
 
     def __init__(self, name: str) -> None:
         self._name = name
-        self._shared = _named.setdefault(name, _Shared()) if name else _Shared()
         self._is_open = True
-        with self.locked(0) as table:
-            self._client = table.last_client + 1
-            self.commit(Record(Kind.JOIN))
+        with _naming:
+            self._shared = _named.setdefault(name, _Shared()) if name else _Shared()
+            with self.locked(0) as table:
+                self._client = table.last_client + 1
+                self.commit(Record(Kind.JOIN))
 
     @contextlib.contextmanager
     def locked(self, timeout_s: float) -> Iterator[Table]:
@@ -57,8 +60,16 @@ class MemoryJournal:
             self._shared.changed.notify_all()
 
     def close(self) -> None:
-        with self.locked(0) as table:
+        with _naming, self.locked(0) as table:
             self.commit(Record(Kind.LEAVE))
             self._is_open = False
             if not table.members:
                 _named.pop(self._name, None)
+
+
+def _after_fork() -> None:
+    global _naming
+    _naming = threading.RLock()
+
+
+os.register_at_fork(after_in_child=_after_fork)
