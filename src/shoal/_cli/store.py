@@ -11,6 +11,7 @@ from shoal._store import urls
 from shoal._store.base import Store
 from shoal._store.errors import StoreError
 from shoal._store.server import Server
+from shoal._wording import printable
 
 _SHOWN_BYTES = 200
 
@@ -53,11 +54,11 @@ def main(args: argparse.Namespace) -> int:
             case "ls":
                 for key in store.list_keys():
                     if key.startswith(args.prefix):
-                        print(_printable(key))
+                        print(printable(key))
             case "get":
                 value = store.get(args.key)
                 if sys.stdout.isatty():
-                    print(_printable(value.decode(errors="backslashreplace")))
+                    print(printable(value.decode(errors="backslashreplace")))
                 else:
                     sys.stdout.buffer.write(value)
             case "set":
@@ -92,11 +93,6 @@ def _open(url: str, timeout_s: float, may_create: bool) -> Store:
 
 def _describe(key: str, value: bytes | None) -> str:
     if value is None:
-        return f"deleted {_printable(key)}"
+        return f"deleted {printable(key)}"
     rest = f"... ({len(value):,} bytes)" if len(value) > _SHOWN_BYTES else ""
-    return f"set {_printable(key)} = {_printable(value[:_SHOWN_BYTES].decode(errors='backslashreplace'))}{rest}"
-
-
-def _printable(text: str) -> str:
-    """One line that cannot steer a terminal."""
-    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
+    return f"set {printable(key)} = {printable(value[:_SHOWN_BYTES].decode(errors='backslashreplace'))}{rest}"

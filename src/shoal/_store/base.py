@@ -6,12 +6,12 @@ import operator
 import threading
 import time
 from abc import ABC, abstractmethod
-from collections import deque
 from collections.abc import Iterable
 from datetime import timedelta
 from typing import Self
 
-from shoal._store.errors import QueueEmpty, StoreError, StoreTimeout, closed, not_a_number, overflow
+from shoal._store.errors import Missing, QueueEmpty, StoreError, StoreTimeout, closed
+from shoal._store.watch import Watch
 
 MAX_KEY_BYTES = 8 << 10
 MAX_VALUE_BYTES = 128 << 20
@@ -22,7 +22,6 @@ DEFAULT_TIMEOUT_S = 300.0
 Key = str | bytes
 Data = str | bytes | bytearray | memoryview
 Duration = timedelta | float
-Event = tuple[str, bytes | None]
 
 
 def seconds(timeout: Duration) -> float:
@@ -31,81 +30,6 @@ def seconds(timeout: Duration) -> float:
     if not value >= 0:
         raise ValueError(f"The timeout is {timeout}. Give a positive one, or zero for none.")
     return value or math.inf
-
-
-def number(value: bytes | None) -> int | None:
-    """The count that a value spells, if it is one."""
-    if value is None or len(value) > 20 or not value.removeprefix(b"-").isdigit():
-        return None
-    return int(value) if -(1 << 63) <= int(value) < 1 << 63 else None
-
-
-def total(key: bytes, value: bytes | None, amount: int) -> int:
-    """What `add` makes of a key's value."""
-    old = 0 if value is None else number(value)
-    if old is None:
-        raise not_a_number(key)
-    if not -(1 << 63) <= old + amount < 1 << 63:
-        raise overflow(key)
-    return old + amount
-
-
-class Missing(Exception):
-    """How a kind of store reports a timeout: the first of the keys that it lacks, and their number."""
-
-    def __init__(self, keys: list[bytes], count: int = 0) -> None:
-        self.keys, self.count = keys, count or len(keys)
-
-
-class Watch(ABC):
-    """An iterator of (key, value): the keys that were there, then each change. A deletion's value is None."""
-
-    timeout_s = math.inf
-    _closed = True  # until there is something to release
-
-    def __init__(self, prefix: bytes) -> None:
-        self._prefix = prefix
-        self._ready: deque[Event] = deque()
-        self._closed = False
-
-    def __iter__(self) -> Self:
-        return self
-
-    def __next__(self) -> Event:
-        if not self._ready and not self._closed:
-            try:
-                events = self._fetch(self.timeout_s)
-                self._ready.extend((key.decode(errors="replace"), value) for key, value in events)
-            except StoreError:
-                if not self._closed:
-                    raise
-        if self._closed:
-            raise StopIteration
-        if not self._ready:
-            raise StoreTimeout(f"No key under {self._prefix.decode()!r} changed for {self.timeout_s:g} s.")
-        return self._ready.popleft()
-
-    def close(self) -> None:
-        """Ends the iteration, also in a thread that is waiting in it."""
-        if not self._closed:
-            self._closed = True
-            self._release()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
-    def __del__(self) -> None:
-        self.close()
-
-    @abstractmethod
-    def _fetch(self, timeout_s: float) -> list[tuple[bytes, bytes | None]]:
-        """The next events, or none after the timeout."""
-
-    @abstractmethod
-    def _release(self) -> None: ...
 
 
 class Store(ABC):
@@ -128,7 +52,7 @@ class Store(ABC):
         try:
             return self._get([self._key(key)], self.timeout_s)[0]
         except Missing as missing:
-            raise self._timeout(missing, self.timeout_s) from None
+            raise missing.as_timeout(self.url, self.timeout_s) from None
 
     def add(self, key: Key, value: int) -> int:
         amount = operator.index(value)
@@ -156,13 +80,13 @@ class Store(ABC):
         try:
             self._wait(self._keys(keys), timeout_s)
         except Missing as missing:
-            raise self._timeout(missing, timeout_s) from None
+            raise missing.as_timeout(self.url, timeout_s) from None
 
     def multi_get(self, keys: Iterable[Key]) -> list[bytes]:
         try:
             return self._get(self._keys(keys), self.timeout_s)
         except Missing as missing:
-            raise self._timeout(missing, self.timeout_s) from None
+            raise missing.as_timeout(self.url, self.timeout_s) from None
 
     def multi_set(self, keys: Iterable[Key], values: Iterable[Data]) -> None:
         if isinstance(values, Key):
@@ -201,7 +125,15 @@ class Store(ABC):
 
     def barrier(self, key: Key, world_size: int, timeout: Duration | None = None) -> None:
         """Adds one to the key, and waits until it reaches `world_size`."""
-        self._barrier(self._key(key), world_size, self.timeout_s if timeout is None else seconds(timeout))
+        name, size = self._key(key), operator.index(world_size)
+        timeout_s = self.timeout_s if timeout is None else seconds(timeout)
+        if not 0 < size < 1 << 63:
+            raise ValueError(f"The barrier {name.decode()!r} is for {size} clients. Give a world_size of 1 or more.")
+        if self._add(name, 1) < size and not self._wait_count(name, size, timeout_s):
+            raise StoreTimeout(
+                f"Barrier timeout after {timeout_s:g} s: {self._add(name, 0)} of {size} clients "
+                f"reached {name.decode()!r} in {self.url}."
+            )
 
     def watch(self, prefix: Key = "", timeout: Duration | None = None) -> Watch:
         """Follows the keys that start with `prefix`. With a timeout, a silence that long is an error."""
@@ -245,16 +177,6 @@ class Store(ABC):
 
     def __repr__(self) -> str:
         return f"<shoal store {self.url}>"
-
-    def _barrier(self, key: bytes, world_size: int, timeout_s: float) -> None:
-        size = operator.index(world_size)
-        if not 0 < size < 1 << 63:
-            raise ValueError(f"The barrier {key.decode()!r} is for {size} clients. Give a world_size of 1 or more.")
-        if self._add(key, 1) < size and not self._wait_count(key, size, timeout_s):
-            raise StoreTimeout(
-                f"Barrier timeout after {timeout_s:g} s: {self._add(key, 0)} of {size} clients "
-                f"reached {key.decode(errors='ignore')!r} in {self.url}."
-            )
 
     def _check_open(self) -> None:
         if self._closed:
@@ -301,15 +223,6 @@ class Store(ABC):
                 "Split it over several keys."
             )
         return bytes(value)
-
-    def _timeout(self, missing: Missing, timeout_s: float) -> StoreTimeout:
-        shown = missing.keys[:20]
-        names = ", ".join(repr(key.decode()) for key in shown)
-        rest = f" and {missing.count - len(shown):,} more" if missing.count > len(shown) else ""
-        return StoreTimeout(
-            f"Wait timeout after {timeout_s:g} s: {self.url} still lacks {names}{rest}. "
-            "Look at the process that should have set them."
-        )
 
     # What a kind of store provides. Keys and values arrive checked.
 

@@ -6,10 +6,11 @@ from typing import Self
 from shoal import _settings
 from shoal._net import addresses
 from shoal._store import errors, wire
-from shoal._store.base import DEFAULT_TIMEOUT_S, MAX_CALL_BYTES, Duration, Missing, Store, Watch
+from shoal._store.base import DEFAULT_TIMEOUT_S, MAX_CALL_BYTES, Duration, Store
 from shoal._store.dialer import Dialer
 from shoal._store.server import Server
 from shoal._store.session import Session
+from shoal._store.watch import Watch
 
 _JOINED = b"\xffjoined"  # hidden from lists and watches, but counted by num_keys as torch's own key is
 
@@ -66,7 +67,7 @@ class Client(Store):
     def _get(self, keys: list[bytes], timeout_s: float) -> list[bytes]:
         status, count, parts = self._call(wire.GET, 0, keys, timeout_s)
         if status:
-            raise Missing(parts, count) if status == wire.MISSING else errors.too_much(MAX_CALL_BYTES)
+            raise errors.Missing(parts, count) if status == wire.MISSING else errors.too_much(MAX_CALL_BYTES)
         return parts
 
     def _add(self, key: bytes, amount: int) -> int:
@@ -94,7 +95,7 @@ class Client(Store):
     def _wait(self, keys: list[bytes], timeout_s: float) -> None:
         status, count, parts = self._call(wire.WAIT, 0, keys, timeout_s)
         if status:
-            raise Missing(parts, count)
+            raise errors.Missing(parts, count)
 
     def _wait_count(self, key: bytes, count: int, timeout_s: float) -> bool:
         return self._call(wire.WAIT_COUNT, count, [key], timeout_s)[0] == wire.OK

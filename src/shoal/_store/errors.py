@@ -27,6 +27,22 @@ class Refused(StoreUnreachable):
     """The store and this client do not trust or understand each other, so trying again is useless."""
 
 
+class Missing(Exception):
+    """How a kind of store reports a timeout: the first of the keys that it lacks, and their number."""
+
+    def __init__(self, keys: list[bytes], count: int = 0) -> None:
+        self.keys, self.count = keys, count or len(keys)
+
+    def as_timeout(self, url: str, timeout_s: float) -> StoreTimeout:
+        shown = self.keys[:20]
+        names = ", ".join(repr(key.decode()) for key in shown)
+        rest = f" and {self.count - len(shown):,} more" if self.count > len(shown) else ""
+        return StoreTimeout(
+            f"Wait timeout after {timeout_s:g} s: {url} still lacks {names}{rest}. "
+            "Look at the process that should have set them."
+        )
+
+
 def closed(url: str) -> StoreError:
     return StoreError(f"This client of {url} is closed.")
 

@@ -6,8 +6,10 @@ from contextlib import AbstractContextManager
 from typing import Protocol, TypeVar
 
 from shoal._store import errors
-from shoal._store.base import MAX_CALL_BYTES, Duration, Missing, Store, Watch, number, total
+from shoal._store.base import MAX_CALL_BYTES, Duration, Store
+from shoal._store.counts import number, total
 from shoal._store.table import Kind, Record, Table
+from shoal._store.watch import Watch
 
 T = TypeVar("T")
 
@@ -61,7 +63,7 @@ class LocalStore(Store):
             if all(key in table.values for key in keys):
                 return [table.values[key] for key in keys]
             if is_last:
-                raise Missing([key for key in keys if key not in table.values])
+                raise errors.Missing([key for key in keys if key not in table.values])
             return None
 
         values = self._until(attempt, timeout_s) or []
@@ -102,7 +104,7 @@ class LocalStore(Store):
             if all(map(table.has, keys)):
                 return True
             if is_last:
-                raise Missing([key for key in keys if not table.has(key)])
+                raise errors.Missing([key for key in keys if not table.has(key)])
             return None
 
         self._until(attempt, timeout_s)
@@ -150,8 +152,8 @@ class LocalStore(Store):
 class _TableWatch(Watch):
     def __init__(self, store: LocalStore, prefix: bytes) -> None:
         self._store = store
-        with store._table() as self._table:
-            self._backlog = self._table.follow(prefix)
+        with store._table() as table:
+            self._table, self._backlog = table, table.follow(prefix)
         super().__init__(prefix)
 
     def _fetch(self, timeout_s: float) -> list[tuple[bytes, bytes | None]]:

@@ -9,10 +9,11 @@ from typing import Self
 import torch.distributed as dist
 
 from shoal._store import base, errors, process, server
-from shoal._store.base import Data, Duration, Event, Key
+from shoal._store.base import Data, Duration, Key
 from shoal._store.client import Client
 from shoal._store.hosting import Host
 from shoal._store.urls import open_url
+from shoal._store.watch import Event, Watch
 
 _DEFAULT_TIMEOUT = timedelta(seconds=base.DEFAULT_TIMEOUT_S)
 
@@ -214,7 +215,7 @@ class TorchStore(dist.Store):
 
 
 class TorchWatch(Iterator[Event]):
-    def __init__(self, watch: base.Watch) -> None:
+    def __init__(self, watch: Watch) -> None:
         self._watch = watch
 
     def __next__(self) -> Event:

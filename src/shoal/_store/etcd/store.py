@@ -11,12 +11,14 @@ import time
 from collections.abc import Callable, Iterator
 
 from shoal._store import errors
-from shoal._store.base import MAX_CALL_BYTES, Duration, Missing, Store, Watch, number, total
+from shoal._store.base import MAX_CALL_BYTES, Duration, Store
+from shoal._store.counts import number, total
 from shoal._store.etcd import messages, reads
 from shoal._store.etcd.changes import Changes, Compacted
 from shoal._store.etcd.cluster import Cluster, Json
 from shoal._store.etcd.messages import Entry
 from shoal._store.etcd.writer import Writer
+from shoal._store.watch import Watch
 
 _ITEM = b"\xff"
 _PAST_ALL = b"\xff\xff"  # after a prefix, it sorts behind every key and item with that prefix
@@ -71,7 +73,7 @@ class EtcdStore(Store):
                     raise errors.too_much(MAX_CALL_BYTES)
                 return values
             if time.monotonic() >= deadline:
-                raise Missing(missing)
+                raise errors.Missing(missing)
             self._await_all(missing, revision, deadline, items_count=False)
 
     def _wait(self, keys: list[bytes], timeout_s: float) -> None:
@@ -81,7 +83,7 @@ class EtcdStore(Store):
             if not missing:
                 return
             if time.monotonic() >= deadline:
-                raise Missing(missing)
+                raise errors.Missing(missing)
             self._await_all(missing, revision, deadline, items_count=True)
 
     def _check(self, keys: list[bytes]) -> bool:
