@@ -1,6 +1,8 @@
 """file://: what happens to the file between jobs, and to a file that is not as it should be."""
 
+import contextlib
 import fcntl
+import itertools
 import os
 import resource
 import shutil
@@ -84,13 +86,14 @@ def test_ctrl_c_while_a_client_catches_up_loses_it_no_key(path):
         signal.signal(signal.SIGVTALRM, signal.default_int_handler)
         with open_url(f"file://{path}") as reader, open_url(f"file://{path}") as writer:
             writer.multi_set(keys, keys)
-            with pytest.raises(KeyboardInterrupt):
-                signal.setitimer(signal.ITIMER_VIRTUAL, 0.01)
-                while True:
-                    reader.num_keys()
-            return reader.num_keys()
+            for turn in itertools.count():  # later each time, so that it comes in every part of the reading
+                with contextlib.suppress(KeyboardInterrupt):
+                    signal.setitimer(signal.ITIMER_VIRTUAL, 0.01 * 1.3**turn)
+                    count = reader.num_keys()
+                    signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+                    return count, turn > 0
 
-    assert run_ranks(1, interrupted) == [len(keys)]
+    assert run_ranks(1, interrupted) == [(len(keys), True)]
 
 
 def test_a_full_disk_is_an_error_that_loses_nothing(path):
