@@ -21,6 +21,12 @@ def cores() -> int:
     return max(1, math.ceil(min(len(cpus()), cpu_quota())))
 
 
+def real_cores() -> int:
+    """As `cores`, but the hardware threads of one core count once."""
+    siblings = {_read(Path(f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list")) or cpu for cpu in cpus()}
+    return min(len(siblings), cores())
+
+
 def cpu_quota(root: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")) -> float:
     """The tightest quota, in cores, on this process's cgroup and those above it; infinity if there is none."""
     quota = math.inf

@@ -6,8 +6,13 @@ from collections.abc import Iterable, Sequence
 
 def ranks(numbers: Iterable[int]) -> str:
     """Such as "rank 3" or "ranks 0-2, 5"."""
-    ordered = sorted(set(numbers))
-    return f"rank{'' if len(ordered) == 1 else 's'} {spans(ordered)}"
+    return numbered("rank", numbers)
+
+
+def numbered(noun: str, numbers: Iterable[int]) -> str:
+    """Such as "host 3" or "hosts 0-2, 5"."""
+    distinct = set(numbers)
+    return f"{noun}{'' if len(distinct) == 1 else 's'} {spans(distinct)}"
 
 
 def spans(numbers: Iterable[int]) -> str:

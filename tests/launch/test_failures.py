@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from shoal._launch.failures import name_all
+from shoal import _wording
 from tests.launch.launchers import is_alive
 from tests.support.ranks import wait_until
 
@@ -208,7 +208,7 @@ def test_a_process_that_the_launcher_did_not_start_is_left_alone(launchers):
 
 @given(st.sets(st.integers(0, 30), min_size=1))
 def test_a_list_of_ranks_reads_back_as_the_same_ranks(ranks):
-    noun, _, listed = name_all("rank", ranks).partition(" ")
+    noun, _, listed = _wording.ranks(ranks).partition(" ")
     runs = [[int(end) for end in run.split("-")] for run in listed.split(", ")]
     assert [rank for run in runs for rank in range(run[0], run[-1] + 1)] == sorted(ranks)
     assert noun == ("rank" if len(ranks) == 1 else "ranks")

@@ -11,7 +11,7 @@ import pytest
 
 from shoal._bench import Options
 from shoal._bench import launch as launch_bench
-from shoal._launch.environment import real_cores
+from shoal._host import real_cores
 from tests.launch.launchers import clean_environment
 from tests.support.ranks import free_port
 

@@ -14,7 +14,7 @@ from importlib import metadata
 import psutil
 
 from shoal import _host, _settings
-from shoal._launch import environment, link_check, network
+from shoal._launch import link_check, network
 from shoal._launch.link_check import Finding
 from shoal._net import addresses, dialing
 from shoal._net.addresses import endpoint, is_loopback
@@ -102,7 +102,7 @@ def _release(version: str) -> list[int]:
 
 
 def _check_cores() -> Finding:
-    cores, quota = environment.real_cores(), _host.cpu_quota()
+    cores, quota = _host.real_cores(), _host.cpu_quota()
     text = f"{cores} ({len(_host.cpus())} of {os.cpu_count()} CPUs allowed, "
     text += "no quota)" if quota == math.inf else f"a quota of {quota:g})"
     threads = os.environ.get("OMP_NUM_THREADS", "")

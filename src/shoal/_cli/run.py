@@ -36,14 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
             group.add_argument(f"--{underscored}", dest=action.dest, **hidden)
 
     job = parser.add_argument_group("the job")
-    option(
-        job,
-        "--nproc-per-node",
-        "-n",
-        "--nproc",
-        metavar="RANKS",
-        help="a number, cpu, gpu or auto",
-    )
+    option(job, "--nproc-per-node", "-n", "--nproc", metavar="RANKS", help="a number, cpu, gpu or auto")
     option(job, "--module", "-m", action="store_true", help="run a module, as `python -m` does")
     option(
         job,
@@ -53,13 +46,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     option(job, "--no-python", action="store_true", help="run any program")
     option(job, "--max-restarts", type=_whole(0), default=0, metavar="N", help="after a failure, start all again")
-    option(
-        job,
-        "--min-ranks",
-        type=_whole(1),
-        metavar="N",
-        help="go on while N ranks live, and replace the others",
-    )
+    option(job, "--min-ranks", type=_whole(1), metavar="N", help="go on while N ranks live, and replace the others")
     option(job, "--shutdown-timeout", type=_seconds, default=30, metavar="S", help="from SIGTERM to SIGKILL (30)")
     option(job, "--log-dir", type=Path, metavar="DIR", help="also keep each rank's output in files")
     option(job, "--local-ranks-filter", type=_numbers, metavar="0,1", help="show only these ranks' output")
@@ -67,26 +54,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
     hosts = parser.add_argument_group("several hosts")
     option(hosts, "--nnodes", type=_host_range, default="1", metavar="HOSTS", help="a number, or MIN:MAX")
-    option(
-        hosts,
-        "--node-rank",
-        type=_whole(0),
-        metavar="I",
-        help="this host's number; left out, shoal picks one",
-    )
+    option(hosts, "--node-rank", type=_whole(0), metavar="I", help="this host's number; left out, shoal picks one")
     option(hosts, "--master-addr", metavar="HOST", help="the name or address of host 0")
     option(hosts, "--master-port", type=_whole(0, 65535), metavar="PORT", help=f"its port ({_MASTER_PORT})")
     option(hosts, "--rdzv-endpoint", metavar="HOST:PORT", help="both in one")
     option(hosts, "--rdzv-id", metavar="ID", help="the job's name, the same on every host")
     option(hosts, "--rdzv-backend", choices=("static", "c10d"), help="c10d ignores --node-rank")
-    option(
-        hosts,
-        "--rdzv-conf",
-        type=_pairs,
-        default="",
-        metavar="K=V,...",
-        help="join_timeout, last_call_timeout",
-    )
+    option(hosts, "--rdzv-conf", type=_pairs, default="", metavar="K=V,...", help="join_timeout, last_call_timeout")
     option(hosts, "--join-timeout", type=_seconds, metavar="S", help="how long to wait for the other hosts (600)")
     option(hosts, "--standalone", action="store_true", help="this host alone, on any free port")
 

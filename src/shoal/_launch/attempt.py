@@ -9,11 +9,12 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from shoal import _wording
 from shoal._launch import environment, guard
 from shoal._launch.channel import Channel
 from shoal._launch.console import Console
-from shoal._launch.failures import Failure, Verdict, first_cause, judge, name_all, signal_name
-from shoal._launch.meeting import Notice
+from shoal._launch.failures import Failure, Verdict, first_cause, judge, signal_name
+from shoal._launch.notice import Notice
 from shoal._launch.prompts import Prompts
 from shoal._launch.rank import Rank
 from shoal._launch.roster import pack_failure, unpack_failure
@@ -27,11 +28,14 @@ _LEFTOVERS_END_S = 2
 
 
 class Attempt:
-    def __init__(self, spec: Spec, place: Placement, hub: Channel, console: Console) -> None:
+    def __init__(self, spec: Spec, place: Placement, hub: Channel, console: Console, run_id: str, folder: Path) -> None:
+        """Each rank gets a folder of its own in `folder`."""
         self._spec = spec
         self._place = place
         self._hub = hub
         self._console = console
+        self._folder = folder
+        self._variables = environment.job_variables(spec, place, run_id)
         self._prompts = Prompts(console)
         self._ranks: list[Rank] = []
         self._spare: Spare | None = None
@@ -44,14 +48,12 @@ class Attempt:
         self._stopped_a_rank = False
         self._hurry = False
 
-    async def run(self, run_id: str, folder: Path) -> Verdict:
+    async def run(self) -> Verdict:
         with contextlib.ExitStack() as cleanup:
             for resource in (self._hub, self._notice, self._prompts):
                 cleanup.callback(resource.close)
             cleanup.callback(asyncio.create_task(self._follow_hub()).cancel)
             cleanup.callback(self._close_ranks)
-            self._variables = environment.job_variables(self._spec, self._place, run_id)
-            self._folder = folder
             for local_rank in range(self._spec.ranks):
                 self._start_rank(local_rank, str(local_rank), {})
             await self._watch_ranks()
@@ -203,7 +205,7 @@ class Attempt:
         return [rank for rank in self._ranks if rank.running]
 
     def _running_names(self) -> str:
-        return name_all("rank", [rank.number for rank in self._running()])
+        return _wording.ranks(rank.number for rank in self._running())
 
     def _all_ended(self) -> bool:
         return not self._running()

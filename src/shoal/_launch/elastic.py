@@ -49,8 +49,10 @@ class _Sitter:
 
 
 class ElasticAttempt(Attempt):
-    def __init__(self, spec: Spec, place: Placement, hub: Channel, console: Console, scratch: Path) -> None:
-        super().__init__(spec, place, hub, console)
+    def __init__(
+        self, spec: Spec, place: Placement, hub: Channel, console: Console, run_id: str, folder: Path, scratch: Path
+    ) -> None:
+        super().__init__(spec, place, hub, console, run_id, folder)
         self._seats = Path(tempfile.mkdtemp(prefix="seats-", dir=scratch))
         self._sitters: dict[Rank, _Sitter] = {}
         self._started = 0
@@ -180,9 +182,10 @@ class ElasticAttempt(Attempt):
         local_rank = sitter.local_rank
         self._false_starts[local_rank] = 0 if sitter.is_member else self._false_starts[local_rank] + 1
         if self._false_starts[local_rank] == _MAX_FALSE_STARTS:
-            return self._console.say(
+            self._console.say(
                 f"starting no more replacements for rank {rank.number}: {_MAX_FALSE_STARTS} failed to join"
             )
+            return
         self._console.say(f"starting a replacement for rank {rank.number} (ranks left: {self._tally.living})")
         last = str(self._place.world_size - 1)  # so that it takes on none of the chores of rank 0
         self._start_rank(local_rank, f"{local_rank}.{self._started}", {"RANK": last, "ROLE_RANK": last})

@@ -12,7 +12,7 @@ from shoal._net.addresses import is_loopback
 
 def job_variables(spec: Spec, place: Placement, run_id: str) -> dict[str, str]:
     """What all the ranks of this host share."""
-    defaults = {"OMP_NUM_THREADS": threads_per_rank(spec.ranks), "TORCH_NCCL_ASYNC_ERROR_HANDLING": 1}
+    defaults = {"OMP_NUM_THREADS": max(1, _host.real_cores() // spec.ranks), "TORCH_NCCL_ASYNC_ERROR_HANDLING": 1}
     variables = {
         "WORLD_SIZE": place.world_size,
         "LOCAL_WORLD_SIZE": spec.ranks,
@@ -44,21 +44,6 @@ def rank_variables(place: Placement, local_rank: int, folder: Path) -> dict[str,
         "LOCAL_RANK": str(local_rank),
         "TORCHELASTIC_ERROR_FILE": error_file,
     }
-
-
-def threads_per_rank(ranks: int) -> int:
-    return max(1, real_cores() // ranks)
-
-
-def real_cores() -> int:
-    """The cores within this process's affinity and quota. Hardware threads of one core count once."""
-    cores = set()
-    for cpu in _host.cpus():
-        try:
-            cores.add(Path(f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list").read_text())
-        except OSError:
-            cores.add(str(cpu))
-    return min(len(cores), _host.cores())
 
 
 def _interfaces(spec: Spec, place: Placement) -> dict[str, str]:

@@ -2,8 +2,10 @@
 
 import signal
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
+
+from shoal import _wording
 
 # A killed process closes its links before its parent hears of the death, so a peer's exit can be seen first.
 _SUDDEN_DEATH_HEAD_START_S = 0.1
@@ -57,19 +59,6 @@ def judge(failures: Sequence[Failure]) -> Verdict:
     return Verdict(cause.code, _in_brief(others, cause) + closing, grows=cause.code == 0)
 
 
-def name_all(noun: str, numbers: Iterable[int]) -> str:
-    """Such as "rank 3" or "ranks 0-2, 5"."""
-    ordered = sorted(numbers)
-    runs: list[list[int]] = []
-    for number in ordered:
-        if runs and number == runs[-1][1] + 1:
-            runs[-1][1] = number
-        else:
-            runs.append([number, number])
-    listed = ", ".join(str(first) if first == last else f"{first}-{last}" for first, last in runs)
-    return f"{noun}{'s' if len(ordered) > 1 else ''} {listed}"
-
-
 def signal_name(number: int) -> str:
     try:
         return signal.Signals(number).name
@@ -92,5 +81,5 @@ def _in_brief(failures: Sequence[Failure], cause: Failure) -> str:
     lines = []
     for what, ranks in sorted(alike.items(), key=lambda item: min(item[1])):
         verb = what.replace("was ", "were ", 1) if len(ranks) > 1 and what.startswith("was ") else what
-        lines.append(f"shoal: later, {name_all('rank', ranks)} {verb}\n")
+        lines.append(f"shoal: later, {_wording.ranks(ranks)} {verb}\n")
     return "".join(lines)

@@ -22,7 +22,6 @@ def launch(spec: Spec) -> int:
     """Runs the job, and returns the launcher's exit code."""
     _open_standard_streams()
     _allow_open_files()
-
     return guard.run_guarded(lambda lifeline, scratch: _supervise(spec, lifeline, scratch))
 
 
@@ -52,7 +51,7 @@ class _Job:
         self._loop.add_signal_handler(signal.SIGCHLD, self._reap)
         if signal.getsignal(signal.SIGTERM) != signal.SIG_IGN:  # from a rank, which knows only this process
             self._loop.add_signal_handler(signal.SIGTERM, self._on_signal, signal.SIGTERM)
-        self._work = work = asyncio.create_task(self._run_and_flush())
+        self._work = work = asyncio.create_task(self._run_and_flush())  # kept, so that it is never collected
         finished, _ = await asyncio.wait([work, self._abandoned], return_when=asyncio.FIRST_COMPLETED)
         return work.result() if work in finished else self._abandoned.result()
 
@@ -74,13 +73,14 @@ class _Job:
         restarts = attempts = 0
         while True:
             hub, place = await meeting.join(restarts)
-            self._attempt = self._new_attempt(place, hub)
+            folder = (logs or self._scratch) / f"attempt_{attempts}"
+            self._attempt = self._new_attempt(place, hub, run_id, folder)
             try:
-                verdict = await self._attempt.run(run_id, (logs or self._scratch) / f"attempt_{attempts}")
+                verdict = await self._attempt.run()
             finally:
                 self._attempt = None
             if logs and verdict.code:
-                self._console.say(f"each rank's output is in {logs / f'attempt_{attempts}'}")
+                self._console.say(f"each rank's output is in {folder}")
             self._console.report(verdict.report)
             attempts += 1
             if verdict.grows and not self._signalled:
@@ -92,15 +92,15 @@ class _Job:
                 return verdict.code or int(verdict.grows)
             self._console.say(f"restart {restarts} of {spec.max_restarts}")
 
-    def _new_attempt(self, place: Placement, hub: Channel) -> Attempt:
+    def _new_attempt(self, place: Placement, hub: Channel, run_id: str, folder: Path) -> Attempt:
         least = self._spec.min_ranks
         if least > place.world_size:
             raise Error(f"--min-ranks is {least}, but the job has only {place.world_size} ranks. Lower it.")
         if not least:
-            return Attempt(self._spec, place, hub, self._console)
+            return Attempt(self._spec, place, hub, self._console, run_id, folder)
         from shoal._launch.elastic import ElasticAttempt  # here, to keep it out of every other start
 
-        return ElasticAttempt(self._spec, place, hub, self._console, self._scratch)
+        return ElasticAttempt(self._spec, place, hub, self._console, run_id, folder, self._scratch)
 
     def _make_log_folder(self, run_id: str) -> Path | None:
         root = self._spec.log_dir

@@ -11,6 +11,7 @@ from shoal._errors import Error
 from shoal._launch import network
 from shoal._launch.channel import Channel
 from shoal._launch.hub import Hub
+from shoal._launch.notice import Notice
 from shoal._launch.roster import terms
 from shoal._launch.spec import Placement, Spec
 from shoal._net import addresses, dialing
@@ -18,37 +19,6 @@ from shoal._net.addresses import endpoint, is_loopback
 
 _CONNECT_TIMEOUT_S = 2
 _RETRY_S = 0.2
-_FIRST_NOTICE_S, _NOTICE_EVERY_S = 1, 30
-
-
-class Notice:
-    """Says what the launcher waits for: soon after that changes, and then now and again."""
-
-    def __init__(self, say: Callable[[str], None]) -> None:
-        self._say = say
-        self._timer: asyncio.TimerHandle | None = None
-        self._changed = False
-        self.text = ""
-
-    def update(self, text: str) -> None:
-        if text != self.text:
-            self.text = text
-            if not self._changed:
-                self._schedule(_FIRST_NOTICE_S)
-                self._changed = True
-
-    def close(self) -> None:
-        if self._timer:
-            self._timer.cancel()
-
-    def _schedule(self, delay_s: float) -> None:
-        self.close()
-        self._timer = asyncio.get_running_loop().call_later(delay_s, self._speak)
-
-    def _speak(self) -> None:
-        self._say(f"waiting for {self.text}")
-        self._changed = False
-        self._schedule(_NOTICE_EVERY_S)
 
 
 class Meeting:

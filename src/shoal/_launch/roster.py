@@ -4,7 +4,8 @@ import time
 from dataclasses import asdict, dataclass
 from typing import Any, Protocol
 
-from shoal._launch.failures import Failure, first_cause, judge, name_all
+from shoal import _wording
+from shoal._launch.failures import Failure, first_cause, judge
 from shoal._launch.spec import Placement, Spec
 from shoal._net.addresses import is_loopback
 from shoal._version import __version__
@@ -118,7 +119,7 @@ class Roster:
         if running := [other.index or 0 for other in self.hosts if not other.done]:
             for other in self.hosts:
                 if other.done:
-                    other.line.send("waiting", text=f"{name_all('host', running)} to finish")
+                    other.line.send("waiting", text=f"{_wording.numbered('host', running)} to finish")
         elif not self.ended:
             self.ended = True
             # A host that came too late to interrupt anything is no reason to run the job again.
@@ -163,8 +164,7 @@ class Roster:
             names = ", ".join(str(host) for host in self.hosts)
             return f"{wanted - here} more of {wanted} hosts (here: {names})"
         missing = [index for index in range(wanted) if not self._has(index)]
-        return f"{name_all('host', missing)} ({here} of {wanted} are here)"
+        return f"{_wording.numbered('host', missing)} ({here} of {wanted} are here)"
 
     def _tell_all(self, kind: str, **fields: Any) -> None:
-        for host in self.hosts:
-            host.line.send(kind, **fields)
+        self.relay(None, kind, **fields)
