@@ -33,11 +33,13 @@ def _serve(launcher: socket.socket) -> tuple[dict[str, str], list[int]]:
 def _main() -> None:
     own_folder = [] if sys.flags.safe_path else [sys.path.pop(0)]
     import numpy.random
-    import torch._dynamo  # which every optimizer imports, and which takes as long as torch itself
+    import torch
 
     import shoal._regroup  # noqa: F401
     from shoal._launch import rank_main
+    from shoal._torch.spare import import_ahead
 
+    import_ahead()
     with socket.socket(fileno=int(sys.argv[1])) as launcher:
         variables, (out, err, _, reports, terminal) = _serve(launcher)
     os.environ.update(variables)
