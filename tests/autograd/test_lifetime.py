@@ -8,6 +8,7 @@ import pytest
 import torch
 from torch import nn
 
+import shoal
 from shoal import autograd, rpc
 from shoal.nn import RemoteModule
 from shoal.optim import DistributedOptimizer
@@ -80,6 +81,71 @@ def test_autograd_works_again_after_rpc_is_started_again():
 
     with meeting_point() as url:
         assert run_ranks(2, main) == [[6, 6]] * 2
+
+
+def trainable():
+    layer = RemoteModule("w1", nn.Linear, (1, 1))
+    layer(torch.ones(1))
+    return layer, DistributedOptimizer(torch.optim.SGD, layer.remote_parameters(), lr=0.1)
+
+
+def assert_unusable(layer, optimizer, kind, text):
+    with autograd.context() as context_id:
+        for action in (
+            lambda: layer(torch.ones(1)),
+            lambda: layer.forward_async(torch.ones(1)).wait(),
+            layer.remote_parameters,
+            layer.eval,
+            lambda: layer.get_module_rref().backward(context_id),
+            lambda: optimizer.step(context_id),
+        ):
+            with pytest.raises(kind, match=text):
+                action()
+
+
+def test_a_module_and_an_optimizer_end_with_rpc_and_do_not_reach_those_of_the_next_start():
+    def main(rank):
+        made = []
+        for attempt in range(2):
+            start(rank, 2, f"{url}{attempt}")
+            try:
+                if rank == 0:
+                    made.append(trainable())
+                    if attempt:
+                        assert_unusable(*made[0], shoal.Error, "ended with RPC's shutdown")
+            finally:
+                rpc.shutdown()
+
+    with meeting_point() as url:
+        run_ranks(2, main)
+
+
+def test_a_module_and_an_optimizer_do_not_reach_a_newcomer_with_their_workers_name():
+    def main(rank):
+        steps = torch.distributed.FileStore(f"{url.removeprefix('file://')}-steps")
+        if rank:
+            for visitor in "first", "second":
+                start(1, None, url)
+                steps.set(f"{visitor} is in", "")
+                steps.wait([f"{visitor} may go"])
+                rpc.shutdown()
+                steps.wait(["first is gone"])
+            return
+        start(0, None, url)
+        steps.wait(["first is in"])
+        made = trainable()
+        steps.set("first may go", "")
+        wait_until(lambda: rpc._get_current_rpc_agent().directory.find("w1").gone)
+        steps.set("first is gone", "")
+        steps.wait(["second is in"])
+        try:
+            assert_unusable(*made, shoal.PeerLost, '"w1"')
+        finally:
+            steps.set("second may go", "")
+            rpc.shutdown()
+
+    with meeting_point() as url:
+        run_ranks(2, main)
 
 
 def usage():

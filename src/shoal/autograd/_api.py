@@ -88,7 +88,7 @@ def _backward_from(rref: RRef[Any], context_id: int, retain_graph: bool) -> None
     token = seam.current.set(find(context_id))
     try:
         if not rref.is_owner():
-            rpc_sync(rref.owner(), _backward_from, (rref, context_id, retain_graph))
+            rpc_sync(rref._destination("backward()"), _backward_from, (rref, context_id, retain_graph))
         elif isinstance(root := rref.local_value(), Tensor):
             backward(context_id, [root], retain_graph)
         else:

@@ -59,24 +59,25 @@ class RemoteModule(nn.Module):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         rref = self.module_rref
         # The reference is held here until the call returns, so after the first its id is enough.
-        result = rpc.rpc_sync(
-            rref.owner(), _forward, self._request(rref._id if rref is self._known else rref, args, kwargs)
-        )
+        request = self._request(rref._id if rref is self._known else rref, args, kwargs)
+        result = rpc.rpc_sync(rref._destination("forward()"), _forward, request)
         self._known = rref
         return result
 
     def forward_async(self, *args: Any, **kwargs: Any) -> torch.futures.Future[Any]:
-        return rpc.rpc_async(self.module_rref.owner(), _forward, self._request(self.module_rref, args, kwargs))
+        rref = self.module_rref
+        return rpc.rpc_async(rref._destination("forward_async()"), _forward, self._request(rref, args, kwargs))
 
     def remote_parameters(self, recurse: bool = True) -> list[RRef[nn.Parameter]]:
         """An RRef to each of the module's parameters, for a `DistributedOptimizer`."""
-        return rpc.rpc_sync(self.module_rref.owner(), _parameter_rrefs, (self.module_rref, recurse))
+        rref = self.module_rref
+        return rpc.rpc_sync(rref._destination("remote_parameters()"), _parameter_rrefs, (rref, recurse))
 
     def get_module_rref(self) -> RRef[nn.Module]:
         return self.module_rref
 
     def train(self, mode: bool = True) -> Self:
-        rpc.rpc_sync(self.module_rref.owner(), _train, (self.module_rref, mode))
+        rpc.rpc_sync(self.module_rref._destination("train()"), _train, (self.module_rref, mode))
         self.training = mode
         return self
 

@@ -17,8 +17,9 @@ from shoal.autograd._api import find
 from shoal.optim._shard import Group, Handle, call, make_shard, options_of
 from shoal.rpc import RRef, WorkerInfo
 from shoal.rpc import _context as seam
+from shoal.rpc._workers import Worker
 
-Call = tuple[WorkerInfo, Callable[..., Any], tuple[Any, ...]]
+Call = tuple[Worker, Callable[..., Any], tuple[Any, ...]]
 
 _STANDARD_KEYS = ("state", "param_groups")
 _EXTRAS = "workers"  # in a state dict: what else each worker's optimizer has put in its own
@@ -132,9 +133,9 @@ class DistributedOptimizer(OptimizerBase):
                 share.setdefault(index, {**group, "params": []})["params"].append(rref)
         kind, args, kwargs = self._recipe
         calls: list[Call] = [
-            (worker, call, (self._shards[worker].key, "add_group", share[0]))
+            _method_call(self._shards[worker], "add_group", share[0])
             if worker in self._shards
-            else (worker, make_shard, (kind, list(share.values()), args, kwargs))
+            else _making_call(kind, list(share.values()), args, kwargs)
             for worker, share in shares.items()
         ]
         for (worker, share), answer in zip(shares.items(), _call_all(calls), strict=True):
@@ -176,7 +177,16 @@ class DistributedOptimizer(OptimizerBase):
         return [number for number, rref in members if rref.owner() == worker]
 
     def _on_shards(self, method: str, arguments: Callable[[WorkerInfo], Any]) -> list[Any]:
-        return _call_all([(w, call, (shard.key, method, *arguments(w))) for w, shard in self._shards.items()])
+        return _call_all([_method_call(shard, method, *arguments(worker)) for worker, shard in self._shards.items()])
+
+
+def _making_call(kind: Callable[..., Any], groups: list[Group], args: Any, kwargs: Any) -> Call:
+    """The groups' parameters all have one owner."""
+    return groups[0]["params"][0]._destination("an optimizer"), make_shard, (kind, groups, args, kwargs)
+
+
+def _method_call(shard: Handle, method: str, *args: Any) -> Call:
+    return shard.rref._destination(f"the optimizer's {method}()"), call, (shard.key, method, *args)
 
 
 def _call_all(calls: list[Call]) -> list[Any]:

@@ -85,8 +85,7 @@ class RRef(Generic[T]):
         """A copy of the value, or on its owner the value itself. Waits until it exists."""
         if self._slot is not None:
             return self._await_value(self._slot, timeout)
-        self._check_usable("to_here()")
-        value = self._agent.calls.call(self._owner, FETCH, "to_here", None, timeout, self)
+        value = self._agent.calls.call(self._usable_owner("to_here()"), FETCH, "to_here", None, timeout, self)
         self._fetched = True
         return value
 
@@ -147,35 +146,42 @@ class RRef(Generic[T]):
     def _get_type(self, timeout: float = UNSET_RPC_TIMEOUT, blocking: bool = True) -> Any:
         """The type of the value, or a future of it. The owner is asked once."""
         if self._type is None or self._type._error:
-            self._check_usable("_get_type()")
             request = (_type_of, (self,), None)
-            self._type = self._agent.calls.start(self._owner, CALL, "_get_type", request, timeout)
+            self._type = self._agent.calls.start(self._usable_owner("_get_type()"), CALL, "_get_type", request, timeout)
         return self._type.wait() if blocking else self._type
 
     def _call_method(self, name: str, timeout: float, /, *args: Any, **kwargs: Any) -> Any:
-        self._check_usable(f"{name}()")
-        return self._agent.calls.call(self._owner, METHOD, name, (name, args, kwargs), timeout, self)
+        return self._agent.calls.call(
+            self._usable_owner(f"{name}()"), METHOD, name, (name, args, kwargs), timeout, self
+        )
 
     def _start_method(self, name: str, timeout: float, /, *args: Any, **kwargs: Any) -> Future[Any]:
-        self._check_usable(f"{name}()")
-        return self._agent.calls.start(self._owner, METHOD, name, (name, args, kwargs), timeout, self)
+        return self._agent.calls.start(
+            self._usable_owner(f"{name}()"), METHOD, name, (name, args, kwargs), timeout, self
+        )
 
     def _order_method(self, name: str, timeout: float, /, *args: Any, **kwargs: Any) -> "RRef[Any]":
-        self._check_usable(f"{name}()")
-        calls = self._agent.calls
+        calls, owner = self._agent.calls, self._usable_owner(f"{name}()")
         if name not in self._methods:
-            calls.call(self._owner, CALL, name, (_check_attribute, (self, name), None), timeout)
+            calls.call(owner, CALL, name, (_check_attribute, (self, name), None), timeout)
             self._methods |= {name}
-        return calls.order(self._owner, METHOD, name, (name, args, kwargs), timeout, self)
+        return calls.order(owner, METHOD, name, (name, args, kwargs), timeout, self)
 
-    def _check_usable(self, action: str) -> None:
+    def _destination(self, action: str) -> Worker:
+        """The owner, to send a call to. Its name will not do, as another worker may have taken that since."""
         if self._agent is not _state.agent:
             raise Error(f"{self} ended with RPC's shutdown. Cannot call {action} on it after deletion.")
-        if self._creation and self._creation.error and not self._fetched and not self._owner.gone:
+        return self._owner
+
+    def _usable_owner(self, action: str) -> Worker:
+        """As `_destination`, for a call that needs the value to have been made."""
+        owner = self._destination(action)
+        if self._creation and self._creation.error and not self._fetched and not owner.gone:
             error = self._creation.error()
             if isinstance(error, Timeout):
                 raise Timeout(f"RRef creation timed out, so {action} has no value to use. {error}", error.ranks)
             raise error
+        return owner
 
     def _await_value(self, slot: Slot, timeout: float) -> Any:
         if not slot.ready:

@@ -96,6 +96,8 @@ class Directory:
 
     def find(self, to: Any) -> Worker:
         if type(to) is not str and type(to) is not int:
+            if type(to) is Worker:
+                return to
             if isinstance(to, (WorkerInfo, torch_rpc.WORKER_INFO)):
                 to = to.name
             elif not isinstance(to, str | numbers.Integral):

@@ -17,7 +17,7 @@ from shoal.rpc._agent import Agent
 from shoal.rpc._future import Future, Slot
 from shoal.rpc._kinds import CALL
 from shoal.rpc._rref import RRef
-from shoal.rpc._workers import WorkerInfo
+from shoal.rpc._workers import Worker, WorkerInfo
 from shoal.rpc.backend_registry import BackendType
 from shoal.rpc.constants import DEFAULT_SHUTDOWN_TIMEOUT, UNSET_RPC_TIMEOUT
 from shoal.rpc.options import RpcBackendOptions, TensorPipeRpcBackendOptions
@@ -36,7 +36,7 @@ __all__ = [
 
 P = ParamSpec("P")
 R = TypeVar("R")
-To = str | int | WorkerInfo
+To = str | int | WorkerInfo | Worker
 
 _starting = threading.Lock()
 _thread_local_var = threading.local()
