@@ -149,7 +149,9 @@ def test_a_module_and_an_optimizer_do_not_reach_a_newcomer_with_their_workers_na
 
 
 def usage():
-    return psutil.Process().memory_info().rss, len(gc.get_objects())
+    """The ring of recent calls is bounded. How much of it the collector lists depends on when that last ran."""
+    ring = set(map(id, rpc._get_current_rpc_agent().calls._recent.copy()))
+    return psutil.Process().memory_info().rss, sum(id(each) not in ring for each in gc.get_objects())
 
 
 @pytest.mark.parametrize("steps", [500, pytest.param(10_000, marks=pytest.mark.long)])
