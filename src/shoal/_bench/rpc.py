@@ -6,8 +6,6 @@ import importlib.util
 import logging
 import os
 import site
-import statistics
-import time
 import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -17,6 +15,7 @@ import torch
 
 from shoal._bench import Options, Row
 from shoal._bench.ranks import run_processes
+from shoal._bench.timing import Timed, measure
 
 _BURST = 500
 _EMPTY, _SMALL, _LARGE = "rpc_sync, empty", "rpc_sync, echo 1 KiB", "rpc_sync, echo 16 MiB"
@@ -70,7 +69,7 @@ def _rpc_worker(rank: int, folder: str, module: str, names: list[str], options: 
             _ASYNC: (burst, list(range(_BURST))),
             _REMOTE: (lambda: rpc.remote("worker1", _echo, (7,)).to_here(), 7),
         }
-        times = {name: _median(*cases[name], options) for name in names}
+        times = {name: _seconds(*cases[name], options) for name in names}
     rpc.shutdown()
     return times
 
@@ -106,7 +105,7 @@ def _ray_driver(rank: int, folder: str, names: list[str], options: Options) -> d
             _ASYNC: (lambda: ray.get([actor.echo.remote(i) for i in range(_BURST)]), list(range(_BURST))),
             _REMOTE: (functools.partial(call, 7), 7),  # every call of Ray's makes a reference
         }
-        return {name: _median(*cases[name], options) for name in names}
+        return {name: _seconds(*cases[name], options) for name in names}
     finally:
         ray.shutdown()
 
@@ -122,18 +121,12 @@ def keep_ray_on_this_host(folder: str) -> dict[str, str]:
     }
 
 
-def _median(call: Callable[[], Any], expected: Any, options: Options) -> float:
-    """Of the calls that fit in a second, after a fifth of that to warm up."""
-    samples: list[float] = []
-    for seconds in (0.0, 0.02) if options.quick else (0.2, 1.0):
-        samples.clear()
-        end = time.perf_counter() + seconds
-        while len(samples) < 3 or time.perf_counter() < end:
-            if options.rewrite and isinstance(expected, torch.Tensor):
-                expected.add_(1)
-            start = time.perf_counter()
-            result = call()
-            samples.append(time.perf_counter() - start)
-        if not (torch.equal(result, expected) if isinstance(expected, torch.Tensor) else result == expected):
-            raise AssertionError(f"a call gave {result!r}, and should give {expected!r}")
-    return statistics.median(samples)
+def _seconds(call: Callable[[], Any], expected: Any, options: Options) -> float:
+    """Of one call. An expected tensor is also the call's argument."""
+    is_tensor = isinstance(expected, torch.Tensor)
+    rewrite = functools.partial(expected.add_, 1) if is_tensor else _nothing
+    seconds = measure({"call": Timed(call, rewrite)}, float, options)["call"]
+    result = call()
+    if not (torch.equal(result, expected) if is_tensor else result == expected):
+        raise AssertionError(f"a call gave {result!r}, and should give {expected!r}")
+    return seconds
