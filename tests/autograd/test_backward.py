@@ -1,6 +1,7 @@
 """Gradients across workers, each compared with autograd in one process."""
 
 import concurrent.futures
+import ctypes
 import dataclasses
 import functools
 
@@ -286,3 +287,33 @@ def test_a_tensor_that_gradients_cannot_follow_is_refused():
             rpc.rpc_sync("w1", echo, (nested,))
 
     on_first(2, main)
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested")
+def test_a_result_that_gradients_cannot_follow_is_refused_unless_none_are_wanted():
+    def nested():
+        return torch.nested.nested_tensor([torch.ones(1), torch.ones(2)], requires_grad=True)
+
+    def main():
+        with autograd.context():
+            kept = rpc.remote("w1", nested)
+            for fetch in lambda: rpc.rpc_sync("w1", nested), kept.to_here:
+                with pytest.raises(TypeError, match="Gradients cannot follow a nested tensor"):
+                    fetch()
+                with torch.no_grad():
+                    assert fetch().is_nested
+
+    on_first(2, main)
+
+
+def note_threads():
+    counts["threads"] = ctypes.CDLL("libgomp.so.1").omp_get_max_threads()  # asking torch would set it
+
+
+def test_a_pass_computes_with_as_many_threads_as_torch_was_told():
+    def main():
+        rpc.rpc_sync("w1", torch.set_num_threads, (3,))
+        gradients(lambda: rpc.rpc_sync("w1", counted, (leaf(1), "", note_threads)).sum())
+        return all_counts(2)["threads"]
+
+    assert on_first(2, main) == 3

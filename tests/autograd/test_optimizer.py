@@ -8,12 +8,13 @@ import pytest
 import torch
 from torch import nn, optim
 from torch.optim import lr_scheduler
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import shoal
 from shoal import autograd, rpc
 from shoal.nn import RemoteModule
 from shoal.optim import DistributedOptimizer
-from tests.autograd.tools import leaf, same, seeded
+from tests.autograd.tools import all_counts, counts, leaf, same, seeded
 from tests.rpc.workers import on_first
 
 INPUTS = torch.linspace(-1, 1, 12, dtype=torch.float64).reshape(4, 3)
@@ -204,6 +205,33 @@ def test_a_lone_trainer_is_told_of_a_backward_through_values_that_a_step_has_cha
                 autograd.backward(context_id, [loss])
 
     on_first(3, main)
+
+
+class Hooked(optim.SGD):
+    def __init__(self, params, lr):
+        super().__init__(params, lr)
+        self.register_step_pre_hook(lambda *_: counts.update(["own"]))
+
+
+def watch_all():
+    register_optimizer_step_post_hook(lambda *_: counts.update(["global"]))
+
+
+def test_step_hooks_and_the_profiler_see_a_step_on_the_trainer_and_on_the_workers():
+    def main():
+        twins = Twins(("w1",) * 3).optimizers(optim.SGD, lr=0.1)
+        hooked, seen = DistributedOptimizer(Hooked, twins.rrefs, lr=0.1), []
+        with autograd.context() as context_id:
+            with torch.profiler.profile() as profile:
+                twins.ours.step(context_id)
+            hooked.register_step_post_hook(lambda *_: seen.append("trainer"))
+            hooked.step(context_id)
+            rpc.rpc_sync("w1", watch_all)
+            twins.ours.step(context_id)
+        assert "Optimizer.step#DistributedOptimizer.step" in {event.name for event in profile.events()}
+        assert seen == ["trainer"] and all_counts(2) == {"own": 1, "global": 1}
+
+    on_first(2, main)
 
 
 def test_bad_arguments_are_errors_that_name_the_cure():

@@ -16,17 +16,19 @@ class Marking:
 
     name: str
 
-    def sending(self, receiver, tensors, is_reply):
+    def sending(self, receiver, tensors, hidden, is_reply):
         tensors[:] = [tensor + 1 for tensor in tensors]
-        return self
+        return arrive, (self.name,)
 
     def serve(self, function, args, kwargs):
         with torch.no_grad():
             return function(*args, **kwargs)
 
-    def __call__(self, sender, tensors):
-        tensors[:] = [tensor + 10 for tensor in tensors]
-        return self
+
+def arrive(sender, tensors, name):
+    for tensor in tensors:
+        tensor += 10
+    return Marking(name)
 
 
 def context_name():
@@ -43,7 +45,7 @@ async def awaiting(tensor):
     return await rpc.rpc_async("w2", echo, (tensor,))
 
 
-def test_a_context_travels_with_every_kind_of_call_and_replaces_the_tensors():
+def test_a_context_travels_with_every_kind_of_call_and_sees_the_tensors():
     def main():
         zero = torch.zeros(())
         token = _context.current.set(Marking("m"))
@@ -71,7 +73,7 @@ def test_a_context_travels_with_every_kind_of_call_and_replaces_the_tensors():
 def test_a_worker_can_be_told_something_with_no_reply():
     def main():
         agent = rpc._get_current_rpc_agent()
-        agent.calls.tell(agent.directory.find("w1"), signal, ("told",))
+        agent.calls.tell([agent.directory.find("w1")], signal, ("told",))
         assert not agent.calls.pending
         return rpc.rpc_sync("w1", wait_for, ("told", 1))
 

@@ -58,7 +58,7 @@ def _offer_private_autograd_names():
             raise RuntimeError("there is no current autograd context")
         return types.SimpleNamespace(
             _context_id=lambda: context.id,
-            _known_worker_ids=lambda: {worker.id for worker in context.callees},
+            _known_worker_ids=lambda: {worker.info.id for worker in context.callees},
         )
 
     autograd._current_context = lambda: view(_contexts.current())

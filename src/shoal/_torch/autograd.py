@@ -1,4 +1,4 @@
-"""The private torch names that distributed autograd and its optimizer need."""
+"""The private torch names that distributed autograd needs."""
 
 import functools
 import weakref
@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
-from torch.utils._pytree import tree_map_only
 
 # The class of the node at which the gradient of a leaf ends.
 AccumulateGrad: Any = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
@@ -18,6 +17,7 @@ _engine: Any = torch.autograd.Variable._execution_engine
 
 def run_engine(roots: Sequence[Tensor], gradients: Sequence[Tensor], retain_graph: bool) -> None:
     """A whole local backward, all of it on this thread, even the nodes of a GPU."""
+    torch.get_num_threads()  # until a thread has asked, its matrix products ignore `torch.set_num_threads`
     threaded = torch._C._is_multithreading_enabled()
     torch._C._set_multithreading_enabled(False)
     try:
@@ -78,41 +78,3 @@ def watch_ddp() -> "weakref.WeakSet[DistributedDataParallel]":
 
 def averaged_parameters(model: DistributedDataParallel) -> list[Tensor]:
     return [*model._module_parameters, *model._delay_all_reduce_params]
-
-
-def parse_remote_device(text: str) -> tuple[str | int | None, torch.device]:
-    """The worker's name or rank, and the device."""
-    parsed = torch.distributed._remote_device(text)
-    return parsed.worker_name() or parsed.rank(), parsed.device()
-
-
-def map_tensors(function: Callable[[Tensor], Tensor], value: Any) -> Any:
-    return tree_map_only(Tensor, function, value)
-
-
-class OptimizerBase(torch.optim.Optimizer):
-    """Runs the hooks that users register around `state_dict` and `load_state_dict`."""
-
-    def collect_state(self) -> dict[str, Any]:
-        raise NotImplementedError
-
-    def spread_state(self, state: dict[str, Any]) -> None:
-        raise NotImplementedError
-
-    def state_dict(self) -> dict[str, Any]:
-        """The state of all workers, as a local optimizer of the same parameters would give it."""
-        for before in self._optimizer_state_dict_pre_hooks.values():
-            before(self)
-        state = self.collect_state()
-        for after in self._optimizer_state_dict_post_hooks.values():
-            state = after(self, state) or state
-        return state
-
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Takes the state of a distributed or a local optimizer, wherever its parameters were."""
-        state = dict(state_dict)
-        for before in self._optimizer_load_state_dict_pre_hooks.values():
-            state = before(self, state) or state
-        self.spread_state(state)
-        for after in self._optimizer_load_state_dict_post_hooks.values():
-            after(self)

@@ -85,16 +85,12 @@ def find(context_id: int) -> _contexts.Context:
 
 def _backward_from(rref: RRef[Any], context_id: int, retain_graph: bool) -> None:
     """`RRef.backward`."""
-    token = seam.current.set(find(context_id))
-    try:
-        if not rref.is_owner():
-            rpc_sync(rref._destination("backward()"), _backward_from, (rref, context_id, retain_graph))
-        elif isinstance(root := rref.local_value(), Tensor):
-            backward(context_id, [root], retain_graph)
-        else:
-            raise Error(f"RRef should contain a tensor for .backward(), not a {type(root).__name__}.")
-    finally:
-        seam.current.reset(token)
+    found = find(context_id)
+    if not rref.is_owner():
+        arguments = rref, context_id, retain_graph
+        seam.call_in(found, rpc_sync, rref._destination("backward()"), _backward_from, arguments)
+    else:
+        backward(context_id, [rref._root()], retain_graph)
 
 
 seam.backward = _backward_from

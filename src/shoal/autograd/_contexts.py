@@ -10,14 +10,16 @@ from torch.nn import Parameter
 
 from shoal._errors import Error
 from shoal.autograd import _links
-from shoal.rpc import WorkerInfo, _state
 from shoal.rpc import _context as seam
+from shoal.rpc import _state
 from shoal.rpc._workers import Worker
 
 if TYPE_CHECKING:
     from shoal.autograd._part import Part
 
 _RANK_SHIFT = 48  # as in torch, an id is its creator's rank and then a count
+
+Link = tuple[int, int]  # the place of a tensor in its message, and its stamp
 
 
 class Census(NamedTuple):
@@ -41,34 +43,37 @@ class Context:
         self.introducer = introducer  # who will say that it has ended
         self.closed = False
         self.lock = threading.RLock()
-        self.callees: set[WorkerInfo] = set()
+        self.callees: set[Worker] = set()
         self.handles: dict[int, Tensor] = {}  # of the tensors that were sent, by stamp
         self.copies: dict[Tensor, tuple[Worker, int]] = {}  # the parameters that came, with their links
         self.gradients: dict[Tensor, Tensor] = {}
         self.parts: dict[int, Part] = {}
 
-    def sending(self, receiver: WorkerInfo, tensors: list[Tensor], is_reply: bool, /) -> "Arrival | None":
+    def sending(
+        self, receiver: Worker, tensors: list[Tensor], hidden: list[Tensor], is_reply: bool, /
+    ) -> seam.Arrival | None:
         if not is_reply and receiver not in self.callees:
             with _lock:
                 self.callees.add(receiver)
-        agent = _state.agent
-        if self.closed or agent is None:
+        if self.closed:
             return None
         recording = torch.is_grad_enabled()
-        links = []
+        links: list[Link] = []
         if recording:
+            for tensor in hidden:
+                _refuse_if_tracked(tensor)
             for place, tensor in enumerate(tensors):
                 if tensor.requires_grad:
                     stamp, self.handles[stamp] = _links.send(tensor)
                     links.append((place, stamp))
         if is_reply and not links:
             return None
-        return Arrival(self.id, self.creator.serial, agent.me.serial, recording, links)
+        return _arrive, (self.id, self.creator.serial, recording, links)
 
     def serve(self, function: Callable[..., Any], args: Any, kwargs: Any, /) -> Any:
         return function(*args, **kwargs)
 
-    def receive(self, sender: Worker, tensors: list[Tensor], links: list[tuple[int, int]]) -> None:
+    def receive(self, sender: Worker, tensors: list[Tensor], links: list[Link]) -> None:
         _links.clock.witness(links[-1][1])
         plain, stamps = [], []
         for place, stamp in links:
@@ -94,9 +99,11 @@ class _WithoutGrad:
     def __init__(self, context: Context) -> None:
         self.context = context
 
-    def sending(self, receiver: WorkerInfo, tensors: list[Tensor], is_reply: bool, /) -> "Arrival | None":
+    def sending(
+        self, receiver: Worker, tensors: list[Tensor], hidden: list[Tensor], is_reply: bool, /
+    ) -> seam.Arrival | None:
         if not is_reply:
-            return self.context.sending(receiver, tensors, is_reply)
+            return self.context.sending(receiver, tensors, hidden, is_reply)
         tensors[:] = [tensor if type(tensor) is Parameter else tensor.detach() for tensor in tensors]
         return None
 
@@ -105,22 +112,24 @@ class _WithoutGrad:
             return function(*args, **kwargs)
 
 
-class Arrival(NamedTuple):
-    context_id: int
-    creator: int
-    sender: int
-    recording: bool
-    links: list[tuple[int, int]]  # the place of a tensor in the message, and its stamp
+def _refuse_if_tracked(hidden: Tensor) -> None:
+    """Its gradient would be lost without a word."""
+    if hidden.requires_grad:
+        kind = "nested tensor" if hidden.is_nested else "meta tensor" if hidden.is_meta else type(hidden).__name__
+        raise TypeError(
+            f"Gradients cannot follow a {kind} to another worker. Send the plain tensors inside it, or detach it."
+        )
 
-    def __call__(self, _: WorkerInfo, tensors: list[Tensor], /) -> Context | _WithoutGrad | None:
-        workers = _state.require_agent().directory.by_serial
-        sender = workers[self.sender]
-        context = _open.get(self.context_id) or _join(self.context_id, workers[self.creator], sender)
-        if context is None:
-            return None
-        if self.links:
-            context.receive(sender, tensors, self.links)
-        return context if self.recording else _WithoutGrad(context)
+
+def _arrive(
+    sender: Worker, tensors: list[Tensor], context_id: int, creator_serial: int, recording: bool, links: list[Link]
+) -> Context | _WithoutGrad | None:
+    context = _open.get(context_id) or _join(context_id, creator_serial, sender)
+    if context is None:
+        return None
+    if links:
+        context.receive(sender, tensors, links)
+    return context if recording else _WithoutGrad(context)
 
 
 _lock = threading.RLock()
@@ -179,7 +188,8 @@ def _own_census(me: Worker) -> Census:
     return _censuses.get(me) or Census(0, me.info.id << _RANK_SHIFT, frozenset())
 
 
-def _join(context_id: int, creator: Worker, introducer: Worker) -> Context | None:
+def _join(context_id: int, creator_serial: int, introducer: Worker) -> Context | None:
+    creator = _state.require_agent().directory.by_serial[creator_serial]
     with _lock:
         census = _censuses.get(creator)
         if creator.gone or (census and census.has_ended(context_id)):
@@ -203,30 +213,31 @@ def _release(context_id: int, creator_serial: int, census: Census) -> None:
         if context is None:
             return
         context.closed = True
-        callees = context.callees - {agent.me.info, creator.info}
+        callees = context.callees - {agent.me, creator}
     context.close()
-    for callee in callees:
-        agent.calls.tell(agent.directory.find(callee), _release, (context_id, creator_serial, census))
+    if callees:
+        agent.calls.tell(callees, _release, (context_id, creator_serial, census))
 
 
 def _turn_to_creator(context: Context) -> None:
     """The worker that brought the context here is gone, and cannot pass on its end."""
     context.introducer = context.creator
     if agent := _state.agent:
-        agent.calls.tell(context.creator, _adopt, (context.id, agent.me.info))
+        agent.calls.tell([context.creator], _adopt, (context.id, agent.me.serial))
 
 
-def _adopt(context_id: int, orphan: WorkerInfo) -> None:
+def _adopt(context_id: int, orphan_serial: int) -> None:
     agent = _state.require_agent()
+    orphan = agent.directory.by_serial[orphan_serial]
     with _lock:
         if context := _open.get(context_id):
             context.callees.add(orphan)
             return
         census = _own_census(agent.me)
-    agent.calls.tell(agent.directory.find(orphan), _release, (context_id, agent.me.serial, census))
+    agent.calls.tell([orphan], _release, (context_id, agent.me.serial, census))
 
 
-def _on_worker_gone(_: WorkerInfo) -> None:
+def _on_worker_gone() -> None:
     with _lock:
         for creator in [creator for creator in _censuses if creator.gone]:
             del _censuses[creator]

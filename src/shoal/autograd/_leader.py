@@ -57,8 +57,7 @@ class _Leader:
                 part.listen()
         except BaseException as error:
             timeout = self._timeout() if isinstance(error, Stalled) else None
-            for worker in self._followers:
-                self._agent.calls.tell(worker, _abort, (part.context.id, part.id))
+            self._agent.calls.tell(self._followers, _abort, (part.context.id, part.id))
             if timeout:
                 raise timeout from None
             raise
@@ -88,7 +87,7 @@ class _Leader:
         part.awaited.add(worker)
         part.check()
         arguments = part.context.id, part.id, self._agent.me.serial, stamps, self._retain_graph
-        self._agent.calls.tell(worker, _follow, arguments)
+        self._agent.calls.tell([worker], _follow, arguments)
 
     def _timeout(self) -> Timeout:
         """Blames the workers that have not finished, and do not wait for another."""

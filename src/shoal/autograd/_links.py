@@ -5,7 +5,6 @@ of the sender's Lamport clock: all that is computed from the tensor, on any work
 """
 
 import threading
-from collections.abc import Sequence
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
 
@@ -97,11 +96,10 @@ def send(tensor: Tensor) -> tuple[int, Tensor]:
     return stamp, _record_send(tensor, stamp)
 
 
-def receive(tensors: Sequence[Tensor], context_id: int, sender: Worker, stamps: list[int]) -> None:
+def receive(tensors: list[Tensor], context_id: int, sender: Worker, stamps: list[int]) -> None:
     """Turns leaves that have just arrived into the outputs of one node."""
-    bare = [tensor.requires_grad_(False) for tensor in tensors]
     if torch.is_grad_enabled():
-        _record_receive(_ANCHOR, bare, context_id, sender, stamps)
+        _record_receive(_ANCHOR, tensors, context_id, sender, stamps)
     else:
         with torch.enable_grad():
-            _record_receive(_ANCHOR, bare, context_id, sender, stamps)
+            _record_receive(_ANCHOR, tensors, context_id, sender, stamps)

@@ -9,7 +9,7 @@ from torch import nn
 
 from shoal import rpc
 from shoal._errors import Error
-from shoal._torch.autograd import map_tensors, parse_remote_device
+from shoal._torch.remote_module import map_tensors, parse_remote_device
 from shoal.rpc import RRef, _state
 from shoal.rpc import _context as seam
 from shoal.rpc._ledger import Id
@@ -43,11 +43,8 @@ class RemoteModule(nn.Module):
     ) -> None:
         self._place(*_parse(remote_device))
         recipe = module_cls, args or (), kwargs or {}, self.device
-        token = seam.current.set(None)  # the module outlives any autograd context that it is made in
-        try:
-            self.module_rref: RRef[nn.Module] = rpc.remote(self.on, _build, recipe)
-        finally:
-            seam.current.reset(token)
+        # The module outlives any autograd context that it is made in.
+        self.module_rref: RRef[nn.Module] = seam.call_in(None, rpc.remote, self.on, _build, recipe)
 
     @staticmethod
     def init_from_module_rref(remote_device: str, module_rref: RRef[nn.Module]) -> "RemoteModule":

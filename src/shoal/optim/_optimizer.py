@@ -1,8 +1,8 @@
 """The trainer's side of a distributed optimizer."""
 
 import collections
+import contextlib
 import copy
-import functools
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
@@ -12,7 +12,7 @@ from torch import Tensor
 
 from shoal import rpc
 from shoal._errors import Error
-from shoal._torch.autograd import OptimizerBase
+from shoal._torch.optim import OptimizerBase, lean_step
 from shoal.autograd._api import find
 from shoal.optim._shard import Group, Handle, call, make_shard, options_of
 from shoal.rpc import RRef, WorkerInfo
@@ -48,6 +48,7 @@ class DistributedOptimizer(OptimizerBase):
             raise ValueError("The optimizer got an empty parameter list.")
         self._add(given if isinstance(given[0], dict) else [{"params": given}])
 
+    @lean_step
     def step(self, context_id: int) -> None:  # type: ignore[override]
         """Applies the context's gradients, on all workers at once."""
         find(context_id)
@@ -190,23 +191,23 @@ def _method_call(shard: Handle, method: str, *args: Any) -> Call:
 
 
 def _call_all(calls: list[Call]) -> list[Any]:
-    """The results. It raises only when all the calls have ended, so that no step is left running."""
-    token = seam.current.set(None)
-    results, errors = [], []
+    """The results, from outside any context: an optimizer's calls are no part of a graph."""
+    return seam.call_in(None, _call_together, calls) if calls else []
+
+
+def _call_together(calls: list[Call]) -> list[Any]:
+    """It raises only when all the calls have ended, so that no step is left running."""
+    futures = []
     try:
-        # This thread makes the last call itself, which spares that reply a hand-over between threads.
-        waits: list[Callable[[], Any]] = [rpc.rpc_async(*each).wait for each in calls[:-1]]
-        waits[:0] = [functools.partial(rpc.rpc_sync, *each) for each in calls[-1:]]
-        for wait in waits:
-            try:
-                results.append(wait())
-            except Exception as error:
-                errors.append(error)
-    finally:
-        seam.current.reset(token)
-    if errors:
-        raise errors.pop(0)
-    return results[1:] + results[:1]
+        for each in calls[:-1]:
+            futures.append(rpc.rpc_async(*each))
+        last = rpc.rpc_sync(*calls[-1])  # which spares that reply a hand-over between threads
+        return [*(future.wait() for future in futures), last]
+    except Exception:
+        for future in futures:
+            with contextlib.suppress(Exception):
+                future.wait()
+        raise
 
 
 def _listed(parameters: Any) -> list[Any]:

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.autograd.graph import increment_version
 from torch.nn import Parameter
 
+from shoal._torch.optim import take_step
 from shoal.autograd import _contexts
 from shoal.rpc import RRef, get_worker_info
 
@@ -48,14 +49,14 @@ class Shard:
                 for parameter, twin in self._twins.items():
                     lent.append((parameter, twin, _follow(twin, parameter)))
                     twin.grad = gradients.get(parameter)
-                self._optimizer.step()
+                take_step(self._optimizer)
             finally:
                 for parameter, twin, address in lent:
                     twin.grad = None
                     if address is None or twin.data_ptr() != address:  # the optimizer assigned to `.data`
                         parameter.data = twin.data
         # With nobody else training, autograd should notice a backward through values that have changed.
-        _contexts.if_alone(context_id, increment_version, [p for p in self._twins if p in gradients])
+        _contexts.if_alone(context_id, increment_version, [p for p, _, _ in lent if p in gradients])
 
     def norms(self, context_id: int, norm_type: float) -> list[float]:
         """The norm of each gradient."""

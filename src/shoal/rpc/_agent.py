@@ -1,6 +1,5 @@
 """A worker's RPC, from start to stop: its parts, and what they do when another worker goes."""
 
-import functools
 import logging
 import threading
 import time
@@ -14,7 +13,7 @@ from shoal.rpc._calls import Calls
 from shoal.rpc._control import Control
 from shoal.rpc._gather import Gatherings
 from shoal.rpc._leaving import Leaving
-from shoal.rpc._pool import Pool, waiting
+from shoal.rpc._pool import Pool, lock_timeout, waiting
 from shoal.rpc._references import References
 from shoal.rpc._serving import Server
 from shoal.rpc._wire import Wire
@@ -92,13 +91,13 @@ class Agent:
         worker.gone = cause
         self.calls.lose(worker)
         for callback in _context.on_worker_gone:
-            self.callbacks.submit(functools.partial(callback, worker.info))
+            self.callbacks.submit(callback)
         self.notify()
 
-    def wait_until(self, condition: Callable[[], object], timeout: float | None) -> bool:
+    def wait_until(self, condition: Callable[[], object], timeout: float) -> bool:
         """For a condition that changes only with a `notify` or a worker's going."""
         with waiting, self._changed:
-            return bool(self._changed.wait_for(condition, timeout))
+            return bool(self._changed.wait_for(condition, lock_timeout(timeout)))
 
     def notify(self) -> None:
         with self._changed:

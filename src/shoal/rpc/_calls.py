@@ -1,6 +1,5 @@
 """The caller's side: sends requests, and matches replies, timeouts and deaths to them."""
 
-import contextlib
 import functools
 import itertools
 import math
@@ -147,12 +146,13 @@ class Calls:
         self._send(call, worker.request_port, kind, order, packed)
         return rref
 
-    def tell(self, worker: Worker, function: Callable[..., object], args: tuple[Any, ...]) -> None:
-        """An internal call with no reply and no record. Its errors are logged by the callee."""
-        packed = self._wire.pack(worker, CALL, (function, args, None), None)
-        if not worker.gone:
-            self.last_number = next(self._numbers)
-            self._wire.send(worker, worker.reply_port, CALL, 0, 0, None, packed)
+    def tell(self, workers: Iterable[Worker], function: Callable[..., object], args: tuple[Any, ...]) -> None:
+        """An internal call with plain arguments, no reply and no record. Its errors are logged by the callee."""
+        packed = self._wire.pack_plain((function, args, None))
+        for worker in workers:
+            if not worker.gone:
+                self.last_number = next(self._numbers)
+                self._wire.send(worker, worker.reply_port, CALL, 0, 0, None, packed)
 
     def on_reply(
         self, worker: Worker, kind: int, number: int, body: Any, manifest: Any, rider: Any, parts: list[Any]
@@ -160,7 +160,7 @@ class Calls:
         worker.window.remove(number)
         call = self._end(number)
         if call is None:
-            self._discard(worker, manifest)
+            self._wire.discard(worker, manifest)
             return
         assert call.result is not None
         try:
@@ -214,7 +214,8 @@ class Calls:
         if worker.gone:  # checked only now, so that either this or `lose` sees the call
             self._fail(number, self._loss(call))
             return
-        worker.window.add(number, packed[3].size + len(packed[0] or b""))
+        body, _, _, packer = packed
+        worker.window.add(number, packer.size + len(body or b""))
         try:
             self._wire.send(worker, port, kind, number, call.port, order, packed)
         except Exception:
@@ -251,15 +252,11 @@ class Calls:
         answer: Future[Any] = Future()
         answer.add_done_callback(reopen)
         call = Call(worker, "backpressure", math.inf, self._agent.me.reply_port, answer)
-        self._send(call, worker.request_port, CALL, None, self._wire.pack(worker, CALL, (int, (), None), None))
+        self._send(call, worker.request_port, CALL, None, self._wire.pack_plain((int, (), None)))
 
     def _read(self, worker: Worker, body: Any, manifest: Any, rider: Any, parts: list[Any]) -> Any:
         attachments = self._wire.open(worker, manifest, rider, parts)[0] if manifest or rider else ()
         return self._wire.load(worker, body, parts, attachments)
-
-    def _discard(self, worker: Worker, manifest: Any) -> None:
-        with contextlib.suppress(Error):
-            self._wire.adopt(worker, manifest)
 
     def _end(self, number: int) -> Call | None:
         """The call, for the one thread that gets to complete it."""
@@ -289,7 +286,8 @@ class Calls:
         for port, worker in self._abandoned.copy().items():
             message = self._engine.receive_message(port, 0)
             if message and message[1]:
-                self._discard(worker, pickle.loads(message[1])[6])
+                *_, manifest, _ = pickle.loads(message[1])
+                self._wire.discard(worker, manifest)
                 self._free_ports.append(port)
                 del self._abandoned[port]
             elif worker.gone:

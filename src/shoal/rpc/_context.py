@@ -9,28 +9,28 @@ when it was added. A failed call, and the confirmation of `remote`, carry nothin
 
 from collections.abc import Callable
 from contextvars import ContextVar
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
-import torch
+from torch import Tensor
 
-from shoal.rpc._workers import WorkerInfo
+from shoal.rpc._workers import Worker
 
+T = TypeVar("T")
 
-class Arrival(Protocol):
-    """What a context becomes on its way. It is pickled, so the receiver imports its module when needed."""
-
-    def __call__(self, sender: WorkerInfo, tensors: list[torch.Tensor], /) -> "CallContext | None":
-        """Runs on the receiver before the message is unpickled, and may replace items of `tensors`.
-
-        For a request, it returns the context to serve it in. For a reply, what it returns is ignored.
-        """
+# What a context becomes on its way: a function of a module, and plain values. The receiver imports it when
+# needed, and calls `function(sender, tensors, *values)` before it unpickles the message. For a request, that
+# returns the context to serve it in.
+Arrival = tuple[Callable[..., "CallContext | None"], tuple[Any, ...]]
 
 
 class CallContext(Protocol):
-    def sending(self, receiver: WorkerInfo, tensors: list[torch.Tensor], is_reply: bool, /) -> Arrival | None:
+    def sending(
+        self, receiver: Worker, tensors: list[Tensor], hidden: list[Tensor], is_reply: bool, /
+    ) -> Arrival | None:
         """Sees a message's tensors, each once and in the receiver's order, and may replace items.
 
-        With None, the message travels without a context.
+        The `hidden` ones stay inside the pickle, so the receiver's context will not see them. With None, the
+        message travels without a context.
         """
 
     def serve(self, function: Callable[..., Any], args: Any, kwargs: Any, /) -> Any:
@@ -43,10 +43,18 @@ current: ContextVar[CallContext | None] = ContextVar("shoal.rpc.context", defaul
 backward: Callable[[Any, int, bool], None] | None = None
 
 # Called in the pool when a worker has died or left.
-on_worker_gone: list[Callable[[WorkerInfo], None]] = []
+on_worker_gone: list[Callable[[], None]] = []
 
 # Called when this worker's RPC has stopped. It may be started again.
 on_shutdown: list[Callable[[], None]] = []
 
 # Each adds its items to `_get_debug_info()`.
 debug_info: list[Callable[[], dict[str, str]]] = []
+
+
+def call_in(context: CallContext | None, function: Callable[..., T], *args: Any) -> T:
+    token = current.set(context)
+    try:
+        return function(*args)
+    finally:
+        current.reset(token)

@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from shoal._core.engine import Engine
 from shoal.rpc._workers import Directory, Worker
 
 _log = logging.getLogger("shoal")
@@ -17,7 +18,7 @@ _BATCH_ITEMS = 100  # keeps a message under the size up to which the links keep 
 
 
 class Control:
-    def __init__(self, engine: Any, me: Worker, directory: Directory) -> None:
+    def __init__(self, engine: Engine, me: Worker, directory: Directory) -> None:
         self.alarm = math.inf
         self._engine = engine
         self._me = me

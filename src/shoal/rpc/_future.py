@@ -103,7 +103,7 @@ class Future(torch.futures.Future[T]):
 
         def step() -> Sequence[Step]:
             try:
-                value = _call_in(context, callback, self)
+                value = _context.call_in(context, callback, self)
             except BaseException as error:
                 return child._finish(None, _callback_failure(error))
             return child._finish(value, None)
@@ -118,7 +118,7 @@ class Future(torch.futures.Future[T]):
 
         def step() -> None:
             try:
-                _call_in(context, callback, self)
+                _context.call_in(context, callback, self)
             except Exception:
                 _log.exception("A callback of an RPC's future failed")
 
@@ -213,14 +213,6 @@ def _run(steps: Sequence[Step]) -> None:
     while queue:
         if more := queue.popleft()():
             queue.extendleft(reversed(more))
-
-
-def _call_in(context: _context.CallContext | None, callback: Callable[[Any], Any], future: Any) -> Any:
-    token = _context.current.set(context)
-    try:
-        return callback(future)
-    finally:
-        _context.current.reset(token)
 
 
 def _check_callback(callback: object) -> None:

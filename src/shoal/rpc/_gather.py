@@ -2,6 +2,7 @@
 
 import collections
 import itertools
+import math
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
@@ -97,8 +98,8 @@ def _conclude(key: Key, outcome: dict[str, Any] | Error) -> None:
     agent.notify()
 
 
-def _patience(timeout: float) -> float | None:
-    return timeout if 0 < timeout < 1e9 else None
+def _patience(timeout: float) -> float:
+    return timeout if timeout > 0 else math.inf
 
 
 def _timeout(workers: list[Worker], seconds: float) -> Timeout:

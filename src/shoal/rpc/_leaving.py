@@ -81,7 +81,7 @@ class Leaving:
 
     def _wait_for(self, missing: Callable[[], list[Worker]], purpose: str) -> None:
         left = self._deadline - time.monotonic()
-        if not self._agent.wait_until(lambda: not missing(), left if left < 1e9 else None):
+        if not self._agent.wait_until(lambda: not missing(), left):
             late = missing()
             raise self._timed_out(f"{', '.join(map(str, late))} {purpose}", late)
 

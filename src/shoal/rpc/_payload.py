@@ -13,7 +13,6 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from shoal._torch import rpc as torch_rpc
-from shoal.rpc import _context
 from shoal.rpc._pickling import PROTOCOL, CodePickler
 from shoal.rpc._rref import RRef
 from shoal.rpc._tensors import travels_apart
@@ -23,23 +22,29 @@ _MIN_BUFFER_BYTES = 1024  # smaller ones are cheaper inside the pickle
 _MAX_REUSE_BYTES = 4096  # a pickler's memo never shrinks, and clearing it costs its size
 _MARKER = pickle.PickleBuffer(bytearray(1))
 _NOTABLE = (Tensor, RRef, torch.jit.ScriptFunction)
+_JUST_AN_ATTACHMENT = pickle.dumps(_MARKER, PROTOCOL, buffer_callback=lambda _: False)
+
+Split = tuple[bytes, list[Any], list[Tensor]]  # the pickle, its attachments, and the tensors that stay inside it
 
 
-def split(value: object) -> tuple[bytes, list[Any]]:
-    if type(value) in _ATOMS:
-        return pickle.dumps(value, PROTOCOL), []
+def split(value: object) -> Split:
+    kind = type(value)
+    if kind in _ATOMS:
+        return pickle.dumps(value, PROTOCOL), [], []
+    if kind is Tensor and travels_apart(value):  # type: ignore[arg-type]
+        return _JUST_AN_ATTACHMENT, [value], []
     try:
         splitter = _spare.pop()
     except IndexError:
         splitter = _Splitter()
     try:
-        body, attachments = splitter.split(value)
+        result = splitter.split(value)
     except (pickle.PicklingError, AttributeError, TypeError):
         pass  # perhaps a lambda; if not, the slower pickler raises it again
     else:
-        if len(body) <= _MAX_REUSE_BYTES:
+        if len(result[0]) <= _MAX_REUSE_BYTES:
             _spare.append(splitter)
-        return body, attachments
+        return result
     return _CodeSplitter().split(value)
 
 
@@ -58,24 +63,26 @@ class _Splitting:
             return False
 
         self._chunks, self._attachments = chunks, attachments
+        self._hidden: list[Tensor] = []
         file = types.SimpleNamespace(write=chunks.append)
         super().__init__(file, PROTOCOL, buffer_callback=stays_inside)  # type: ignore[call-arg]
 
-    def split(self: Any, value: object) -> tuple[bytes, list[Any]]:
+    def split(self: Any, value: object) -> Split:
         self.dump(value)
         self.clear_memo()
-        result = b"".join(self._chunks), self._attachments.copy()
+        result = b"".join(self._chunks), self._attachments.copy(), self._hidden
         self._chunks.clear()
         self._attachments.clear()
+        self._hidden = []
         return result
 
     def _reduce(self, obj: Any) -> Any:
         kind = type(obj)
         if kind is Tensor or kind is Parameter:
             if not travels_apart(obj):
-                return _pickle_whole(obj)
+                return self._hide(obj)
         elif isinstance(obj, Tensor):
-            return torch_rpc.reduce_subclass(obj) if torch_rpc.is_thin_subclass(kind) else _pickle_whole(obj)
+            return torch_rpc.reduce_subclass(obj) if torch_rpc.is_thin_subclass(kind) else self._hide(obj)
         elif not isinstance(obj, RRef):
             raise TypeError(
                 f"{obj.name} is a TorchScript function, which shoal's RPC does not send. Remove "
@@ -85,6 +92,11 @@ class _Splitting:
         if kind is Parameter and vars(obj):
             return _attached, (_MARKER,), vars(obj), None, None, _set_attributes
         return _attached, (_MARKER,)
+
+    def _hide(self, tensor: Tensor) -> Any:
+        """Leaves it to torch's own pickling."""
+        self._hidden.append(tensor)
+        return NotImplemented
 
 
 class _Splitter(_Splitting, pickle.Pickler):
@@ -100,16 +112,6 @@ class _CodeSplitter(_Splitting, CodePickler):
 
 
 _spare: list[_Splitter] = []
-
-
-def _pickle_whole(tensor: Tensor) -> Any:
-    """A context never sees such a tensor, so its gradient would be lost without a word."""
-    if tensor.requires_grad and _context.current.get() is not None and torch.is_grad_enabled():
-        kind = "nested tensor" if tensor.is_nested else "meta tensor" if tensor.is_meta else type(tensor).__name__
-        raise TypeError(
-            f"Gradients cannot follow a {kind} to another worker. Send the plain tensors inside it, or detach it."
-        )
-    return NotImplemented
 
 
 def _attached(attachment: Any) -> Any:

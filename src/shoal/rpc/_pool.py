@@ -8,6 +8,8 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
+from shoal._core.engine import Engine
+
 _log = logging.getLogger("shoal")
 
 
@@ -23,7 +25,7 @@ class Pool:
     """At most `size` threads have a place at once. One that waits for RPC steps aside, and another starts."""
 
     def __init__(
-        self, name: str, size: int, engine: Any, port: int, handle: Callable[[bytes, list[Any]], None]
+        self, name: str, size: int, engine: Engine, port: int, handle: Callable[[bytes, list[Any]], None]
     ) -> None:
         self.size = size
         self._name = name
@@ -143,3 +145,8 @@ class Waiting:
 
 
 waiting = Waiting()
+
+
+def lock_timeout(seconds: float) -> float | None:
+    """The timeout as `threading` takes it, which refuses one that is infinite or nearly so."""
+    return seconds if seconds < 1e9 else None

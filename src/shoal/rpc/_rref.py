@@ -12,7 +12,7 @@ from shoal.rpc import _context, _state
 from shoal.rpc._future import Future, Slot
 from shoal.rpc._kinds import CALL, FETCH, METHOD
 from shoal.rpc._ledger import Id
-from shoal.rpc._pool import waiting
+from shoal.rpc._pool import lock_timeout, waiting
 from shoal.rpc._workers import Worker, WorkerInfo
 from shoal.rpc.constants import UNSET_RPC_TIMEOUT
 
@@ -109,10 +109,8 @@ class RRef(Generic[T]):
             _context.backward(self, dist_autograd_ctx_id, retain_graph)
         elif not self.is_owner():
             raise Error("User RRefs require 'dist_autograd_ctx_id' to be specified: pass a context's id.")
-        elif isinstance(root := self.local_value(), torch.Tensor):
-            root.backward(retain_graph=retain_graph)
         else:
-            raise Error(f"RRef should contain a tensor for .backward(), not a {type(root).__name__}.")
+            self._root().backward(retain_graph=retain_graph)
 
     def __repr__(self) -> str:
         if self.is_owner():
@@ -130,6 +128,12 @@ class RRef(Generic[T]):
             "Can not pickle rref in python pickler: an RRef is counted, so it travels only in RPC's "
             "arguments and results. To save the value, save rref.to_here()."
         )
+
+    def _root(self) -> torch.Tensor:
+        """The value, for a backward pass to start from."""
+        if not isinstance(value := self.local_value(), torch.Tensor):
+            raise Error(f"RRef should contain a tensor for .backward(), not a {type(value).__name__}.")
+        return value
 
     def _get_future(self) -> Future[None]:
         """Done when the `remote` call that made this reference has run."""
@@ -187,7 +191,7 @@ class RRef(Generic[T]):
         if not slot.ready:
             filled = threading.Event()
             with waiting:
-                if slot.defer(filled.set) and not filled.wait(timeout if 0 < timeout < 1e9 else None):
+                if slot.defer(filled.set) and not filled.wait(lock_timeout(timeout) if timeout > 0 else None):
                     message = f"RPC ran for more than {timeout:g} s: {self} still has no value."
                     raise Timeout(message, [self._owner.info.id])
         return slot.get()

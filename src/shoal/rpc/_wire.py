@@ -3,20 +3,23 @@
 A message's head is a pickled tuple of plain values:
 (kind, sender's serial, call number, reply port, order, body, manifest, rider).
 The *body* is the pickled value, or None if it is large and comes as the last part. The *manifest* describes
-the attachments, whose bytes are the other parts. The *rider* is the pickled call context, or None.
+the attachments, whose bytes are the other parts. The *rider* is the call context's `Arrival`, or None.
 """
 
+import contextlib
+import functools
 import pickle
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
-import torch
+from torch import Tensor
 
 from shoal._core.engine import MAX_MESSAGE_BYTES
 from shoal._errors import Error
-from shoal.rpc import _payload, _pickling, _tensors
+from shoal.rpc import _payload, _tensors
 from shoal.rpc._context import CallContext
 from shoal.rpc._kinds import REPLY
+from shoal.rpc._pickling import PROTOCOL
 from shoal.rpc._references import Order
 from shoal.rpc._rref import RRef
 from shoal.rpc._workers import Worker
@@ -30,7 +33,8 @@ _TENSOR, _RREF, _BUFFER = range(3)
 _NO_PARTS = _tensors.Packer()
 
 Manifest = Sequence[tuple[int, Any]]
-Packed = tuple[bytes | None, Manifest, bytes | None, _tensors.Packer]
+Rider = tuple[bytes, tuple[Any, ...]]  # the function is pickled apart, so that each side does that only once
+Packed = tuple[bytes | None, Manifest, Rider | None, _tensors.Packer]
 
 
 class Wire:
@@ -41,12 +45,12 @@ class Wire:
 
     def pack(self, to: Worker, kind: int, value: object, context: CallContext | None, subject: Any = None) -> Packed:
         """All that can fail. It counts the RRefs as sent, so `send` must follow, unless `to` is gone."""
-        body, attachments = _payload.split(value)
+        body, attachments, hidden = _payload.split(value)
         if subject is not None:
             attachments.append(subject)
         if not attachments and context is None and len(body) <= _MAX_INLINE_BYTES:
             return body, (), None, _NO_PARTS
-        rider = None if context is None else _consult(context, to, attachments, kind >= REPLY)
+        rider = None if context is None else _consult(context, to, attachments, hidden, kind >= REPLY)
         devices = to.reply_devices if kind >= REPLY else to.request_devices
         packer = _tensors.Packer()
         manifest: list[tuple[int, Any]] = []
@@ -62,7 +66,7 @@ class Wire:
                 manifest.append((_RREF, attachment))
             else:
                 manifest.append((_TENSOR, packer.add_tensor(attachment, devices, to)))
-        size = packer.size + len(body) + len(rider or b"")
+        size = packer.size + len(body)
         if size + _DESCRIPTION_BYTES * (len(manifest) + 1) > MAX_MESSAGE_BYTES:
             raise Error(
                 f"A {'reply' if kind >= REPLY else 'call'} of {size:,} bytes to {to} is past RPC's limit of "
@@ -74,6 +78,10 @@ class Wire:
             return body, manifest, rider, packer
         packer.add_buffer(body)
         return None, manifest, rider, packer
+
+    def pack_plain(self, value: object) -> Packed:
+        """For any worker. The value holds no tensor, RRef or code without a name."""
+        return pickle.dumps(value, PROTOCOL), (), None, _NO_PARTS
 
     def send(
         self,
@@ -87,34 +95,31 @@ class Wire:
     ) -> int:
         """Returns the bytes that are still queued for that worker."""
         body, manifest, rider, packer = packed
-        head = pickle.dumps((kind, self._serial, call, reply_port, order, body, manifest, rider), 5)
+        head = pickle.dumps((kind, self._serial, call, reply_port, order, body, manifest, rider), PROTOCOL)
         return self._send(to.index, port, head, packer.parts)
 
     def open(
-        self, sender: Worker, manifest: Manifest, rider: bytes | None, parts: list[Any]
+        self, sender: Worker, manifest: Manifest, rider: Rider | None, parts: list[Any]
     ) -> tuple[list[Any], CallContext | None]:
         """A message's attachments, with its subject last, and its context."""
         # References come first: once they are objects, no failure can leak them.
-        attachments = self.adopt(sender, manifest)
-        blocks = iter(parts)
+        attachments = self._adopt(sender, manifest)
+        blocks, tensors = iter(parts), []
         for place, (tag, spec) in enumerate(manifest):
             if tag == _TENSOR:
-                attachments[place] = _tensors.unpack(spec, blocks)
+                attachments[place] = tensor = _tensors.unpack(spec, blocks)
+                tensors.append(tensor)
             elif tag == _BUFFER:
                 attachments[place] = next(blocks)
         if rider is None:
             return attachments, None
-        places = [place for place, (tag, _) in enumerate(manifest) if tag == _TENSOR]
-        tensors = [attachments[place] for place in places]
-        context = pickle.loads(rider)(sender.info, tensors)
-        for place, tensor in zip(places, tensors, strict=True):
-            attachments[place] = tensor
-        return attachments, context
+        function, values = rider
+        return attachments, _unpickled(function)(sender, tensors, *values)
 
-    def adopt(self, sender: Worker, manifest: Manifest) -> list[Any]:
-        """The references in a message. Even one that nobody wants must take them, to give them up."""
-        adopt = self._agent.references.adopt
-        return [adopt(sender, token) if tag == _RREF else None for tag, token in manifest]
+    def discard(self, sender: Worker, manifest: Manifest) -> None:
+        """Even a message that nobody wants must have its references taken, to give them up."""
+        with contextlib.suppress(Error):
+            self._adopt(sender, manifest)
 
     def load(self, sender: Worker, body: bytes | None, parts: list[Any], attachments: Sequence[Any]) -> Any:
         try:
@@ -125,11 +130,24 @@ class Wire:
                 "serialize the code of a function or class that has a name in a module, so define it on both."
             ) from error
 
+    def _adopt(self, sender: Worker, manifest: Manifest) -> list[Any]:
+        adopt = self._agent.references.adopt
+        return [adopt(sender, token) if tag == _RREF else None for tag, token in manifest]
 
-def _consult(context: CallContext, to: Worker, attachments: list[Any], is_reply: bool) -> bytes | None:
-    places = [place for place, item in enumerate(attachments) if isinstance(item, torch.Tensor)]
+
+def _consult(
+    context: CallContext, to: Worker, attachments: list[Any], hidden: list[Tensor], is_reply: bool
+) -> Rider | None:
+    places = [place for place, item in enumerate(attachments) if isinstance(item, Tensor)]
     tensors = [attachments[place] for place in places]
-    arrival = context.sending(to.info, tensors, is_reply)
+    arrival = context.sending(to, tensors, hidden, is_reply)
     for place, tensor in zip(places, tensors, strict=True):
         attachments[place] = tensor
-    return None if arrival is None else _pickling.dumps(arrival)
+    if arrival is None:
+        return None
+    function, values = arrival
+    return _pickled(function), values
+
+
+_pickled: Callable[[Callable[..., Any]], bytes] = functools.cache(pickle.dumps)
+_unpickled: Callable[[bytes], Callable[..., Any]] = functools.cache(pickle.loads)
