@@ -17,10 +17,10 @@ uint32_t chunk_size(const Step& step, uint64_t offset) {
   return static_cast<uint32_t>(std::min<uint64_t>(step.width, step.bytes - offset));
 }
 
-std::byte* address(const Run& run, const Lane& lane, const Place& place) {
+std::byte* address(const Run& run, uint64_t pass, const Place& place) {
   const Plan& plan = *run.plan;
-  if (place.where == Place::kBuffer) return run.buffers[place.index] + place.position + lane.pass * plan.stride;
-  return run.scratch.data() + lane.pass % plan.lanes * plan.scratch_bytes + place.position;
+  if (place.where == Place::kBuffer) return run.buffers[place.index] + place.position + pass * plan.stride;
+  return run.scratch.data() + pass % plan.lanes * plan.scratch_bytes + place.position;
 }
 
 Frame frame_of(const Op& op, Kind kind) {
@@ -33,6 +33,24 @@ Frame frame_of(const Op& op, Kind kind, const Place& message, const Step& step, 
   frame.total = step.bytes;
   frame.offset = offset;
   return frame;
+}
+
+// Pairs each reduction that ends a pass with a send that begins one, to a peer whose chunk it reduces.
+void find_refills(std::vector<Stage>& body) {
+  if (body.empty()) return;
+  const Stage& first = body.front();
+  std::vector<bool> taken(first.size());
+  for (Step& step : body.back()) {
+    const auto from = std::ranges::find(step.sources, Place::kPeer, &Place::where);
+    if (step.sources.size() < 2 || from == step.sources.end()) continue;
+    for (size_t i = 0; i < first.size() && step.refill < 0; ++i) {
+      const Step& send = first[i];
+      if (send.target.where != Place::kPeer || send.target.index != from->index) continue;
+      if (send.sources[0].where != Place::kBuffer || taken[i]) continue;
+      taken[i] = true;
+      step.refill = static_cast<int>(i);
+    }
+  }
 }
 
 }  // namespace
@@ -60,6 +78,7 @@ void Plan::complete() {
       }
     }
   }
+  if (passes > lanes) find_refills(body);
 }
 
 void Engine::start_collective(const OpPtr& op) {
@@ -218,14 +237,22 @@ ParcelPtr* Engine::find(Op& op, Kind kind, const Place& message, const Step& ste
 }
 
 bool Engine::try_send(Op& op, const Lane& lane, const Step& step) {
-  const Run& run = *op.run;
+  Run& run = *op.run;
   const uint64_t offset = lane.pass * run.plan->stride;
   const int peer = op.channel->peers[step.target.index];
   ParcelPtr* ready = nullptr;
   if (run.plan->paced && step.width && !(ready = find(op, Kind::kReady, step.target, step, offset))) return false;
   Frame frame = frame_of(op, Kind::kChunk, step.target, step, offset);
   frame.bytes = chunk_size(step, offset);
-  if (!write(peer, frame, frame.bytes ? address(run, lane, step.sources[0]) : nullptr)) return false;
+  const auto refilled = std::ranges::find_if(run.refilled, [&](const ParcelPtr& parcel) {
+    return parcel->from == peer && parcel->frame.label == frame.label && parcel->frame.offset == offset;
+  });
+  if (refilled != run.refilled.end()) {
+    if (!peers_[peer].link || !peers_[peer].link->write_back(**refilled)) return false;
+    run.refilled.erase(refilled);
+  } else if (!write(peer, frame, frame.bytes ? address(run, lane.pass, step.sources[0]) : nullptr)) {
+    return false;
+  }
   if (ready) {
     ready->reset();
     std::erase(op.channel->inboxes[peer], nullptr);
@@ -241,7 +268,7 @@ bool Engine::try_combine(Op& op, const Lane& lane, const Step& step) {
   sources_.clear();
   for (const Place& source : step.sources) {
     if (source.where != Place::kPeer) {
-      if (bytes) sources_.push_back(address(run, lane, source));
+      if (bytes) sources_.push_back(address(run, lane.pass, source));
       continue;
     }
     ParcelPtr* parcel = find(op, Kind::kChunk, source, step, offset);
@@ -250,9 +277,11 @@ bool Engine::try_combine(Op& op, const Lane& lane, const Step& step) {
     sources_.push_back((*parcel)->data);
   }
   if (bytes) {
-    std::byte* target = address(run, lane, step.target);
+    std::byte* target = address(run, lane.pass, step.target);
     if (sources_.size() > 1) {
-      run.plan->kernel(target, sources_, bytes, step.divisor);
+      Reduction reduction{target, sources_, bytes, step.divisor};
+      if (step.refill >= 0) plan_refill(op, lane, step, *operands_[0], reduction);
+      run.plan->kernel(reduction);
     } else if (target != sources_[0]) {
       std::memcpy(target, sources_[0], bytes);
     }
@@ -261,6 +290,24 @@ bool Engine::try_combine(Op& op, const Lane& lane, const Step& step) {
   for (const Place& source : step.sources)
     if (source.where == Place::kPeer) std::erase(op.channel->inboxes[op.channel->peers[source.index]], nullptr);
   return true;
+}
+
+// Has the reduction fill its operand's slot with the lane's next chunk for that peer, line by line as it reads them.
+// Each line is then written while it is in the nearest cache, and the three streams hide each other's latency.
+void Engine::plan_refill(Op& op, const Lane& lane, const Step& step, ParcelPtr& operand, Reduction& reduction) {
+  Run& run = *op.run;
+  const Step& send = run.plan->body.front()[static_cast<size_t>(step.refill)];
+  const uint64_t pass = lane.pass + run.plan->lanes;
+  const uint64_t offset = pass * run.plan->stride;
+  // Beside other groups the next pass may have to wait, and would hold the slot meanwhile.
+  if (!operand->lender || running_.size() > 1) return;
+  if (!takes_part(send, offset) || chunk_size(send, offset) != reduction.bytes) return;
+  reduction.spent = operand->data;
+  reduction.refill = address(run, pass, send.sources[0]);
+  operand->frame.label = send.target.position;
+  operand->frame.total = send.bytes;
+  operand->frame.offset = offset;
+  run.refilled.push_back(std::move(operand));
 }
 
 // Ranks that run different plans may each wait for a frame that the other never sends. Some rank then waits for one

@@ -122,6 +122,7 @@ class Engine {
   bool begin_pass(Op& op, Lane& lane);
   bool try_send(Op& op, const Lane& lane, const Step& step);
   bool try_combine(Op& op, const Lane& lane, const Step& step);
+  void plan_refill(Op& op, const Lane& lane, const Step& step, ParcelPtr& operand, Reduction& reduction);
   ParcelPtr* find(Op& op, Kind kind, const Place& message, const Step& step, uint64_t offset);
   void show_signature(Op& op);
 

@@ -1,15 +1,16 @@
-// Each kernel is one plain loop, which the compiler vectorises once for each path.
+// Kernels are plain loops, which the compiler vectorises once for each path.
 #include "kernels.h"
 
 #include <algorithm>
 #include <bit>
 #include <cstdint>
+#include <cstring>
 #include <stdexcept>
 #include <string>
 #include <type_traits>
 
 #if defined(__x86_64__)
-#include <xmmintrin.h>
+#include <immintrin.h>
 #endif
 
 #if defined(__clang__)
@@ -22,6 +23,11 @@
 
 namespace shoal {
 namespace {
+
+constexpr size_t kRunBytes = 256;  // what is reduced at a time
+constexpr size_t kPrefetchBytes = 1024;
+
+using Vector [[gnu::vector_size(32), gnu::aligned(1), gnu::may_alias]] = char;
 
 INLINE float as_float(uint32_t bits) { return __builtin_bit_cast(float, bits); }
 INLINE uint32_t as_bits(float value) { return __builtin_bit_cast(uint32_t, value); }
@@ -41,10 +47,8 @@ struct BFloat16 {
   INLINE static float load(uint16_t value) { return as_float(uint32_t{value} << 16); }
   // Rounds to nearest, ties to even. A NaN here came from a bfloat16 or from the hardware, so its low bits are zero
   // and the rounding cannot carry it into another value.
-  INLINE static uint16_t store(float value) {
-    const uint32_t bits = as_bits(value);
-    return static_cast<uint16_t>((bits + 0x7fff + (bits >> 16 & 1)) >> 16);
-  }
+  INLINE static uint32_t round(float value) { return as_bits(value) + 0x7fff + (as_bits(value) >> 16 & 1); }
+  INLINE static uint16_t store(float value) { return static_cast<uint16_t>(round(value) >> 16); }
 };
 
 struct Float16 {
@@ -65,11 +69,29 @@ struct Float16 {
     // Floats next to 0.5 are spaced like float16's subnormals, so the addition does the rounding.
     const uint32_t subnormal = as_bits(as_float(magnitude) + 0.5f) - as_bits(0.5f);
     const uint32_t normal = (magnitude - kRebias + 0xfff + (magnitude >> 13 & 1)) >> 13;
-    const uint32_t beyond = magnitude > 0x7f800000 ? 0x7e00 : 0x7c00;
+    const uint32_t beyond = magnitude > 0x7f800000 ? 0x7e00 | (magnitude >> 13 & 0x3ff) : 0x7c00;
     const uint32_t within = magnitude < as_bits(0x1p-14f) ? subnormal : normal;
     return static_cast<uint16_t>((magnitude >= as_bits(65536.f) ? beyond : within) | (as_bits(value) >> 16 & 0x8000));
   }
 };
+
+#if defined(__x86_64__)
+// The same conversions by the CPU, a run at a time. The compiler does not find these instructions itself.
+struct NativeFloat16 : Float16 {
+  static constexpr size_t kCount = kRunBytes / sizeof(Stored);
+
+  [[gnu::target("f16c")]] static void load_run(float* wide, const std::byte* stored) {
+    for (size_t i = 0; i < kCount; i += 8)
+      _mm256_store_ps(wide + i, _mm256_cvtph_ps(_mm_loadu_si128(reinterpret_cast<const __m128i*>(stored + 2 * i))));
+  }
+  [[gnu::target("f16c")]] static void store_run(std::byte* stored, const float* wide) {
+    for (size_t i = 0; i < kCount; i += 8) {
+      const __m128i rounded = _mm256_cvtps_ph(_mm256_load_ps(wide + i), _MM_FROUND_TO_NEAREST_INT);
+      _mm_storeu_si128(reinterpret_cast<__m128i*>(stored + 2 * i), rounded);
+    }
+  }
+};
+#endif
 
 template <typename T>
 struct Complex {
@@ -92,55 +114,100 @@ OPERATOR(Or, a | b);
 OPERATOR(Xor, a ^ b);
 
 // The hardware's own prefetch stops at each page's end, and a source lies in another core's cache or in memory.
-INLINE void prefetch(const void* start, size_t bytes, size_t ahead) {
-  for (size_t line = 0; line < bytes; line += 64)
-    __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(start) + ahead + line));
+INLINE void prefetch(const void* run) {
+  for (size_t line = 0; line < kRunBytes; line += 64)
+    __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(run) + kPrefetchBytes + line));
 }
 
-template <typename Format, typename Op, typename Stored>
-INLINE void reduce_two(Stored* out, const Stored* first, const Stored* second, size_t count) {
-  INDEPENDENT_ITERATIONS
-  for (size_t i = 0; i < count; ++i) out[i] = Format::store(Op::apply(Format::load(first[i]), Format::load(second[i])));
+template <typename Op, typename Wide>
+INLINE void divide(Wide* tile, size_t count, int divisor) {
+  if constexpr (std::is_floating_point_v<Wide> && std::is_same_v<Op, Sum>) {
+    if (divisor != 1)
+      for (size_t i = 0; i < count; ++i) tile[i] /= static_cast<Wide>(divisor);
+  }
+}
+
+// Any reduction of up to a run. The three functions after it are quicker ways to the same bits.
+template <typename Format, typename Op>
+INLINE void reduce_any(const Reduction& r, size_t start, size_t bytes) {
+  using Stored = typename Format::Stored;
+  const size_t count = bytes / sizeof(Stored);
+  alignas(64) typename Format::Wide tile[kRunBytes / sizeof(Stored)];
+  const auto* first = reinterpret_cast<const Stored*>(r.sources[0] + start);
+  for (size_t i = 0; i < count; ++i) tile[i] = Format::load(first[i]);
+  for (const std::byte* source : r.sources.subspan(1)) {
+    const auto* next = reinterpret_cast<const Stored*>(source + start);
+    for (size_t i = 0; i < count; ++i) tile[i] = Op::apply(tile[i], Format::load(next[i]));
+  }
+  divide<Op>(tile, count, r.divisor);
+  auto* out = reinterpret_cast<Stored*>(r.target + start);
+  for (size_t i = 0; i < count; ++i) out[i] = Format::store(tile[i]);
 }
 
 template <typename Format, typename Op>
-INLINE void reduce(std::byte* target, std::span<const std::byte* const> sources, size_t bytes, int divisor) {
+INLINE void reduce_two(const Reduction& r, size_t start) {
   using Stored = typename Format::Stored;
-  using Wide = typename Format::Wide;
-  const size_t count = bytes / sizeof(Stored);
-  auto* out = reinterpret_cast<Stored*>(target);
-  const auto* first = reinterpret_cast<const Stored*>(sources[0]);
+  auto* out = reinterpret_cast<Stored*>(r.target + start);
+  const auto* a = reinterpret_cast<const Stored*>(r.sources[0] + start);
+  const auto* b = reinterpret_cast<const Stored*>(r.sources[1] + start);
+  INDEPENDENT_ITERATIONS
+  for (size_t i = 0; i < kRunBytes / sizeof(Stored); ++i)
+    out[i] = Format::store(Op::apply(Format::load(a[i]), Format::load(b[i])));
+}
 
-  if (sources.size() == 2 && divisor == 1) {
-    const auto* second = reinterpret_cast<const Stored*>(sources[1]);
-    constexpr size_t kRun = 256 / sizeof(Stored);
-    size_t start = 0;
-    for (; start + kRun <= count; start += kRun) {
-      prefetch(first + start, 256, 1024);
-      prefetch(second + start, 256, 1024);
-      reduce_two<Format, Op>(out + start, first + start, second + start, kRun);
-    }
-    return reduce_two<Format, Op>(out + start, first + start, second + start, count - start);
+// Two elements to a word: widening them one by one takes shuffles, which cost more than all the rest.
+template <typename Op>
+INLINE void reduce_two_bfloat16(const Reduction& r, size_t start) {
+  using Pair [[gnu::aligned(2), gnu::may_alias]] = uint32_t;
+  auto* out = reinterpret_cast<Pair*>(r.target + start);
+  const auto* a = reinterpret_cast<const Pair*>(r.sources[0] + start);
+  const auto* b = reinterpret_cast<const Pair*>(r.sources[1] + start);
+  INDEPENDENT_ITERATIONS
+  for (size_t i = 0; i < kRunBytes / sizeof(Pair); ++i) {
+    const float low = Op::apply(as_float(a[i] << 16), as_float(b[i] << 16));
+    const float high = Op::apply(as_float(a[i] & 0xffff0000), as_float(b[i] & 0xffff0000));
+    out[i] = BFloat16::round(low) >> 16 | (BFloat16::round(high) & 0xffff0000);
   }
+}
 
-  constexpr size_t kTileBytes = 512;
-  constexpr size_t kTile = kTileBytes / sizeof(Stored);
-  alignas(64) Wide tile[kTile];
-  for (size_t start = 0; start < count; start += kTile) {
-    const size_t n = std::min(kTile, count - start);
-    prefetch(first + start, kTileBytes, 2 * kTileBytes);
-    for (size_t i = 0; i < n; ++i) tile[i] = Format::load(first[start + i]);
-    for (size_t source = 1; source < sources.size(); ++source) {
-      const auto* next = reinterpret_cast<const Stored*>(sources[source]) + start;
-      prefetch(next, kTileBytes, 2 * kTileBytes);
-      for (size_t i = 0; i < n; ++i) tile[i] = Op::apply(tile[i], Format::load(next[i]));
-    }
-    if constexpr (std::is_floating_point_v<Wide> && std::is_same_v<Op, Sum>) {
-      if (divisor != 1)
-        for (size_t i = 0; i < n; ++i) tile[i] /= static_cast<Wide>(divisor);
-    }
-    for (size_t i = 0; i < n; ++i) out[start + i] = Format::store(tile[i]);
+template <typename Format, typename Op>
+INLINE void reduce_converting_runs(const Reduction& r, size_t start) {
+  alignas(64) float tile[Format::kCount], next[Format::kCount];
+  Format::load_run(tile, r.sources[0] + start);
+  for (const std::byte* source : r.sources.subspan(1)) {
+    Format::load_run(next, source + start);
+    for (size_t i = 0; i < Format::kCount; ++i) tile[i] = Op::apply(tile[i], next[i]);
   }
+  divide<Op>(tile, Format::kCount, r.divisor);
+  Format::store_run(r.target + start, tile);
+}
+
+template <typename Format, typename Op>
+INLINE void reduce_run(const Reduction& r, size_t start) {
+  if constexpr (requires { Format::load_run; }) {
+    reduce_converting_runs<Format, Op>(r, start);
+  } else if (r.sources.size() > 2 || r.divisor != 1) {
+    reduce_any<Format, Op>(r, start, kRunBytes);
+  } else if constexpr (std::is_same_v<Format, BFloat16>) {
+    reduce_two_bfloat16<Op>(r, start);
+  } else {
+    reduce_two<Format, Op>(r, start);
+  }
+}
+
+template <typename Format, typename Op>
+INLINE void reduce(const Reduction r) {
+  size_t start = 0;
+  for (; start + kRunBytes <= r.bytes; start += kRunBytes) {
+    for (const std::byte* source : r.sources) prefetch(source + start);
+    reduce_run<Format, Op>(r, start);
+    if (!r.spent) continue;
+    prefetch(r.refill + start);
+    for (size_t at = start; at < start + kRunBytes; at += sizeof(Vector))
+      *reinterpret_cast<Vector*>(r.spent + at) = *reinterpret_cast<const Vector*>(r.refill + at);
+  }
+  reduce_any<Format, Op>(r, start, r.bytes - start);
+  if (r.spent) std::memcpy(r.spent + start, r.refill + start, r.bytes - start);
 }
 
 // torch.set_flush_denormal acts on one thread, and the bits must not depend on which thread reduces.
@@ -160,23 +227,24 @@ class KeepSubnormals {
 #endif
 };
 
-#define PATH(name, ...)                                                                                          \
-  template <typename Format, typename Op>                                                                        \
-  __VA_ARGS__ void name(std::byte* target, std::span<const std::byte* const> sources, size_t bytes, int divisor) { \
-    [[maybe_unused]] KeepSubnormals guard;                                                                       \
-    reduce<Format, Op>(target, sources, bytes, divisor);                                                         \
+#define PATH(name, ...)                               \
+  template <typename Format, typename Op>             \
+  __VA_ARGS__ void name(const Reduction& reduction) { \
+    [[maybe_unused]] KeepSubnormals guard;            \
+    reduce<Format, Op>(reduction);                    \
   }
 PATH(portable)
 #if defined(__x86_64__)
-PATH(avx2, [[gnu::target("avx2")]])
-PATH(avx512, [[gnu::target("avx512f,avx512bw,avx512dq,avx512vl")]])
+PATH(avx2, [[gnu::target("avx2,f16c")]])
+PATH(avx512, [[gnu::target("avx512f,avx512bw,avx512dq,avx512vl,f16c")]])
 #endif
 
 template <typename Format, typename Op>
 Kernel on([[maybe_unused]] std::string_view path) {
 #if defined(__x86_64__)
-  if (path == "avx512") return avx512<Format, Op>;
-  if (path == "avx2") return avx2<Format, Op>;
+  using Native = std::conditional_t<std::is_same_v<Format, Float16>, NativeFloat16, Format>;
+  if (path == "avx512") return avx512<Native, Op>;
+  if (path == "avx2") return avx2<Native, Op>;
 #endif
   return portable<Format, Op>;
 }
@@ -232,7 +300,7 @@ std::vector<std::string_view> vector_paths() {
 #if defined(__x86_64__)
   if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl"))
     paths.push_back("avx512");
-  if (__builtin_cpu_supports("avx2")) paths.push_back("avx2");
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("f16c")) paths.push_back("avx2");
 #endif
   paths.push_back("portable");
   return paths;

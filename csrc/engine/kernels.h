@@ -10,7 +10,16 @@ namespace shoal {
 
 // target = ((sources[0] op sources[1]) op ...) / divisor, over `bytes` of each. The target may be one of the
 // sources. 16-bit floats are accumulated in float32 and rounded once. Only floats can be divided.
-using Kernel = void (*)(std::byte* target, std::span<const std::byte* const> sources, size_t bytes, int divisor);
+struct Reduction {
+  std::byte* target;
+  std::span<const std::byte* const> sources;
+  size_t bytes;
+  int divisor;
+  // If set, `spent` is one of the sources, and each of its lines is overwritten from `refill` once it has been read.
+  std::byte* spent = nullptr;
+  const std::byte* refill = nullptr;
+};
+using Kernel = void (*)(const Reduction&);
 
 // The vector paths that this CPU can run, best first. All give the same bits.
 std::vector<std::string_view> vector_paths();

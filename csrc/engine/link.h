@@ -20,7 +20,7 @@ struct Parcel {
 
   Frame frame;
   Block owned;
-  const std::byte* data;
+  std::byte* data;
   Link* lender = nullptr;
   int from = 0;  // the peer
 };
@@ -32,6 +32,8 @@ class Link {
 
   // Takes the whole frame and is done with `payload`, or returns false if there is no room now.
   virtual bool write(const Frame& frame, const std::byte* payload) = 0;
+  // Writes a parcel back, with the frame and payload that it has now. It costs no copy if this link lent it.
+  virtual bool write_back(Parcel& parcel) { return write(parcel.frame, parcel.data); }
   // Appends the frames that have arrived, and passes on what `write` had to keep. True if any byte moved.
   virtual bool poll(std::vector<ParcelPtr>& arrived) = 0;
   virtual uint32_t max_payload_bytes() const { return kMaxPayloadBytes / 2; }

@@ -23,6 +23,7 @@ struct Step {
   uint64_t bytes;
   uint32_t width;
   int divisor;
+  int refill = -1;  // derived: the send of the first stage whose next chunk this reduction may put in its slot
 };
 
 using Stage = std::vector<Step>;

@@ -74,23 +74,27 @@ class SharedLink final : public Link {
 
   bool write(const Frame& frame, const std::byte* payload) override {
     if (frame.bytes > kSharedPayloadBytes) throw std::length_error("a frame is too long for shared memory");
-    const size_t until_end = kRingBytes - written_ % kRingBytes;
-    const size_t skipped = footprint(frame) > until_end ? until_end : 0;
-    if (!has_room(skipped + footprint(frame), needs_slot(frame))) return false;
-    if (skipped) {
-      std::memcpy(out_.bytes + written_ % kRingBytes, &kWrap, sizeof kWrap);
-      written_ += skipped;
-    }
-    std::byte* place = out_.bytes + written_ % kRingBytes;
+    std::byte* place = make_room(frame, needs_slot(frame));
+    if (!place) return false;
     Frame header = frame;
     if (needs_slot(frame)) {
       header.slot = free_slots_.back();
       free_slots_.pop_back();
+      std::memcpy(shared_.slots[header.slot], payload, frame.bytes);
+    } else if (frame.bytes) {
+      std::memcpy(place + sizeof header, payload, frame.bytes);
     }
-    if (frame.bytes) std::memcpy(needs_slot(frame) ? shared_.slots[header.slot] : place + sizeof header, payload, frame.bytes);
-    std::memcpy(place, &header, sizeof header);
-    out_.written.store(written_ += footprint(frame));
-    wake_peer();
+    publish(header, place);
+    return true;
+  }
+
+  bool write_back(Parcel& parcel) override {
+    if (parcel.lender != this) return Link::write_back(parcel);
+    std::byte* place = make_room(parcel.frame, false);
+    if (!place) return false;
+    std::erase(loans_, &parcel);
+    parcel.lender = nullptr;
+    publish(parcel.frame, place);
     return true;
   }
 
@@ -128,6 +132,24 @@ class SharedLink final : public Link {
   }
 
  private:
+  // The frame's place in the ring, or null if there is none now.
+  std::byte* make_room(const Frame& frame, bool with_slot) {
+    const size_t until_end = kRingBytes - written_ % kRingBytes;
+    const size_t skipped = footprint(frame) > until_end ? until_end : 0;
+    if (!has_room(skipped + footprint(frame), with_slot)) return nullptr;
+    if (skipped) {
+      std::memcpy(out_.bytes + written_ % kRingBytes, &kWrap, sizeof kWrap);
+      written_ += skipped;
+    }
+    return out_.bytes + written_ % kRingBytes;
+  }
+
+  void publish(const Frame& frame, std::byte* place) {
+    std::memcpy(place, &frame, sizeof frame);
+    out_.written.store(written_ += footprint(frame));
+    wake_peer();
+  }
+
   bool has_room(size_t ring_bytes, bool slot) {
     auto fits = [&] { return written_ + ring_bytes - known_freed_ <= kRingBytes && !(slot && free_slots_.empty()); };
     auto fits_now = [&] {

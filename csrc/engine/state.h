@@ -26,6 +26,7 @@ struct Run {
   std::vector<std::byte*> buffers;
   std::vector<Lane> lanes;
   Block scratch;
+  std::vector<ParcelPtr> refilled;  // slots that hold chunks of later passes, each with the frame to send it in
   bool opened = false;
   uint64_t reserved_bytes = 0;
 };

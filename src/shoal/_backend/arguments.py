@@ -83,7 +83,7 @@ def tag(value: Any) -> None:
 
 def only(items: Any, what: str) -> Any:
     """torch wraps each argument in a list, which once held an entry for each GPU."""
-    if isinstance(items, torch.Tensor):
+    if type(items) is not list and isinstance(items, torch.Tensor):  # the first test is much the quicker
         return items
     if len(items) != 1:
         raise ArgumentError(f"{what} takes one tensor from each rank, and got {len(items)}.")

@@ -27,7 +27,8 @@ def all_reduce(topology: Topology, rank: int, nbytes: int, divisor: int = 1) -> 
     most = min(chunk * (1 if topology.size == 2 else topology.size), PASS_BYTES)
     stride = _share(nbytes, -(-nbytes // most))
     _Reduction(builder, rank, nbytes, chunk, divisor, sliced=True).add(topology.hosts, 0, stride)
-    return builder.plan(stride, topology.lanes)
+    # Two ranks on a host swap slots in step. A second lane would only push the first one's out of the cache.
+    return builder.plan(stride, 1 if (topology.size, len(topology.hosts)) == (2, 1) else topology.lanes)
 
 
 def barrier(topology: Topology, rank: int) -> Plan:
