@@ -65,9 +65,14 @@ def compare(contenders: dict[str, Checked], options: Options) -> dict[str, float
     return seconds
 
 
-def time_beside_gloo(cases: list[tuple[str, int]], options: Options) -> list[dict[str, float]]:
-    groups = {backend: dist.new_group(backend=backend) for backend in ("shoal", "gloo")}
-    return [compare({name: make(*case, group) for name, group in groups.items()}, options) for case in cases]
+def time_beside_gloo(
+    cases: list[tuple[str, int]], options: Options, others: Callable[[str, int], dict[str, Checked]] = lambda *_: {}
+) -> list[dict[str, float]]:
+    """Each case is a kind and a size, for which `others` may give more contenders."""
+    shoal, gloo = (dist.new_group(backend=backend) for backend in ("shoal", "gloo"))
+    return [
+        compare({"shoal": make(*case, shoal), **others(*case), "gloo": make(*case, gloo)}, options) for case in cases
+    ]
 
 
 def time_bfloat16(nbytes: int, options: Options) -> dict[str, float]:

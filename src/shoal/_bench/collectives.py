@@ -58,16 +58,16 @@ def run(options: Options) -> Iterator[Row]:
         }
         if not cases:
             continue
+        asked = [(case.kind, case.nbytes) for case in cases.values()]
         env = {"SHOAL_TRANSPORT": transport}
-        times = run_ranks(size, calls.time_beside_gloo, [case[:2] for case in cases.values()], options, env=env)[0]
-        with_mpi = [case for case in cases.values() if case.kind == "all_reduce" and (size, transport) == (2, "auto")]
-        mpi_times = mpi.all_reduce([case.nbytes for case in with_mpi], options)
+        if (size, transport) == (2, "auto") and mpi.is_installed():
+            times = mpi.time_beside_gloo(asked, options, env)
+        else:
+            times = run_ranks(size, calls.time_beside_gloo, asked, options, env=env)[0]
         for (name, case), seconds in zip(cases.items(), times, strict=True):
-            peers, targets = {"gloo": seconds["gloo"]}, {"gloo": case.over_gloo}
-            if case in with_mpi and mpi_times:
-                peers["Open MPI"] = mpi_times[case.nbytes]
-                targets |= {"Open MPI": case.over_mpi} if case.over_mpi else {}
-            yield Row(name, seconds["shoal"], peers, targets)
+            aims = {"gloo": case.over_gloo, "Open MPI": case.over_mpi}
+            peers = {peer: seconds[peer] for peer in aims if peer in seconds}
+            yield Row(name, seconds["shoal"], peers, {peer: aim for peer in peers if (aim := aims[peer])})
 
     nbytes = _QUICK_BYTES if options.quick else 16 * MIB
     if options.only in (name := f"2 ranks, bfloat16 all_reduce {size_name(nbytes)}"):

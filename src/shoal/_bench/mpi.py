@@ -1,49 +1,57 @@
-"""Open MPI's all_reduce, through mpi4py. `all_reduce` starts this module under mpirun."""
+"""Lets Open MPI take turns with the other backends: `time_beside_gloo` starts this module under mpirun."""
 
 import dataclasses
 import importlib.util
 import json
+import os
 import shutil
 import subprocess
 import sys
-from collections.abc import Sequence
+import tempfile
+from pathlib import Path
 
-from shoal._bench import Options
-from shoal._bench.timing import Timed, measure
+import numpy
+
+from shoal._bench import Options, calls, ranks
+from shoal._bench.timing import Timed
 from shoal._errors import Error
 
 
-def all_reduce(sizes: Sequence[int], options: Options) -> dict[int, float]:
-    """Seconds on two ranks for each size in bytes. Empty where mpi4py or mpirun is missing."""
-    if not (sizes and importlib.util.find_spec("mpi4py") and shutil.which("mpirun")):
-        return {}
-    request = json.dumps([sizes, dataclasses.asdict(options)])
-    # Open MPI makes its ranks yield if it is told that they outnumber its slots, so give it two.
-    mpirun = ["mpirun", "--allow-run-as-root", "--host", "localhost:2", "-n", "2"]
-    done = subprocess.run([*mpirun, sys.executable, "-m", __name__, request], capture_output=True, text=True)
-    if done.returncode:
-        raise Error(f"Open MPI failed: {done.stderr.strip()}")
-    return dict(zip(sizes, json.loads(done.stdout.splitlines()[-1]), strict=True))
+def is_installed() -> bool:
+    return bool(importlib.util.find_spec("mpi4py") and shutil.which("mpirun"))
 
 
-def _time(nbytes: int, options: Options) -> float:
-    import numpy
+def time_beside_gloo(cases: list[tuple[str, int]], options: Options, env: dict[str, str]) -> list[dict[str, float]]:
+    """As `calls.time_beside_gloo` on two ranks, with Open MPI's time for each all_reduce too."""
+    # Open MPI makes its ranks yield if they outnumber its slots. Binding a rank to a core would cramp gloo's threads.
+    mpirun = ["mpirun", "--allow-run-as-root", "--host", "localhost:2", "--bind-to", "none", "-n", "2"]
+    with tempfile.TemporaryDirectory(prefix="shoal-bench-") as folder:
+        request = json.dumps([folder, cases, dataclasses.asdict(options)])
+        command = [*mpirun, sys.executable, "-m", __name__, request]
+        done = subprocess.run(command, env=os.environ | env, capture_output=True, text=True)
+        if done.returncode:
+            raise Error(f"the ranks under mpirun failed: {done.stderr.strip()}")
+        return json.loads(Path(folder, "times").read_text())
+
+
+def _main(folder: str, cases: list[tuple[str, int]], options: dict) -> None:
     from mpi4py import MPI
 
     world = MPI.COMM_WORLD
-    data = numpy.empty(nbytes // 4, numpy.float32)
-    timed = Timed(lambda: world.Allreduce(MPI.IN_PLACE, data), lambda: data.fill(world.rank + 1))
-    timed.rewrite()
-    seconds = measure({"": timed}, lambda own: world.allreduce(own, MPI.MAX), options)[""]
-    timed.rewrite()
-    timed.call()
-    if not (data == 3).all():
-        raise Error("Open MPI gave a wrong sum")
-    return seconds
+
+    def contenders(kind: str, nbytes: int) -> dict[str, calls.Checked]:
+        if kind != "all_reduce":
+            return {}
+        data = numpy.empty(nbytes // 4, numpy.float32)
+        timed = Timed(lambda: world.Allreduce(MPI.IN_PLACE, data), lambda: data.fill(world.rank + 1))
+        return {"Open MPI": calls.Checked(timed, lambda: bool((data == 3).all()))}
+
+    ranks.prepare_process()
+    with ranks.default_group(world.rank, world.size, folder):
+        times = calls.time_beside_gloo(cases, Options(**options), contenders)
+    if world.rank == 0:
+        Path(folder, "times").write_text(json.dumps(times))
 
 
 if __name__ == "__main__":
-    _sizes, _options = json.loads(sys.argv[1])
-    _seconds = [_time(nbytes, Options(**_options)) for nbytes in _sizes]
-    if sys.modules["mpi4py.MPI"].COMM_WORLD.rank == 0:
-        print(json.dumps(_seconds))
+    _main(*json.loads(sys.argv[1]))

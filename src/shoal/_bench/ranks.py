@@ -1,11 +1,12 @@
 """Runs a function on fresh processes, and measures them together."""
 
+import contextlib
 import multiprocessing
 import os
 import re
 import tempfile
 import traceback
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from typing import Any, TypeVar
@@ -54,6 +55,19 @@ def run_ranks(
     return run_processes(size, _as_rank, size, backend, dict(env or {}), namespaces, function, args)
 
 
+def prepare_process() -> None:
+    torch.set_num_threads(1)
+    os.environ.update(GLOO_SOCKET_IFNAME="lo", TP_SOCKET_IFNAME="lo")
+
+
+@contextlib.contextmanager
+def default_group(rank: int, size: int, folder: str, backend: str = "shoal") -> Iterator[None]:
+    dist.init_process_group(backend, init_method=f"file://{folder}/store", rank=rank, world_size=size)
+    yield
+    dist.barrier()
+    dist.destroy_process_group()
+
+
 def largest(value: float) -> float:
     """Over the ranks."""
     tensor = torch.tensor(value, dtype=torch.float64)
@@ -88,8 +102,7 @@ def _collect(pipes: dict[Any, int]) -> list[Any]:
 
 
 def _main(pipe: Connection, function: Callable[..., Any], args: tuple[Any, ...]) -> None:
-    torch.set_num_threads(1)
-    os.environ.update(GLOO_SOCKET_IFNAME="lo", TP_SOCKET_IFNAME="lo")
+    prepare_process()
     try:
         pipe.send((None, function(*args)))
     except KeyboardInterrupt:
@@ -111,8 +124,5 @@ def _as_rank(
     os.environ.update(env)
     if namespaces:
         hosts.enter(namespaces[rank])
-    dist.init_process_group(backend, init_method=f"file://{folder}/store", rank=rank, world_size=size)
-    result = function(*args)
-    dist.barrier()
-    dist.destroy_process_group()
-    return result
+    with default_group(rank, size, folder, backend):
+        return function(*args)
