@@ -10,13 +10,6 @@ namespace {
 // What the passes of all groups together may keep waiting in memory.
 constexpr uint64_t kMaxReservedBytes = 12 << 20;
 
-// A step takes part in the first pass even if it is empty, so that its signature travels.
-bool takes_part(const Step& step, uint64_t offset) { return offset == 0 || offset < step.bytes; }
-
-uint32_t chunk_size(const Step& step, uint64_t offset) {
-  return static_cast<uint32_t>(std::min<uint64_t>(step.width, step.bytes - offset));
-}
-
 std::byte* address(const Run& run, uint64_t pass, const Place& place) {
   const Plan& plan = *run.plan;
   if (place.where == Place::kBuffer) return run.buffers[place.index] + place.position + pass * plan.stride;
@@ -35,51 +28,7 @@ Frame frame_of(const Op& op, Kind kind, const Place& message, const Step& step, 
   return frame;
 }
 
-// Pairs each reduction that ends a pass with a send that begins one, to a peer whose chunk it reduces.
-void find_refills(std::vector<Stage>& body) {
-  if (body.empty()) return;
-  const Stage& first = body.front();
-  std::vector<bool> taken(first.size());
-  for (Step& step : body.back()) {
-    const auto from = std::ranges::find(step.sources, Place::kPeer, &Place::where);
-    if (step.sources.size() < 2 || from == step.sources.end()) continue;
-    for (size_t i = 0; i < first.size() && step.refill < 0; ++i) {
-      const Step& send = first[i];
-      if (send.target.where != Place::kPeer || send.target.index != from->index) continue;
-      if (send.sources[0].where != Place::kBuffer || taken[i]) continue;
-      taken[i] = true;
-      step.refill = static_cast<int>(i);
-    }
-  }
-}
-
 }  // namespace
-
-void Plan::complete() {
-  if (stride == 0 || lanes == 0) throw std::invalid_argument("a plan needs a stride and a lane");
-  for (const auto* stages : {&opening, &body}) {
-    for (const Stage& stage : *stages) {
-      for (const Step& step : stage) {
-        if (step.sources.empty() || (stages == &opening && step.width))
-          throw std::invalid_argument("a step needs a source, and an opening carries no data");
-        if (step.target.where == Place::kPeer && (step.sources.size() > 1 || step.sources[0].where == Place::kPeer))
-          throw std::invalid_argument("a send takes one local source");
-        if (step.sources.size() > 1 && step.bytes && !kernel) throw std::invalid_argument("a reduction needs a kernel");
-        if (step.width > std::min<uint64_t>(stride, kMaxPayloadBytes)) throw std::invalid_argument("a step is too wide");
-        passes = std::max(passes, (step.bytes + stride - 1) / stride);
-        auto count = [&](const Place& place) {
-          if (place.where == Place::kBuffer && step.bytes) buffers = std::max(buffers, place.index + 1);
-          if (place.where == Place::kPeer) ranks = std::max(ranks, place.index + 1);
-          if (place.where == Place::kScratch)
-            scratch_bytes = std::max(scratch_bytes, (place.position + chunk_size(step, 0) + 63) / 64 * 64);
-        };
-        count(step.target);
-        std::ranges::for_each(step.sources, count);
-      }
-    }
-  }
-  if (passes > lanes) find_refills(body);
-}
 
 void Engine::start_collective(const OpPtr& op) {
   Channel& channel = *op->channel;
@@ -103,7 +52,8 @@ void Engine::activate(Channel& channel) {
   for (auto& [peer, inbox] : channel.inboxes) {
     for (const ParcelPtr& parcel : inbox)
       if (parcel->frame.number == op.number && parcel->frame.signature != run.plan->signature) halt(op, peer);
-    std::erase_if(inbox, [&](const ParcelPtr& p) { return p->frame.kind == Kind::kCheck && p->frame.number <= op.number; });
+    std::erase_if(inbox,
+                  [&](const ParcelPtr& p) { return p->frame.kind == Kind::kCheck && p->frame.number <= op.number; });
   }
 }
 
@@ -195,7 +145,7 @@ bool Engine::begin_pass(Op& op, Lane& lane) {
   for (const Stage& stage : plan.body)
     for (const Step& step : stage)
       for (const Place& source : step.sources)
-        if (source.where == Place::kPeer && step.width && takes_part(step, offset))
+        if (source.where == Place::kPeer && step.width && step.takes_part(offset))
           note(op.channel->peers[source.index], frame_of(op, Kind::kReady, source, step, offset));
   return true;
 }
@@ -209,7 +159,7 @@ bool Engine::advance_lane(Op& op, Lane& lane, const std::vector<Stage>& stages) 
     bool complete = true;
     for (size_t i = 0; i < stage.size(); ++i) {
       const Step& step = stage[i];
-      if (lane.done[i] || !takes_part(step, offset)) continue;
+      if (lane.done[i] || !step.takes_part(offset)) continue;
       if (step.target.where == Place::kPeer ? try_send(op, lane, step) : try_combine(op, lane, step)) {
         lane.done[i] = moved = true;
       } else {
@@ -228,7 +178,7 @@ ParcelPtr* Engine::find(Op& op, Kind kind, const Place& message, const Step& ste
     const Frame& frame = parcel->frame;
     if (frame.kind != kind || frame.number != op.number || frame.label != message.position || frame.offset != offset)
       continue;
-    if (frame.total == step.bytes && (kind == Kind::kReady || frame.bytes == chunk_size(step, offset)))
+    if (frame.total == step.bytes && (kind == Kind::kReady || frame.bytes == step.chunk_size(offset)))
       return &parcel;
     halt(op, peer);
     break;
@@ -243,7 +193,7 @@ bool Engine::try_send(Op& op, const Lane& lane, const Step& step) {
   ParcelPtr* ready = nullptr;
   if (run.plan->paced && step.width && !(ready = find(op, Kind::kReady, step.target, step, offset))) return false;
   Frame frame = frame_of(op, Kind::kChunk, step.target, step, offset);
-  frame.bytes = chunk_size(step, offset);
+  frame.bytes = step.chunk_size(offset);
   const auto refilled = std::ranges::find_if(run.refilled, [&](const ParcelPtr& parcel) {
     return parcel->from == peer && parcel->frame.label == frame.label && parcel->frame.offset == offset;
   });
@@ -263,7 +213,7 @@ bool Engine::try_send(Op& op, const Lane& lane, const Step& step) {
 bool Engine::try_combine(Op& op, const Lane& lane, const Step& step) {
   const Run& run = *op.run;
   const uint64_t offset = lane.pass * run.plan->stride;
-  const uint32_t bytes = chunk_size(step, offset);
+  const uint32_t bytes = step.chunk_size(offset);
   operands_.clear();
   sources_.clear();
   for (const Place& source : step.sources) {
@@ -301,7 +251,7 @@ void Engine::plan_refill(Op& op, const Lane& lane, const Step& step, ParcelPtr& 
   const uint64_t offset = pass * run.plan->stride;
   // Beside other groups the next pass may have to wait, and would hold the slot meanwhile.
   if (!operand->lender || running_.size() > 1) return;
-  if (!takes_part(send, offset) || chunk_size(send, offset) != reduction.bytes) return;
+  if (!send.takes_part(offset) || send.chunk_size(offset) != reduction.bytes) return;
   reduction.spent = operand->data;
   reduction.refill = address(run, pass, send.sources[0]);
   operand->frame.label = send.target.position;

@@ -82,7 +82,8 @@ OpPtr make_collective(uint64_t channel, const PlanHandle& plan, nb::tuple addres
   op->run = std::make_unique<Run>();
   op->run->plan = plan.plan;
   op->run->buffers.reserve(addresses.size());
-  for (nb::handle address : addresses) op->run->buffers.push_back(reinterpret_cast<std::byte*>(nb::cast<uintptr_t>(address)));
+  for (nb::handle address : addresses)
+    op->run->buffers.push_back(reinterpret_cast<std::byte*>(nb::cast<uintptr_t>(address)));
   if (addresses.size() < plan.plan->buffers) throw std::invalid_argument("the plan needs more buffers");
   return op;
 }
@@ -204,7 +205,8 @@ void bind_engine(nb::module_& m) {
       .def_prop_ro("events_fd", [](EngineHandle& self) { return self.engine.events_fd(); })
       .def("set_crowded", forward(&Engine::set_crowded))
       .def("add_peer", forward(&Engine::add_peer))
-      .def("attach_tcp", [](EngineHandle& self, int peer, int socket) { self.engine.attach(peer, make_tcp_link(socket)); })
+      .def("attach_tcp",
+           [](EngineHandle& self, int peer, int socket) { self.engine.attach(peer, make_tcp_link(socket)); })
       .def("attach_shared",
            [](EngineHandle& self, int peer, int socket, int memory, bool dialed, int presence, int doorbell) {
              self.engine.attach(peer, make_shared_link(socket, memory, dialed, presence, doorbell));
@@ -262,7 +264,10 @@ void bind_values(nb::module_& m) {
       .def_prop_ro("received_bytes", [](const OpHandle& self) { return self.op->total; });
 
   nb::class_<Event>(m, "Event")
-      .def_prop_ro("type", [](const Event& self) { return std::array{"control", "ended", "mismatch", "attention"}[self.type]; })
+      .def_prop_ro("type",
+                   [](const Event& self) {
+                     return std::array{"control", "ended", "mismatch", "attention"}[self.type];
+                   })
       .def_ro("peer", &Event::peer)
       .def_ro("op", &Event::op)
       .def_ro("number", &Event::number)

@@ -8,7 +8,9 @@ namespace {
 
 constexpr size_t kHistoryOps = 2048;
 
-int64_t wall_clock_ns() { return std::chrono::nanoseconds(std::chrono::system_clock::now().time_since_epoch()).count(); }
+int64_t wall_clock_ns() {
+  return std::chrono::nanoseconds(std::chrono::system_clock::now().time_since_epoch()).count();
+}
 
 }  // namespace
 
@@ -18,7 +20,8 @@ void Engine::open_channel(uint64_t id, std::vector<int> peers) {
   Channel* channel = channel_for_frame(id);
   if (!channel || !channel->peers.empty()) throw std::invalid_argument("this channel has been opened before");
   channel->peers = std::move(peers);
-  for (size_t rank = 0; rank < channel->peers.size(); ++rank) channel->ranks[channel->peers[rank]] = static_cast<int>(rank);
+  for (size_t rank = 0; rank < channel->peers.size(); ++rank)
+    channel->ranks[channel->peers[rank]] = static_cast<int>(rank);
 }
 
 void Engine::close_channel(uint64_t id) {

@@ -1,6 +1,7 @@
 // One rank's part in a collective, as shoal/_collectives/plan.py defines it. Sizes and offsets are in bytes.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <memory>
 #include <string>
@@ -24,6 +25,12 @@ struct Step {
   uint32_t width;
   int divisor;
   int refill = -1;  // derived: the send of the first stage whose next chunk this reduction may put in its slot
+
+  // A step takes part in the first pass even if it is empty, so that its signature travels.
+  bool takes_part(uint64_t offset) const { return offset == 0 || offset < bytes; }
+  uint32_t chunk_size(uint64_t offset) const {
+    return static_cast<uint32_t>(std::min<uint64_t>(width, bytes - offset));
+  }
 };
 
 using Stage = std::vector<Step>;

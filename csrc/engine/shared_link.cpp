@@ -182,7 +182,8 @@ class SharedLink final : public Link {
     if (footprint(frame) > until_end || frame.bytes > kSharedPayloadBytes || frame.slot >= kSlots)
       throw ProtocolError("a frame that lies outside the shared memory");
     const bool has_inline = frame.bytes && !needs_slot(frame);
-    auto parcel = std::make_unique<Parcel>(frame, has_inline ? Block(Bytes(place + sizeof frame, frame.bytes)) : Block());
+    auto parcel =
+        std::make_unique<Parcel>(frame, has_inline ? Block(Bytes(place + sizeof frame, frame.bytes)) : Block());
     if (needs_slot(frame)) {
       loans_.push_back(parcel.get());
       parcel->data = shared_.slots[frame.slot];

@@ -54,7 +54,8 @@ void Engine::leave(Op& op) {
 bool Engine::wait(Op& op, Clock::time_point deadline) {
   Lock held = lock();
   Waiter waiter{.op = &op};
-  return wait_as_caller(held, waiter, deadline, [&] { return op.outcome.load(std::memory_order_relaxed) != Op::kPending; });
+  return wait_as_caller(held, waiter, deadline,
+                        [&] { return op.outcome.load(std::memory_order_relaxed) != Op::kPending; });
 }
 
 void Engine::poll() {

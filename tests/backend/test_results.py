@@ -151,3 +151,9 @@ def test_every_vector_path_rounds_every_16_bit_float_as_torch_does(kernel, dtype
     others = [every.roll(1), every.roll(1500), *(x.repeat(len(every)) for x in special_values(dtype)[::2])]
     for op, other in itertools.product(["SUM", "AVG", "PRODUCT", "MIN", "MAX"], others):
         assert_same(kernel(op, [every, other]), reduced(op, [every, other]))
+
+
+def test_every_vector_path_keeps_the_same_bits_of_a_float16_nan(kernel):
+    nans = torch.arange(0x7C01, 0x8000).short()
+    total = kernel("SUM", [nans.view(torch.float16), torch.ones(len(nans), dtype=torch.float16)])
+    assert torch.equal(total.view(torch.int16), nans | 0x200)

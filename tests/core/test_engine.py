@@ -43,6 +43,26 @@ def test_every_collective_is_right(transport, size):
     run_members(size, run)
 
 
+@pytest.mark.parametrize("waiting", range(6))
+def test_reductions_are_right_however_many_slots_hold_sends_that_wait(waiting):
+    """Past a few, the link takes back all that it has lent: also the slots that a reduction has just refilled."""
+
+    def run(member):
+        other, count = 1 - member.rank, 100_001
+        sent = [np.full(2000, tag) for tag in range(waiting)]
+        assert all(member.wait(member.send(x, other, tag)) == 0 for tag, x in enumerate(sent))
+        blocks = [[np.arange(count) * (1 + sender) + to for to in range(2)] for sender in range(2)]
+        assert member.run("reduce_scatter", [count] * 2, [part := np.empty(count, np.int64), *blocks[member.rank]]) == 0
+        assert np.array_equal(part, blocks[0][member.rank] + blocks[1][member.rank])
+        assert member.run("all_reduce", [count], [whole := blocks[member.rank][0].copy()]) == 0
+        assert np.array_equal(whole, blocks[0][0] + blocks[1][0])
+        for tag, x in enumerate(sent):
+            assert member.wait(member.recv(received := np.empty_like(x), other, tag)) == 0
+            assert np.array_equal(received, x)
+
+    run_members(2, run)
+
+
 def test_threads_share_the_engine_for_collectives_transfers_messages_and_questions(transport):
     def collectives(member):
         for count in COUNTS * 3:

@@ -4,29 +4,24 @@
 poller, or the completing thread in runtime.py.
 """
 
-import contextlib
-import copy
 import math
 import sys
 import threading
 from collections.abc import Callable, Sequence
 from datetime import timedelta
-from types import FrameType
 from typing import Any, Protocol
 
 import torch
 
-from shoal import _errors
 from shoal._backend import arguments
+from shoal._backend.future import Future, fresh
 from shoal._core.engine import PENDING, Op
 from shoal._diagnosis.channel import Channel
 from shoal._torch import functional
 from shoal._torch import process_group as private
-from shoal._torch.futures import collect_own_futures
 from shoal._torch.spans import Span
 
 _EXPLAIN_TIMEOUT_S = 0.25
-_COLLECTIVES = ("all_reduce", "all_gather", "all_to_all", "reduce_scatter", "broadcast")
 
 
 class Memory(Protocol):
@@ -48,7 +43,7 @@ class Work(private.WorkBase):
     _error: Exception | None = None
     _settling = False
     _settled = False
-    _future: "Future | None" = None
+    _future: Future | None = None
     _offered = False
     span: Span | None = None  # in torch.profiler
     limit_s: float | None = None  # the call's own timeout: running past it fails the group
@@ -116,7 +111,7 @@ class Work(private.WorkBase):
             finally:
                 self.settle()
         if self._error is not None:
-            raise _fresh(self._error)
+            raise fresh(self._error)
         if self._offered:
             self._offered = False
             functional.unregister(self._outputs)
@@ -157,13 +152,12 @@ class Work(private.WorkBase):
                 self.wait()
             else:
                 private.call_after_backward(self.wait)
-        future = self._future or self._make_future()
-        return future if _stays_in_python(sys._getframe().f_back) else future.native
+        return (self._future or self._make_future()).as_seen_by(sys._getframe().f_back)
 
-    def _make_future(self) -> "Future":
+    def _make_future(self) -> Future:
         with self._lock:
             if self._future is None:
-                self._future = Future(self)
+                self._future = Future(self.wait)
                 if self._settled:  # it has no callbacks yet
                     self._future.complete(self._outputs, self._error)
                 elif isinstance(threading.current_thread(), Completer):
@@ -183,42 +177,6 @@ class Work(private.WorkBase):
         if not for_good:
             raise fault.error()
         channel.node.loop.call(channel.monitor.fail, channel, fault)
-
-
-class Future(torch.futures.Future):
-    """A future whose `wait` helps the op along, ends on Ctrl-C, and raises shoal's own error."""
-
-    def __init__(self, work: Work) -> None:
-        super().__init__()
-        self._work: Work | None = work
-        self._trigger: torch.futures.Future = torch.futures.Future()
-        # Only a callback that raises puts a future in the failed state that C++ knows.
-        self.native = self._trigger.then(_unwrap)
-
-    def complete(self, outputs: Sequence[torch.Tensor], error: Exception | None) -> None:
-        if not self.done():
-            if error is None:
-                self.set_result(list(outputs))
-            else:
-                self.set_exception(error)
-        if not self._trigger.done():
-            self._trigger.set_result((list(outputs), error))
-        self._work = None
-
-    def wait(self) -> Any:
-        if (work := self._work) is not None:
-            work.wait()
-        return super().wait()
-
-    def then(self, callback: Callable[[Any], Any]) -> Any:
-        """A DDP hook's callback that makes a collective runs here and now.
-
-        Run later, it would race with the hook of the next bucket, and the ranks' calls would differ in order.
-        """
-        if _is_hook_with_collective(callback):
-            with contextlib.suppress(RuntimeError):  # the callback will meet the error
-                self.wait()
-        return super().then(callback)
 
 
 class Done(private.WorkBase):
@@ -252,35 +210,3 @@ class Batch(private.WorkBase):
     def get_future(self) -> torch.futures.Future:
         futures = [work.get_future() for work in self._works]
         return torch.futures.collect_all(futures).then(lambda _: [t for future in futures for t in future.value()])
-
-
-def _stays_in_python(caller: FrameType | None) -> bool:
-    """C++ sees only the native part of our future, and would take an exception set on it for a result."""
-    return caller is not None and "get_future" in caller.f_code.co_names
-
-
-def _collect(futures: Sequence[Any]) -> Any:
-    return torch.futures.collect_all([future.native if isinstance(future, Future) else future for future in futures])
-
-
-def _is_hook_with_collective(callback: Callable[[Any], Any]) -> bool:
-    code = getattr(callback, "__code__", None)
-    if code is None or not any(name.startswith(_COLLECTIVES) for name in code.co_names):
-        return False
-    # A rank that has joined runs the hook outside backward.
-    return private.is_in_backward() or callback.__module__.startswith("torch.distributed.algorithms")
-
-
-def _unwrap(trigger: torch.futures.Future) -> list[torch.Tensor]:
-    outputs, error = trigger.value()
-    if error is not None:
-        raise _fresh(error)
-    return outputs
-
-
-def _fresh(error: Exception) -> Exception:
-    """Raising one exception in many places would pile their tracebacks up on it."""
-    return copy.copy(error) if isinstance(error, _errors.Error) else error
-
-
-collect_own_futures(Future, _collect)
