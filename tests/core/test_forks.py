@@ -1,14 +1,17 @@
-"""What a forked child inherits of the mesh."""
+"""What a forked child inherits of the mesh and of a store's server."""
 
 import subprocess
 import sys
 
-# Forks while the mesh's thread opens and closes connections. Each child counts the sockets that it has.
-FORK_WHILE_DIALING = """
-import os, stat
+import pytest
+
+# Forks while another thread opens and closes sockets. Each child counts the sockets that it has.
+FORK_WHILE_BUSY = """
+import asyncio, os, stat, sys
 from shoal._mesh.connection import dial_unix
 from shoal._mesh.listener import Listener
 from shoal._mesh.loop import Loop
+from shoal._store.server import Server
 
 def is_socket(fd):
     try:
@@ -21,21 +24,28 @@ def sockets_of_a_child():
         os._exit(sum(map(is_socket, range(64))))
     return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
 
-async def dial_for_ever():
+async def dial():
+    node_id = os.urandom(16).hex()
+    Listener(loop, node_id).services["anything"] = lambda connection, _: connection.send({})
     while True:
         with await dial_unix(node_id) as connection:
             await connection.send({"ask": "anything"})
             await connection.receive()
 
-loop, node_id = Loop(), os.urandom(16).hex()
+async def host():
+    while True:
+        Server().close()
+        await asyncio.sleep(0)
+
+loop = Loop()
 before = sockets_of_a_child()
-Listener(loop, node_id).services["anything"] = lambda connection, _: connection.send({})
-dialing = loop.submit(dial_for_ever())
-print(sum(sockets_of_a_child() != before for _ in range(300)), dialing.done())
+busy = loop.submit(globals()[sys.argv[1]]())
+print(sum(sockets_of_a_child() != before for _ in range(300)), busy.done())
 loop.close()
 """
 
 
-def test_a_child_keeps_no_connection_whenever_it_is_forked():
-    run = subprocess.run([sys.executable, "-c", FORK_WHILE_DIALING], capture_output=True, text=True, timeout=60)
+@pytest.mark.parametrize("work", ["dial", "host"])
+def test_a_child_keeps_no_socket_whenever_it_is_forked(work):
+    run = subprocess.run([sys.executable, "-c", FORK_WHILE_BUSY, work], capture_output=True, text=True, timeout=60)
     assert run.stdout == "0 False\n", run.stderr

@@ -1,5 +1,6 @@
 """Hosts a store for `shoal://` clients. The serving itself is native: see csrc/store."""
 
+import contextlib
 import errno
 import os
 import socket
@@ -46,7 +47,9 @@ class Server:
             elif other.yields_port and other.port == port:
                 other.close_port()
         tcp = _bind(host, port) if listen_fd is None else socket.socket(fileno=listen_fd)
-        with tcp, forks.new_socket(socket.AF_UNIX) as unix:
+        with contextlib.ExitStack() as ours:  # the native side makes copies of its own
+            ours.callback(forks.close, tcp)
+            ours.callback(forks.close, unix := forks.new_socket(socket.AF_UNIX))
             self.address, self.port = tcp.getsockname()[:2]
             if port not in (0, self.port):
                 raise ValueError(f"The listening socket is bound to port {self.port}, and the store's is {port}.")
