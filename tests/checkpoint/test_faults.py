@@ -202,3 +202,25 @@ def test_a_second_writer_of_a_folder_is_refused_while_the_first_runs(tmp_path):
         job.signal(0, signal.SIGCONT)
         job.results()
     assert_same(contents(tmp_path), version(1))
+
+
+def test_a_folder_is_free_as_soon_as_any_rank_returns_from_its_save(tmp_path):
+    folder, saved_again = tmp_path / "ckpt", tmp_path / "saved again"
+
+    def hold_back(frame, event, value):
+        """The leader stays in the round that commits, after it has told the others."""
+        if event == "return" and frame.f_code.co_name == "round" and (folder / MANIFEST).exists():
+            wait_until(saved_again.exists)
+
+    def run(rank):
+        save = checkpoint.save
+        sys.setprofile(None if rank else hold_back)
+        save(version(1), checkpoint_id=folder)
+        if rank:
+            try:
+                save(version(2), checkpoint_id=folder, no_dist=True)
+            finally:
+                saved_again.touch()
+
+    run_ranks(2, run, backend="shoal")
+    assert_same(contents(folder), version(2))

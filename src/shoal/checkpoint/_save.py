@@ -128,6 +128,7 @@ class Save:
         shards, places = zip(*written, strict=True)
         _commit.commit(self.folder, save_id, list(shards), self._plan.finished(places), **self.label)
         self.after()
+        self._leader_holds.close()  # before any rank hears, as it may go on to save here itself
         return [None] * len(written)
 
 
