@@ -123,6 +123,7 @@ class _Job:
         self._folder = folder = Path(self._scratch.name)
         self._steps: list[_Step] = []
         self._log = (folder / "steps").open("a+")
+        self._half_line = ""  # a rank may be writing it
         with (folder / "output").open("w") as output:
             self._process = subprocess.Popen(
                 [sys.executable, "-m", *launcher, "-m", _PROGRAMS, program, str(folder), str(width)],
@@ -162,7 +163,8 @@ class _Job:
     def _await(self, condition: Callable[[], object]) -> None:
         deadline = time.monotonic() + _PATIENCE_S
         while True:
-            self._steps += [_Step(*json.loads(line)) for line in self._log.readlines()]
+            *lines, self._half_line = (self._half_line + self._log.read()).split("\n")
+            self._steps += [_Step(*json.loads(line)) for line in lines]
             if condition():
                 return
             if self._process.poll() is not None or time.monotonic() > deadline:
