@@ -1,9 +1,13 @@
 """`shoal ckpt`."""
 
+import contextlib
+import io
 import json
+import os
 import shutil
 import subprocess
 import sys
+import tempfile
 
 import pytest
 import safetensors.torch
@@ -155,3 +159,18 @@ def test_ls_show_and_verify_do_not_import_torch(saved):
         "assert 'torch' not in sys.modules"
     )
     subprocess.run([sys.executable, "-c", script, saved[0] / "ours"], check=True, capture_output=True)
+
+
+def test_ls_shows_the_other_folders_beside_one_that_it_may_not_read():
+    def run(rank):
+        with tempfile.TemporaryDirectory(dir="/tmp") as root, contextlib.redirect_stdout(io.StringIO()) as printed:
+            checkpoint.save({"a": 1}, checkpoint_id=f"{root}/step")
+            _cli.main(["ckpt", "ls", root])  # imports what it needs, while it may
+            os.chmod(root, 0o755)
+            os.mkdir(f"{root}/lost+found", 0)
+            os.seteuid(os.getuid() or 65534)
+            code = _cli.main(["ckpt", "ls", root])
+            os.seteuid(os.getuid())
+        return code, [line.split()[1] for line in printed.getvalue().splitlines()[-2:]]
+
+    assert run_ranks(1, run) == [(0, ["unreadable", "whole"])]

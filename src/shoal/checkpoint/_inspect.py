@@ -17,9 +17,12 @@ def checkpoints(root: Folder) -> Iterator[tuple[Folder, Found | Error | None]]:
     for folder in [root, *map(root.child, sorted(root.folders()))]:
         try:
             found: Found | Error | None = find(folder)
+            listed = bool(found) or any(map(save_id_of, folder.sizes()))
         except Error as error:
-            found = error
-        if found or any(map(save_id_of, folder.sizes())):
+            found, listed = error, True
+        except PermissionError as error:  # such as lost+found, which must not hide the others
+            found, listed = Error(str(error)), True
+        if listed:
             yield folder, found
             if folder is root:
                 return
