@@ -12,10 +12,10 @@ def ranks(numbers: Iterable[int]) -> str:
 def numbered(noun: str, numbers: Iterable[int]) -> str:
     """Such as "host 3" or "hosts 0-2, 5"."""
     distinct = set(numbers)
-    return f"{noun}{'' if len(distinct) == 1 else 's'} {spans(distinct)}"
+    return f"{noun}{'' if len(distinct) == 1 else 's'} {_spans(distinct)}"
 
 
-def spans(numbers: Iterable[int]) -> str:
+def _spans(numbers: Iterable[int]) -> str:
     """Such as "0-2, 5"."""
     pieces = []
     for _, pairs in itertools.groupby(enumerate(sorted(set(numbers))), lambda pair: pair[1] - pair[0]):
@@ -24,9 +24,10 @@ def spans(numbers: Iterable[int]) -> str:
     return ", ".join(pieces)
 
 
-def table(rows: Sequence[Sequence[str]], indent: str = "  ") -> str:
+def table(rows: Sequence[Sequence[str]]) -> str:
+    """Indented lines, with the columns lined up."""
     widths = [max(map(len, column)) for column in itertools.zip_longest(*rows, fillvalue="")]
-    return "\n".join((indent + "  ".join(map(str.ljust, row, widths))).rstrip() for row in rows)
+    return "\n".join(("  " + "  ".join(map(str.ljust, row, widths))).rstrip() for row in rows)
 
 
 def minority(sides: Sequence[Sequence[int]]) -> list[int]:
