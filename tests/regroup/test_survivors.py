@@ -87,6 +87,25 @@ def test_survivors_agree_when_another_rank_dies_during_the_regroup(second, delay
         assert job.results(survivors) == [survivors] * 3
 
 
+@pytest.mark.parametrize(("second", "delay_s"), [(0, 0.001), (0, 0.01), (3, 0.003)])
+def test_survivors_agree_when_another_rank_freezes_during_the_regroup(second, delay_s):
+    def work(rank):
+        if rank == 1:
+            die()
+        until_lost()
+        if rank == second:
+            threading.Timer(delay_s, os.kill, (os.getpid(), signal.SIGSTOP)).start()
+        while True:
+            shoal.regroup()
+            if dist.get_world_size() == 2:
+                return who_is_here(rank)
+            until_lost()
+
+    survivors = [rank for rank in (0, 2, 3) if rank != second]
+    with Job(4, work, backend="shoal", env=IMPATIENT) as job:
+        assert job.results(survivors) == [survivors] * 2
+
+
 def test_one_call_is_enough_when_a_rank_dies_while_the_others_wait_for_it():
     def work(rank):
         if rank == 1:

@@ -16,10 +16,10 @@ from tests.support.ranks import Job
 STEPS = 40
 
 
-def manual():
+def manual(save="save"):
     loop, _, sharded = examples("docs/regroup.md")
     names = {}
-    exec(loop + sharded, names)
+    exec(loop + sharded.replace("manager.save", f"manager.{save}"), names)
     return names
 
 
@@ -126,8 +126,9 @@ def test_sharded_state_comes_back_from_the_manager_in_a_smaller_world(undisturbe
         assert job.results([1, 3]) == [(undisturbed, 2, 1)] * 2
 
 
+@pytest.mark.parametrize("save", ["save", "async_save"])
 @pytest.mark.parametrize("delay_s", [0.005, 0.03])
-def test_sharded_training_survives_a_death_around_a_save(delay_s, undisturbed, tmp_path):
+def test_sharded_training_survives_a_death_around_a_save(save, delay_s, undisturbed, tmp_path):
     def work(rank):
         def compute_loss(model, step):
             if rank == 0 and step == 19 and dist.get_world_size() == 3:
@@ -136,7 +137,7 @@ def test_sharded_training_survives_a_death_around_a_save(delay_s, undisturbed, t
                 die()
             return loss_of(model, step, dist.get_rank(), dist.get_world_size())
 
-        model = manual()["train_sharded"](new_model, compute_loss, STEPS, tmp_path)
+        model = manual(save)["train_sharded"](new_model, compute_loss, STEPS, tmp_path)
         return flat(parameter.full_tensor() for parameter in model.parameters())
 
     with Job(3, work, backend="shoal") as job:
