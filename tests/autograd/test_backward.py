@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 import shoal
 from shoal import autograd, rpc
+from shoal.autograd import _contexts
 from tests.autograd.tools import all_counts, counted, counts, gradient_of, leaf, same, seeded
 from tests.rpc.workers import echo, on_first
 
@@ -105,6 +106,27 @@ def test_each_node_and_hook_of_a_diamond_runs_once_with_the_whole_gradient():
         assert gradients(loss, x)[0].tolist() == [222, 222]
         assert seen == [("top", [111, 111]), ("leaf", [222, 222]), ("after", [222, 222])]
         assert all_counts(3) == {"top": 1, "shared": 1}
+
+    on_first(3, main)
+
+
+def test_the_pass_asks_about_a_long_graph_and_foresees_a_short_one_on_the_same_worker():
+    def scaled(tensor, times):
+        for _ in range(times):
+            tensor = tensor * 1.01
+        return counted(tensor, times)
+
+    def main():
+        x = leaf(1)
+
+        def loss():
+            short = rpc.rpc_sync("w1", scaled, (x, 1))
+            long = rpc.rpc_sync("w1", scaled, (rpc.rpc_sync("w2", scaled, (short, 2)), 100))
+            assert len(_contexts.current().foreseen) == 2
+            return (rpc.rpc_sync("w1", scaled, (long, 3)) + short).sum()
+
+        assert gradients(loss, x)[0].item() == pytest.approx(1.01**106 + 1.01)
+        assert all_counts(3) == {1: 1, 2: 1, 3: 1, 100: 1}
 
     on_first(3, main)
 

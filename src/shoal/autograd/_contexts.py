@@ -10,6 +10,7 @@ from torch.nn import Parameter
 
 from shoal._errors import Error
 from shoal.autograd import _links
+from shoal.autograd._graph import Needs, foresee
 from shoal.rpc import _context as seam
 from shoal.rpc import _state
 from shoal.rpc._workers import Worker
@@ -19,7 +20,7 @@ if TYPE_CHECKING:
 
 _RANK_SHIFT = 48  # as in torch, an id is its creator's rank and then a count
 
-Link = tuple[int, int]  # the place of a tensor in its message, and its stamp
+Link = tuple[int, int, Needs | None]  # the place of a tensor in its message, its stamp, and its needs if foreseen
 
 
 class Census(NamedTuple):
@@ -46,6 +47,7 @@ class Context:
         self.callees: set[Worker] = set()
         self.handles: dict[int, Tensor] = {}  # of the tensors that were sent, by stamp
         self.copies: dict[Tensor, tuple[Worker, int]] = {}  # the parameters that came, with their links
+        self.foreseen: dict[tuple[int, int], Needs] = {}  # of the links that came, by sender and stamp
         self.gradients: dict[Tensor, Tensor] = {}
         self.parts: dict[int, Part] = {}
 
@@ -64,8 +66,10 @@ class Context:
                 _refuse_if_tracked(tensor)
             for place, tensor in enumerate(tensors):
                 if tensor.requires_grad:
-                    stamp, self.handles[stamp] = _links.send(tensor)
-                    links.append((place, stamp))
+                    stamp, handle = _links.send(tensor)
+                    self.handles[stamp] = handle
+                    # A pass is most often led by the caller, who can then do without a round trip.
+                    links.append((place, stamp, foresee(self, handle) if is_reply else None))
         if is_reply and not links:
             return None
         return _arrive, (self.id, self.creator.serial, recording, links)
@@ -76,7 +80,9 @@ class Context:
     def receive(self, sender: Worker, tensors: list[Tensor], links: list[Link]) -> None:
         _links.clock.witness(links[-1][1])
         plain, stamps = [], []
-        for place, stamp in links:
+        for place, stamp, needs in links:
+            if needs is not None:
+                self.foreseen[sender.serial, stamp] = needs
             # A Parameter stays a leaf, so that a module can be sent and then trained where it lands.
             if type(tensor := tensors[place]) is Parameter:
                 self.copies[tensor] = sender, stamp
@@ -90,7 +96,7 @@ class Context:
         self.closed = True
         for part in list(self.parts.values()):
             part.check()
-        self.handles, self.copies, self.gradients, self.parts = {}, {}, {}, {}
+        self.handles, self.copies, self.foreseen, self.gradients, self.parts = {}, {}, {}, {}, {}
 
 
 class _WithoutGrad:

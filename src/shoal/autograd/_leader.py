@@ -12,8 +12,9 @@ from shoal._errors import Error, Timeout
 from shoal._torch import autograd as private
 from shoal.autograd import _contexts, _links
 from shoal.autograd._contexts import Context
-from shoal.autograd._mailbox import EXPLORE, FAILED, FINISHED, NEEDS, START, Mailbox
-from shoal.autograd._part import Needs, Part, Stalled
+from shoal.autograd._graph import Needs
+from shoal.autograd._mailbox import EXPLORE, FAILED, FINISHED, START, Mailbox
+from shoal.autograd._part import Part, Stalled
 from shoal.rpc import _state
 from shoal.rpc._failure import Failure
 from shoal.rpc._kinds import CALL
@@ -49,9 +50,8 @@ class _Leader:
     def run(self, roots: Sequence[Tensor], gradients: Sequence[Tensor]) -> None:
         part = self._part
         try:
-            self._explore(roots)
-            for worker in self._followers:
-                part.mailbox.send(worker, START)
+            for worker, stamps in self._explore(roots).items():
+                self._send(worker, START, list(stamps))
             part.run(roots, gradients, self._retain_graph)
             while part.awaited:
                 part.listen()
@@ -62,31 +62,48 @@ class _Leader:
                 raise timeout from None
             raise
 
-    def _explore(self, roots: Sequence[Tensor]) -> None:
-        """Follows the links from worker to worker, until every question has its answer."""
+    def _explore(self, roots: Sequence[Tensor]) -> dict[Worker, set[int]]:
+        """Follows the links from worker to worker. Returns those workers, each with the links that it was not
+        asked about, as their needs were foreseen."""
         part, workers = self._part, self._agent.directory.by_serial
         edges = [(r.grad_fn, r.output_nr) if r.grad_fn else get_gradient_edge(r)[:2] for r in roots]
-        part.answers.append(part.explore((), edges))
-        questions = 1
-        while questions:
-            while not part.answers:
-                part.listen()
-            needs: Needs = part.answers.pop()
-            questions += len(needs) - 1
-            for serial, stamps in needs.items():
+        unasked: dict[Worker, set[int]] = {}
+        found, questions = [part.explore((), edges)], 0
+        while found or questions:
+            if not found:
+                found.append(self._next_answer())
+                questions -= 1
+            for serial, stamps in found.pop().items():
                 if (worker := workers[serial]) is self._agent.me:
-                    part.answers.append(part.explore(stamps))
-                elif worker in self._followers:
-                    part.mailbox.send(worker, EXPLORE, stamps)
-                else:
-                    self._recruit(worker, stamps)
+                    found.append(part.explore(stamps))
+                    continue
+                skipped, unknown = unasked.setdefault(worker, set()), []
+                for stamp in stamps:
+                    if (needs := part.context.foreseen.get((serial, stamp))) is None:
+                        unknown.append(stamp)
+                    elif stamp not in skipped:
+                        skipped.add(stamp)
+                        found.append(needs)
+                if unknown:
+                    self._send(worker, EXPLORE, unknown)
+                    questions += 1
+        return unasked
 
-    def _recruit(self, worker: Worker, stamps: list[int]) -> None:
+    def _next_answer(self) -> Needs:
+        while not self._part.answers:
+            self._part.listen()
+        return self._part.answers.pop()
+
+    def _send(self, worker: Worker, kind: int, stamps: list[int]) -> None:
+        """A worker's first message comes in a call, which gives the pass a thread there."""
         part = self._part
+        if worker in self._followers:
+            part.mailbox.send(worker, kind, stamps)
+            return
         self._followers.append(worker)
         part.awaited.add(worker)
         part.check()
-        arguments = part.context.id, part.id, self._agent.me.serial, stamps, self._retain_graph
+        arguments = part.context.id, part.id, self._agent.me.serial, self._retain_graph, kind, stamps
         self._agent.calls.tell([worker], _follow, arguments)
 
     def _timeout(self) -> Timeout:
@@ -112,18 +129,21 @@ class _Leader:
 # What the leader has the other workers run.
 
 
-def _follow(context_id: int, pass_id: int, leader_serial: int, stamps: list[int], retain_graph: bool) -> None:
+def _follow(
+    context_id: int, pass_id: int, leader_serial: int, retain_graph: bool, kind: int, stamps: list[int]
+) -> None:
     agent = _state.require_agent()
     leader, mailbox = agent.directory.by_serial[leader_serial], Mailbox(agent, pass_id)
     try:
         with Part(_contexts.find(context_id), pass_id, leader) as part:
-            mailbox.send(leader, NEEDS, part.explore(stamps))
+            part.act(kind, stamps)
             while not part.has_started:
                 part.listen()
             part.run((), (), retain_graph)
     except Stalled:
         pass
     except BaseException as error:
+        mailbox.close()  # gradients may have come ahead of this call
         mailbox.send(leader, FAILED, Failure.of(error, agent.me))
     else:
         mailbox.send(leader, FINISHED, agent.me.serial)

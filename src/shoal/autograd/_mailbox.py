@@ -15,7 +15,7 @@ from shoal.rpc._workers import Worker
 
 EXPLORE = 0  # to a follower: stamps that the roots depend on
 NEEDS = 1  # its answer: the links that those depend on
-START = 2  # to a follower: nothing is left to explore
+START = 2  # to a follower: the last such stamps, which need no answer
 GRADIENTS = 3  # to anyone, by stamp
 FINISHED = 4  # from a follower: its serial
 FAILED = 5  # from a follower: what makes its error

@@ -17,13 +17,12 @@ from shoal._errors import Error, RankError
 from shoal._torch import autograd as private
 from shoal.autograd import _leaves, _links
 from shoal.autograd._contexts import Context
+from shoal.autograd._graph import Edge, Needs, walk
 from shoal.autograd._mailbox import EXPLORE, FINISHED, GRADIENTS, NEEDS, START, Mailbox
 from shoal.rpc import _context as seam
 from shoal.rpc import _state
 from shoal.rpc._pool import waiting
 from shoal.rpc._workers import Worker
-
-Needs = dict[int, list[int]]  # the stamps of links, by the serial of their sender
 
 
 class Stalled(Exception):
@@ -50,7 +49,6 @@ class Part:
         self._workers = agent.directory.by_serial
         self._leader = leader
         self._nodes: set[Any] = set()
-        self._ends: list[Any] = []  # the nodes of leaves
         self._handles: dict[int, Tensor] = {}
         self._arrived: dict[int, Tensor | None] = {}
         self._failure: BaseException | None = None
@@ -68,45 +66,26 @@ class Part:
         if failed:
             self.mailbox.close()
 
-    def explore(self, stamps: Iterable[int], roots: Iterable[Any] = ()) -> Needs:
+    def explore(self, stamps: Iterable[int], roots: Iterable[Edge] = ()) -> Needs:
         """Adds these links and nodes to the pass, and returns the links that they depend on."""
         edges = list(roots)
         for stamp in stamps:
             if stamp not in self._handles:
                 handle = self._handles[stamp] = self.context.handles[stamp]
                 edges.append((handle.grad_fn, 0))
-        needs: Needs = {}
-        seen, copies = self._nodes, self.context.copies
-        while edges:
-            node, output = edges.pop()
-            kind = type(node)
-            if kind is _links.ReceiveNode:
-                self._check_context(node)
-                needs.setdefault(node.sender.serial, []).append(node.stamps[output])
-            if node is None or node in seen:
-                continue
-            seen.add(node)
-            if kind is private.AccumulateGrad:
-                self._ends.append(node)
-                if copies and (link := copies.get(node.variable)):
-                    needs.setdefault(link[0].serial, []).append(link[1])
-                continue
-            private.run_before_the_last(node)
-            if kind is not _links.ReceiveNode:
-                edges += node.next_functions
-        return needs
+        return walk(self.context, edges, self._nodes)
 
     def run(self, roots: Sequence[Tensor], gradients: Sequence[Tensor], retain_graph: bool) -> None:
+        if self._failure:
+            raise self._failure
         if len(self._handles) == 1 and not roots:
             roots, gradients = list(self._handles.values()), [_links.NOTHING]
         elif self._handles:
             roots, gradients = [*roots, self._chain()], [*gradients, _links.NOTHING]
-        self._nodes.clear()
         tokens = _links.running.set(self), seam.current.set(self.context)
         succeeded = False
         try:
-            self.harvest.prepare(self._ends)
-            self._ends.clear()
+            self._prepare_nodes()
             private.run_engine(roots, gradients, retain_graph)
             succeeded = True
         except Exception as error:
@@ -147,7 +126,9 @@ class Part:
         self.is_waiting = False
         if self._failure or message is None:
             raise self._failure or Stalled
-        kind, content = message
+        self.act(*message)
+
+    def act(self, kind: int, content: Any) -> None:
         if kind == GRADIENTS:
             self._arrived.update(content)
         elif kind == EXPLORE:
@@ -155,6 +136,7 @@ class Part:
         elif kind == NEEDS:
             self.answers.append(content)
         elif kind == START:
+            self.explore(content)
             self.has_started = True
         elif kind == FINISHED:
             self.awaited.remove(self._workers[content])
@@ -174,6 +156,16 @@ class Part:
         if self.context.closed:
             self.fail(Error(f"Autograd context {self.context.id} ended while its backward pass was running."))
 
+    def _prepare_nodes(self) -> None:
+        ends = []
+        for node in self._nodes:
+            if type(node) is private.AccumulateGrad:
+                ends.append(node)
+            else:
+                private.run_before_the_last(node)
+        self._nodes.clear()
+        self.harvest.prepare(ends)
+
     def _chain(self) -> Tensor:
         """A root that reaches the handles through a row of sums, each of which runs when nothing else can."""
         total = _links.NOTHING
@@ -182,11 +174,3 @@ class Part:
                 total = total + self._handles[stamp]
                 private.run_last(total.grad_fn)
         return total
-
-    def _check_context(self, node: Any) -> None:
-        if node.context_id != self.context.id:
-            raise Error(
-                f"The backward pass of context {self.context.id} has reached a tensor that {self._me} got "
-                f"from {node.sender} in another context, {node.context_id}. detach() what you carry from one "
-                "context to the next, such as a hidden state."
-            )
