@@ -18,6 +18,8 @@ class Error(RuntimeError):
 class RankError(Error):
     """An error with culprits: `ranks` lists the global ranks at fault, in order."""
 
+    _overcome = False  # a regroup has dealt with it, so it explains no later failure. The launcher reads this too
+
     def __init__(self, message: str = "", ranks: Iterable[int] = ()) -> None:
         super().__init__(message)
         self.ranks = sorted(set(ranks))

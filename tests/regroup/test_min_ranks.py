@@ -75,6 +75,28 @@ def test_killed_and_frozen_ranks_are_replaced_and_the_job_succeeds(launchers):
     assert len(list(launchers.folder.glob("logs/*/attempt_0/*/stdout.log"))) == 5
 
 
+def test_an_exception_that_follows_a_regroup_is_shown_in_full_as_the_ranks_own(launchers):
+    source = """
+        import torch.distributed as dist, shoal
+        if os.environ["SHOAL_RUN_SEAT"].endswith("replacement"):
+            time.sleep(60)
+        dist.init_process_group("shoal")
+        dist.barrier()
+        if rank == 2:
+            os.kill(os.getpid(), 9)
+        try:
+            dist.barrier()
+        except shoal.PeerLost:
+            shoal.regroup()
+            if rank == 1:
+                raise ValueError("bad state")
+            dist.barrier()
+    """
+    job = launchers.run("-n 3 --min-ranks 1", source)
+    assert job.code == 1
+    assert 'raise ValueError("bad state")' in job.err.partition("failed: it raised ValueError")[2].split("shoal: ")[0]
+
+
 @pytest.mark.long
 def test_the_job_survives_second_kills_that_strike_while_a_replacement_starts_and_joins(launchers):
     job = launchers.run("-n 4 --min-ranks 2", COUNTER)

@@ -47,7 +47,6 @@ class Monitor:
         self._warned: Recent[str, None] = Recent(_REMEMBERED)
         self._traced: set[int] = set()  # jobs
         self._last_raised: tuple[int, Fault] | None = None  # with the number of ops started until then
-        self._overcome: weakref.WeakSet[_errors.RankError] = weakref.WeakSet()
         node.handlers.update(fault=self._on_news, left=self._on_news, warning=self._on_warning)
         node.observers.append(self._on_event)
         node.greeters.append(self._on_link)
@@ -108,7 +107,8 @@ class Monitor:
         """The job goes on, perhaps with other ranks: no fault so far explains a later one, nor does this error."""
         self.ops_overcome = self.node.engine.ops_started()
         self._last_raised = None
-        self._overcome.update(_with_culprits(error))
+        for found in _with_culprits(error):
+            found._overcome = True
 
     def fail(self, channel: Channel, fault: Fault) -> None:
         """Fails the channel on all its members. The first fault stands."""
@@ -131,7 +131,7 @@ class Monitor:
         """One of shoal's errors that is on its way up, or that was caught with no call made since."""
         if self._last_raised and self._last_raised[0] == self.node.engine.ops_started():
             return self._last_raised[1]
-        return next((Fault.of(found) for found in _with_culprits(error) if found not in self._overcome), None)
+        return next((Fault.of(found) for found in _with_culprits(error) if not found._overcome), None)
 
     def _tell_left(self, channel: Channel, peers: Sequence[Peer]) -> None:
         news = {

@@ -133,7 +133,7 @@ def _describe(error: BaseException) -> tuple[str, str]:
 
 def _follows_a_lost_peer(error: BaseException | None) -> bool:
     seen = set()
-    while error is not None and id(error) not in seen:
+    while error is not None and id(error) not in seen and not getattr(error, "_overcome", False):
         seen.add(id(error))
         if any(kind.__name__ == "PeerLost" for kind in type(error).__mro__):
             return True
