@@ -15,7 +15,7 @@ from shoal import _errors, _settings
 from shoal._diagnosis.reports import Report
 from shoal._diagnosis.survey import request_report, request_survey
 from shoal._mesh.connection import UNIX_PREFIX, Connection, WrongSecret, dial_tcp, dial_unix
-from shoal._net import addresses
+from shoal._net import addresses, dialing
 
 ADDRESS_HELP = (
     "a job's id, the pid of its launcher or of a rank, or its MASTER_ADDR:MASTER_PORT; from another host, "
@@ -150,12 +150,12 @@ async def _visit(host: str, port: int, timeout_s: float, wishes: dict[str, Any])
     with contextlib.suppress(TimeoutError):
         async with asyncio.timeout(timeout_s + 2 * _GREETING_S):
             try:
-                targets = await asyncio.get_running_loop().getaddrinfo(host, port, type=socket.SOCK_STREAM)
-            except (OSError, OverflowError) as error:
+                targets = await dialing.resolve(host)
+            except OSError as error:
                 targets, problem = [], str(error)
-            for *_, target in targets:
+            for target in targets:
                 try:
-                    with await dial_tcp(str(target[0]), port, _settings.secret()) as connection:
+                    with await dial_tcp(target, port, _settings.secret()) as connection:
                         await _survey(job, connection, timeout_s, wishes)
                     return job
                 except WrongSecret:
@@ -163,7 +163,7 @@ async def _visit(host: str, port: int, timeout_s: float, wishes: dict[str, Any])
                         f"the job at {where} has another secret. Set SHOAL_SECRET as it is for the job. "
                         "A job that was started without one can be seen only from its own hosts."
                     ) from None
-                except OSError as error:
+                except (OSError, OverflowError) as error:  # the latter for a port past 65535
                     problem = str(error)
     raise _errors.Error(
         f"no rank answers at {where} ({problem}). `shoal status` on a host of the job prints its address."
