@@ -2,6 +2,7 @@
 
 import argparse
 import signal
+import socket
 from types import SimpleNamespace
 
 import pytest
@@ -74,6 +75,14 @@ def test_a_launcher_that_does_not_fit_is_refused_and_the_job_goes_on(host):
         assert complaint in misfit.err
     hosts.append(host("--nnodes 3 --node-rank 2", **secret))
     assert [list(one.succeeded().values()) for one in hosts] == [[0], [1], [2]]
+
+
+def test_host_0_says_that_a_caller_has_another_version(host):
+    first = host("--nnodes 2 --node-rank 0")
+    first.expect("1 of 2")
+    with socket.create_connection(("127.0.0.1", host.port)) as caller:
+        caller.sendall(b"shoal 1\n")
+        first.expect("refused a launcher: 127.0.0.1 has another version of shoal")
 
 
 def test_every_host_prints_the_same_first_cause_and_exits_with_its_code(host):

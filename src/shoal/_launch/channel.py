@@ -16,8 +16,8 @@ _NAME = b"shoal command".ljust(handshake.NAME_BYTES)
 _HANDSHAKE_TIMEOUT_S = 10
 
 
-class WrongSecret(Error):
-    """Not an OSError, after which a launcher tries again."""
+class Refused(Error):
+    """The two commands differ in secret or version. Not an OSError, after which a launcher tries again."""
 
 
 class Channel:
@@ -42,7 +42,7 @@ class Channel:
             async with asyncio.timeout(_HANDSHAKE_TIMEOUT_S):
                 await handshake.introduce(self.reader.readexactly, self._write, _NAME, _settings.secret() or b"")
         except handshake.WrongSecret:
-            raise WrongSecret(
+            raise Refused(
                 f"SHOAL_SECRET differs between this host and {self.peer_address}. "
                 "Set it to the same value on every host."
             ) from None
@@ -51,11 +51,14 @@ class Channel:
         """The listener's side."""
         try:
             async with asyncio.timeout(_HANDSHAKE_TIMEOUT_S):
-                if already_read + await self.reader.readexactly(len(_KNOCK) - len(already_read)) != _KNOCK:
+                knock = already_read + await self.reader.readexactly(len(_KNOCK) - len(already_read))
+                if not knock.startswith(b"shoal "):
                     raise ConnectionError("the caller is not shoal")
+                if knock != _KNOCK:
+                    raise Refused(f"{self.peer_address} has another version of shoal. Install the same on every host.")
                 await handshake.admit(self.reader.readexactly, self._write, _NAME, [_settings.secret() or b""])
         except handshake.WrongSecret:
-            raise WrongSecret(f"{self.peer_address} has another SHOAL_SECRET") from None
+            raise Refused(f"{self.peer_address} has another SHOAL_SECRET") from None
 
     def send(self, kind: str, **fields: Any) -> None:
         if not self.writer.is_closing():

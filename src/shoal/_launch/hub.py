@@ -10,7 +10,7 @@ import socket
 from collections.abc import Callable
 
 from shoal import _settings
-from shoal._launch.channel import MAX_MESSAGE_BYTES, Channel, WrongSecret
+from shoal._launch.channel import MAX_MESSAGE_BYTES, Channel, Refused
 from shoal._launch.roster import Host, Roster, unpack_failure
 from shoal._launch.spec import Spec
 from shoal._net import sockets
@@ -64,7 +64,7 @@ class Hub:
             elif not self._spec.one_host:
                 await channel.admit(first_byte)
                 await self._attend(channel)
-        except WrongSecret as error:
+        except Refused as error:
             self._say_once(f"refused a launcher: {error}")
         except (OSError, EOFError):
             pass

@@ -9,7 +9,7 @@ from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass
 
 from shoal._launch import network
-from shoal._launch.channel import Channel, WrongSecret
+from shoal._launch.channel import Channel, Refused
 from shoal._net import dialing
 from shoal._net.addresses import advertised, endpoint
 
@@ -38,7 +38,7 @@ async def answer(listener: socket.socket, versions: str, timeout_s: float, say: 
                 await _answer(channel, versions, timeout_s)
                 say(f"{channel.peer_address} has checked the link, and shows the result")
                 done.set()
-            except WrongSecret as error:
+            except Refused as error:
                 say(f"refused a caller: {error}")
             except (OSError, EOFError, KeyError):
                 pass
@@ -73,11 +73,12 @@ async def check(host: str, port: int, versions: str, timeout_s: float) -> AsyncI
             yield await _call_back(channel, timeout_s)
             yield await _round_trip(channel, timeout_s)
             yield await _bandwidth(channel, timeout_s)
-        except WrongSecret as error:
+        except Refused as error:
             yield Finding("FAIL", "peer", str(error))
         except (OSError, EOFError, KeyError):
             where = endpoint(channel.peer_address, port)
-            yield Finding("FAIL", "peer", f"what listens at {where} does not answer as `shoal doctor --listen`")
+            problem = f"what listens at {where} does not answer as `shoal doctor --listen` of this version"
+            yield Finding("FAIL", "peer", problem)
 
 
 async def _answer(channel: Channel, versions: str, timeout_s: float) -> None:

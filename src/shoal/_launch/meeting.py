@@ -55,8 +55,8 @@ class Meeting:
                 while (message := await channel.receive())[0] == "waiting":
                     notice.update(message[1]["text"])
             except (OSError, EOFError) as error:
-                reason = str(error) if isinstance(error, OSError) and str(error) else "no `shoal run` answers there"
-                notice.update(f"{self._host_0} ({reason})")
+                reason = str(error) if isinstance(error, OSError) else ""
+                notice.update(f"{self._host_0} ({reason or 'no `shoal run` answers there, or one of another version'})")
                 return None
             kind, fields = message
             if kind == "refused":
