@@ -161,6 +161,20 @@ def test_fifty_thousand_more_orders():
         World(random.Random(seed), 2 + seed % 5).run(120)
 
 
+def test_what_a_newcomer_sends_to_a_worker_that_had_died_before_it_came_is_freed():
+    owner = Ledger(0, [1], Value)
+    owner.lose(1, "died")
+    owner.meet(2)
+    newcomer = Ledger(2, [0, 1], Value)
+    rref, fork = newcomer.order(0)
+    owner.create(rref, fork)
+    newcomer.share(rref, 0, None, 1)
+    newcomer.drop(fork)
+    newcomer.receive(0, owner.outbox[2])
+    owner.receive(2, newcomer.outbox[0])
+    assert not owner.entries
+
+
 def test_the_simulation_reaches_the_hard_cases():
     seen = Counter()
     for seed in range(60):

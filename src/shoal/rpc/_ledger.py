@@ -112,9 +112,11 @@ class Ledger(Generic[S]):
     def meet(self, worker: int) -> None:
         """A worker has joined. It may be sent references only once all the others have met it."""
         if worker not in self.gone:
-            self._others.add(worker)
             for dead, cause in self.gone.items():
                 self.outbox[worker] += (_LOST, dead, cause), (_REPORTED, dead)
+                # It may send references to the dead until it hears, so a settled death waits for it again.
+                self._reporters.setdefault(dead, set(self._others))
+            self._others.add(worker)
 
     def lose(self, dead: int, cause: str) -> None:
         """A worker has died or left."""
