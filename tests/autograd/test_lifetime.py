@@ -174,6 +174,7 @@ def test_memory_is_flat_over_many_steps_of_a_recurrent_model(steps):
 
         return train(300), train(steps)
 
-    for (memory, objects), (later_memory, later_objects) in zip(*on_first(2, main), strict=True):
+    usages = on_first(2, main, patience_s=max(60, steps / 20))
+    for (memory, objects), (later_memory, later_objects) in zip(*usages, strict=True):
         assert later_memory - memory < 5 << 20  # a hidden state for each step would be more than twice that
         assert later_objects - objects < 450

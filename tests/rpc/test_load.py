@@ -72,7 +72,7 @@ def test_calls_that_wait_for_later_calls_are_not_held_back_for_ever():
     assert on_first(2, main) == {count}
 
 
-def growth(calls, rrefs):
+def growth(calls, rrefs, **options):
     """How much each side's memory grows, after a first fifth of the work has warmed it up."""
 
     def work(share):
@@ -92,7 +92,7 @@ def growth(calls, rrefs):
         before, after = work(1), work(5)
         return [(late - early) / 2**20 for early, late in zip(before, after, strict=True)]
 
-    return on_first(2, main)
+    return on_first(2, main, **options)
 
 
 def test_memory_is_flat_over_many_calls_and_rrefs():
@@ -101,7 +101,7 @@ def test_memory_is_flat_over_many_calls_and_rrefs():
 
 @pytest.mark.long
 def test_memory_is_flat_over_a_million_calls_and_100_000_rrefs():
-    assert max(growth(1_000_000, 100_000)) < 10
+    assert max(growth(1_000_000, 100_000, patience_s=600)) < 10
 
 
 def test_idle_workers_use_no_cpu():

@@ -23,7 +23,7 @@ def start(rank, size, url, **options):
     rpc.init_rpc(f"w{rank}", rank=rank, world_size=size, rpc_backend_options=options)
 
 
-def run_workers(size, function, *, survivors=None, env=None, hosts=None, **options):
+def run_workers(size, function, *, survivors=None, env=None, hosts=None, patience_s=60, **options):
     """The value of `function(rank)` on each survivor (all by default), between init_rpc and shutdown."""
     with meeting_point() as url:
 
@@ -32,10 +32,10 @@ def run_workers(size, function, *, survivors=None, env=None, hosts=None, **optio
             try:
                 return function(rank)
             finally:
-                rpc.shutdown(timeout=60)
+                rpc.shutdown(timeout=patience_s)
 
         with Job(size, main, env=env, hosts=hosts) as job:
-            return job.results(survivors)
+            return job.results(survivors, patience_s + 30)
 
 
 def on_first(size, function, **options):
