@@ -4,6 +4,8 @@ import tempfile
 import pytest
 from hypothesis import HealthCheck, settings
 
+from tests.launch.launchers import Launchers
+
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
@@ -16,6 +18,13 @@ def _keep_temporary_files_together():
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder, pytest.MonkeyPatch.context() as patch:
         patch.setenv("TMPDIR", folder)
         yield
+
+
+@pytest.fixture
+def launchers(tmp_path):
+    started = Launchers(tmp_path)
+    yield started
+    started.close()
 
 
 @pytest.hookimpl(tryfirst=True)

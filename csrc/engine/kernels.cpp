@@ -159,9 +159,9 @@ INLINE void reduce_two(const Reduction& r, size_t start) {
 template <typename Op>
 INLINE void reduce_two_bfloat16(const Reduction& r, size_t start) {
   using Pair [[gnu::aligned(2), gnu::may_alias]] = uint32_t;
-  auto* out = reinterpret_cast<Pair*>(r.target + start);
-  const auto* a = reinterpret_cast<const Pair*>(r.sources[0] + start);
-  const auto* b = reinterpret_cast<const Pair*>(r.sources[1] + start);
+  Pair* out = reinterpret_cast<Pair*>(r.target + start);  // `auto` would drop the attributes
+  const Pair* a = reinterpret_cast<const Pair*>(r.sources[0] + start);
+  const Pair* b = reinterpret_cast<const Pair*>(r.sources[1] + start);
   INDEPENDENT_ITERATIONS
   for (size_t i = 0; i < kRunBytes / sizeof(Pair); ++i) {
     const float low = Op::apply(as_float(a[i] << 16), as_float(b[i] << 16));

@@ -260,8 +260,7 @@ void bind_values(nb::module_& m) {
   nb::class_<OpHandle>(m, "Op")
       .def_prop_ro("id", [](const OpHandle& self) { return self.op->id; })
       .def_prop_ro("outcome", [](const OpHandle& self) { return self.op->outcome.load(std::memory_order_acquire); })
-      .def_prop_ro("rank", [](const OpHandle& self) { return self.op->rank; })
-      .def_prop_ro("received_bytes", [](const OpHandle& self) { return self.op->total; });
+      .def_prop_ro("rank", [](const OpHandle& self) { return self.op->rank; });
 
   nb::class_<Event>(m, "Event")
       .def_prop_ro("type",

@@ -9,7 +9,7 @@ import time
 import psutil
 import pytest
 
-from tests.launch.launchers import Launchers, is_alive
+from tests.launch.launchers import is_alive
 from tests.support.docs import examples
 from tests.support.hosts import network
 from tests.support.ranks import free_port, wait_until
@@ -44,13 +44,6 @@ PRETENDER = """
     def report(*members, epoch=0):
         seat.write(Report(str(rank), 1, 1, epoch, [{"id": str(member)} for member in members], [], ""))
 """
-
-
-@pytest.fixture
-def launchers(tmp_path):
-    started = Launchers(tmp_path)
-    yield started
-    started.close()
 
 
 def pid_of(launcher, rank, size):

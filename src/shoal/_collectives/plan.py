@@ -30,9 +30,6 @@ class Place(NamedTuple):
     number: int  # of the buffer, or the peer's rank
     position: int  # the offset in bytes, or which message it is between the two ranks
 
-    def shifted(self, offset: int) -> "Place":
-        return Place(self.where, self.number, self.position + offset)
-
 
 class Step(NamedTuple):
     target: Place

@@ -42,7 +42,6 @@ class Op:
     id: int
     outcome: int
     rank: int  # of a finished recv: its sender
-    received_bytes: int
 
 class Event:
     type: Literal["control", "ended", "mismatch", "attention"]
