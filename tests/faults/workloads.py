@@ -3,6 +3,8 @@
 import torch
 import torch.distributed as dist
 
+from tests.backend.calls import all_gather_single
+
 
 class WrongResult(Exception):
     pass
@@ -22,7 +24,7 @@ def overlapped(rank, size, groups):
         sums = [torch.full((count,), float(rank + step)) for count in (5, 50_000)]
         gathered = torch.empty(size)
         works = [dist.all_reduce(tensor, async_op=True) for tensor in sums]
-        works.append(dist.all_gather_single(gathered, torch.tensor([float(rank)]), async_op=True))
+        works.append(all_gather_single(gathered, torch.tensor([float(rank)]), async_op=True))
         for work in reversed(works):
             work.wait()
         _check(torch.cat(sums), sum(range(size)) + size * step)
