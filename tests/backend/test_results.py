@@ -157,3 +157,20 @@ def test_every_vector_path_keeps_the_same_bits_of_a_float16_nan(kernel):
     nans = torch.arange(0x7C01, 0x8000).short()
     total = kernel("SUM", [nans.view(torch.float16), torch.ones(len(nans), dtype=torch.float16)])
     assert torch.equal(total.view(torch.int16), nans | 0x200)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.complex64])
+def test_a_view_is_summed_by_its_values_after_a_plain_tensor_of_its_size(pair, dtype):
+    def run(rank):
+        group, sums = dist.group.WORLD, []
+        opts = dist.AllreduceOptions()
+        opts.asyncOp = False
+        for view in torch.clone, torch.clone, torch._neg_view, torch.conj, lambda x: x.repeat(2)[::2]:
+            inputs = [values(other, (6,), dtype) for other in range(2)]
+            inputs[0] = view(inputs[0])
+            expected = inputs[0] + inputs[1]
+            group.allreduce([inputs[rank]], opts)
+            sums.append(torch.equal(inputs[rank], expected))
+        return sums
+
+    assert pair.run(run) == [[True] * 5] * 2

@@ -13,7 +13,7 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, strided
 from torch.distributed import Work
 
 from shoal._backend import arguments
@@ -21,7 +21,7 @@ from shoal._backend.arguments import one_for_each_rank, only
 from shoal._backend.base import DONE, Group
 from shoal._backend.calls import Calls
 from shoal._backend.sparse import SparseSum
-from shoal._backend.staging import Staging, is_plain
+from shoal._backend.staging import Staging
 from shoal._collectives.communicator import Call, fingerprint
 from shoal._core import engine
 from shoal._torch.process_group import is_profiling
@@ -40,11 +40,26 @@ class ShoalGroup(Group):
     def allreduce(self, tensors: Any, opts: Any = None, **named: Any) -> Work:
         tensor = only(tensors, "all_reduce")
         opts = _options(opts, named) if named else opts
-        if not getattr(opts, "asyncOp", True) and opts.timeout.days < 0 and is_plain(tensor) and not is_profiling():
-            # The most common call of all skips the checks that an equal one has passed.
+        # The most common call of all skips what an equal one has been through. Each Python call saved here is a few
+        # percent of a small all_reduce, so this spells out `is_plain`, less what the dtype settles, and `_run`.
+        if (
+            not getattr(opts, "asyncOp", True)
+            and opts.timeout.days < 0
+            and type(tensor) is Tensor
+            and tensor.is_cpu
+            and tensor.layout is strided
+            and tensor.is_contiguous()
+            and not (tensor.is_neg() or is_profiling())
+        ):
             key = (tensor.dtype, tensor.numel(), hash(opts.reduceOp))
             if (plan := self._shortcuts.get(key)) is not None and (address := tensor.data_ptr()):
-                self._run(plan, (address,))
+                try:
+                    outcome = self._engine.run(self.channel.id, plan, (address,))
+                except BaseException as error:
+                    self._on_interruption(error)
+                    raise
+                if outcome:
+                    raise self.channel.error(outcome)
                 return DONE
             self._add_shortcut(key, tensor, opts)
         if tensor.is_sparse:
@@ -188,7 +203,8 @@ class ShoalGroup(Group):
         return work
 
     def _add_shortcut(self, key: tuple[torch.dtype, int, int], tensor: Tensor, opts: Any) -> None:
-        if arguments.reduction(opts, tensor.dtype).factor is None:
+        """Not for a complex dtype, whose tensors may be conjugate views."""
+        if not tensor.is_complex() and arguments.reduction(opts, tensor.dtype).factor is None:
             if len(self._shortcuts) >= _SHORTCUTS:
                 self._shortcuts.clear()
             self._shortcuts[key] = self._plan(self._calls.all_reduce(Staging(), tensor, opts)[0])
