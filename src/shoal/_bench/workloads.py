@@ -49,15 +49,18 @@ def fsdp(group: dist.ProcessGroup) -> Step:
     return _training(model)
 
 
-def time_in_communication(workload: Callable[[dist.ProcessGroup], Step], group: dist.ProcessGroup, steps: int) -> Spent:
-    """The median step's."""
-    stopwatch = Stopwatch.around(group)
-    step = workload(stopwatch)
-    spent = []
+def time_in_communication(
+    workload: Callable[[dist.ProcessGroup], Step], groups: dict[str, dist.ProcessGroup], steps: int
+) -> dict[str, Spent]:
+    """The median step's, on each group. They take turns."""
+    stopwatches = {name: Stopwatch.around(group) for name, group in groups.items()}
+    work = {name: workload(stopwatch) for name, stopwatch in stopwatches.items()}
+    spent: dict[str, list[Spent]] = {name: [] for name in groups}
     for number in range(_WARM_UP_STEPS + steps):
-        step(number)
-        spent.append(stopwatch.read())
-    return Spent(*map(statistics.median, zip(*spent[_WARM_UP_STEPS:], strict=True)))
+        for name, step in work.items():
+            step(number)
+            spent[name].append(stopwatches[name].read())
+    return {name: Spent(*map(statistics.median, zip(*spent[name][_WARM_UP_STEPS:], strict=True))) for name in groups}
 
 
 def _training(model: torch.nn.Module) -> Step:
@@ -78,13 +81,8 @@ def _compare(workload: Callable[[dist.ProcessGroup], Step], steps: int) -> dict[
             seconds[backend].append(time.perf_counter() - start)
         if abs(values[0] - values[1]) > 1e-3:
             raise Error(f"the backends disagree at step {number}: {values}")
-    return {
-        backend: (
-            statistics.median(seconds[backend][_WARM_UP_STEPS:]),
-            time_in_communication(workload, group, steps),
-        )
-        for backend, group in groups.items()
-    }
+    spent = time_in_communication(workload, groups, steps)
+    return {backend: (statistics.median(seconds[backend][_WARM_UP_STEPS:]), spent[backend]) for backend in BACKENDS}
 
 
 def _rows(name: str, results: dict[str, Any], targets: dict[str, float]) -> Iterator[Row]:

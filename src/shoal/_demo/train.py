@@ -57,7 +57,8 @@ def train(steps: int, folder: Path | None) -> bool:
             say(f"{f'{step}/{steps}':>9}  {losses[0]:13.4f}  {losses[1]:13.4f}")
 
     whole = [statistics.median(seconds[backend]) for backend in BACKENDS]
-    talking = [time_in_communication(ddp, groups[b], min(steps, _TIMED_STEPS)).communicating for b in BACKENDS]
+    spent = time_in_communication(ddp, groups, min(steps, _TIMED_STEPS))
+    talking = [spent[backend].communicating for backend in BACKENDS]
     say(f"\n{'':18}{'shoal':>10}{'gloo':>10}")
     for label, (ours, theirs) in (("whole step", whole), ("in communication", talking)):
         say(f"{label:18}{ours * 1e3:7.1f} ms{theirs * 1e3:7.1f} ms   {theirs / ours:.2f} times as fast")
