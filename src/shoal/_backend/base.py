@@ -140,19 +140,28 @@ class Group(private.GroupBase):
             memory.finish()
             return DONE
         span = self._open_span(parts[0][0].kind, memory, outputs)
-        plans = [self._plan(call) for call, _ in parts]
-        # Collectives finish in order, and none succeeds after one has failed: the last speaks for all.
+        work = self._start([(self._plan(call), addresses) for call, addresses in parts], memory, outputs, span)
+        work.limit_s = limit_s
+        if blocking:
+            work.wait()
+        return work
+
+    def _start(
+        self,
+        runs: Sequence[tuple[Plan, tuple[int, ...]]],
+        memory: Memory,
+        outputs: Sequence[torch.Tensor],
+        span: Span | None = None,
+    ) -> Work:
+        """Collectives finish in order, and none succeeds after one has failed: the last one's work speaks for all."""
         try:
-            for plan, (_, addresses) in zip(plans, parts, strict=True):
+            for plan, addresses in runs:
                 op = self._engine.start(self.channel.id, plan, addresses)
             work = self._track(op, memory, outputs, span)
         except BaseException as error:
             self._on_interruption(error)
             raise
-        work.limit_s = limit_s
-        if blocking:
-            work.wait()
-        elif functional.graphs_await_works():
+        if functional.graphs_await_works():
             work.offer_to_graphs()
         return work
 

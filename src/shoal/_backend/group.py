@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, strided
-from torch.distributed import Work
+from torch.distributed import AllreduceOptions, Work
 
 from shoal._backend import arguments
 from shoal._backend.arguments import one_for_each_rank, only
@@ -43,7 +43,7 @@ class ShoalGroup(Group):
         # The most common call of all skips what an equal one has been through. Each Python call saved here is a few
         # percent of a small all_reduce, so this spells out `is_plain`, less what the dtype settles, and `_run`.
         if (
-            not getattr(opts, "asyncOp", True)
+            type(opts) is AllreduceOptions
             and opts.timeout.days < 0
             and type(tensor) is Tensor
             and tensor.is_cpu
@@ -53,6 +53,8 @@ class ShoalGroup(Group):
         ):
             key = (tensor.dtype, tensor.numel(), hash(opts.reduceOp))
             if (plan := self._shortcuts.get(key)) is not None and (address := tensor.data_ptr()):
+                if opts.asyncOp:
+                    return self.keep_if_lent_to_ddp(self._start([(plan, (address,))], Staging(), [tensor]), tensor)
                 try:
                     outcome = self._engine.run(self.channel.id, plan, (address,))
                 except BaseException as error:
@@ -67,9 +69,7 @@ class ShoalGroup(Group):
             return self._launch([total.prepared], total, [tensor], opts)
         staging = Staging()
         work = self._launch([self._calls.all_reduce(staging, tensor, opts)], staging, [tensor], opts)
-        if tensor.numel() == 1:
-            self.keep_if_lent_to_ddp(work)
-        return work
+        return self.keep_if_lent_to_ddp(work, tensor)
 
     def allreduce_coalesced(self, tensors: Sequence[Tensor], opts: Any = None) -> Work:
         staging = Staging()

@@ -81,10 +81,11 @@ class GroupBase(dist.ProcessGroup):
         self._desc = "undefined"
         self._lent: deque[dist.Work] = deque(maxlen=16)
 
-    def keep_if_lent_to_ddp(self, work: dist.Work) -> None:
-        """Under `join`, DDP's reducer holds a work from forward to backward, but only its C++ half."""
-        if _find_caller("notify_join_context", depth=8):
+    def keep_if_lent_to_ddp(self, work: dist.Work, tensor: torch.Tensor) -> dist.Work:
+        """Under `join`, DDP's reducer holds a count's work from forward to backward, but only its C++ half."""
+        if tensor.numel() == 1 and _find_caller("notify_join_context", depth=8):
             self._lent.append(work)
+        return work
 
     def collectives_started(self) -> int:
         raise NotImplementedError
