@@ -7,12 +7,10 @@ Every rank pays for what is imported here, and its interpreter need not have sho
 
 import _thread
 import builtins
-import contextlib
 import faulthandler
 import os
 import sys
 import time
-from collections.abc import Iterator
 from importlib.machinery import SourceFileLoader
 from types import ModuleType, TracebackType
 
@@ -79,18 +77,16 @@ class _Launcher:
             return self._plain_input(prompt)
         try:
             os.read(self._reports, 1)
-            with self._on_the_terminal():
-                return self._plain_input(f"{self._prefix}{prompt}")
+            return self._input_on_the_terminal(f"{self._prefix}{prompt}")
         finally:
             self._send(answered={})
 
-    @contextlib.contextmanager
-    def _on_the_terminal(self) -> Iterator[None]:
+    def _input_on_the_terminal(self, prompt: str) -> str:
         relayed = {stream: os.dup(stream) for stream in (1, 2)}
         try:
             for stream in relayed:
                 os.dup2(self._terminal, stream)
-            yield
+            return self._plain_input(prompt)
         finally:
             for stream, copy in relayed.items():
                 os.dup2(copy, stream)
