@@ -4,8 +4,10 @@ Ranks fork from a server that has imported torch once, so a fresh job costs mill
 """
 
 import contextlib
+import itertools
 import multiprocessing
 import os
+import random
 import signal
 import socket
 import tempfile
@@ -21,6 +23,7 @@ from shoal._bench.hosts import enter
 
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(["tests.support.preload"])
+_PORTS = itertools.cycle(random.SystemRandom().sample(range(12_000, 29_000), 5000))  # below the ephemeral range
 
 
 @dataclass
@@ -109,9 +112,15 @@ def run_ranks(size, function, *, timeout=90, **options):
 
 
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    """One that is free on every address, and that the kernel will not give to some outgoing connection meanwhile."""
+    both = socket.has_dualstack_ipv6()
+    for port in itertools.islice(_PORTS, 1000):
+        with contextlib.suppress(OSError), socket.socket(socket.AF_INET6 if both else socket.AF_INET) as probe:
+            if both:
+                probe.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 0)
+            probe.bind(("", port))
+            return port
+    raise OSError("no port is free")
 
 
 def launched(size):
