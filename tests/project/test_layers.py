@@ -12,6 +12,7 @@ from tests.support.ranks import run_ranks
 
 LAYERS = [
     ["_version", "_errors", "_settings", "_host", "_lazy", "_wording", "_core", "_torch"],
+    ["_lifecycle"],
     ["_net"],
     ["_mesh", "_store"],
     ["_diagnosis"],

@@ -20,7 +20,7 @@ from shoal._collectives.communicator import Communicator
 from shoal._core.engine import PENDING, Op, Plan
 from shoal._diagnosis.channel import Channel
 from shoal._diagnosis.reports import describe, to_call
-from shoal._mesh import exits
+from shoal._lifecycle import exits
 from shoal._mesh.join import Roster
 from shoal._torch import functional
 from shoal._torch import process_group as private

@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING
 
 from shoal._backend.work import Completer, Work
 from shoal._diagnosis.monitor import Monitor
-from shoal._mesh import exits
+from shoal._lifecycle import exits
+from shoal._lifecycle.shared import Shared
 from shoal._mesh.node import Node
-from shoal._mesh.shared import Shared
 
 if TYPE_CHECKING:
     from shoal._backend.base import Group
@@ -25,7 +25,7 @@ class Runtime:
         self._thread = Completer(self._complete)
         self._thread.start()
         # A daemon thread that is caught inside torch when Python ends aborts the process.
-        exits.at_exit(_shut_down_groups)
+        exits.at_exit(exits.Stage.CALLS, _shut_down_groups)
 
     @staticmethod
     def acquire() -> "Runtime":

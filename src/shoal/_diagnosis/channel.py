@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from shoal import _errors
 from shoal._core import engine
 from shoal._errors import Fault
-from shoal._mesh import exits
+from shoal._lifecycle import exits
 from shoal._mesh.peer import Peer
 
 if TYPE_CHECKING:

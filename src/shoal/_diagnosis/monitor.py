@@ -16,7 +16,7 @@ from shoal._diagnosis.reports import Reporter, to_call
 from shoal._diagnosis.survey import Surveyor
 from shoal._diagnosis.watchdog import Watchdog
 from shoal._errors import Fault
-from shoal._mesh import exits
+from shoal._lifecycle import exits
 from shoal._mesh.node import Node
 from shoal._mesh.peer import Peer
 from shoal._mesh.recent import Recent

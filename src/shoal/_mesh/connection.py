@@ -11,8 +11,9 @@ import socket
 from collections.abc import Collection, Sequence
 from typing import Any
 
+from shoal._lifecycle import forks
 from shoal._mesh.peer import Card
-from shoal._net import addresses, dialing, forks, handshake, sockets
+from shoal._net import addresses, dialing, handshake, sockets
 from shoal._net.handshake import WrongSecret
 
 UNIX_PREFIX = "shoal/node/"  # in the abstract namespace, which leaves nothing behind

@@ -7,9 +7,9 @@ import socket
 from collections.abc import Awaitable, Callable
 from typing import Any
 
+from shoal._lifecycle import forks
 from shoal._mesh.connection import UNIX_PREFIX, Connection
 from shoal._mesh.loop import Loop
-from shoal._net import forks
 
 Service = Callable[[Connection, dict[str, Any]], Awaitable[None]]
 

@@ -16,13 +16,14 @@ from typing import Any
 
 from shoal import _host, _settings
 from shoal._core.engine import Engine, Event
-from shoal._mesh import exits, links
+from shoal._lifecycle import exits
+from shoal._lifecycle.shared import Shared
+from shoal._mesh import links
 from shoal._mesh.listener import Listener
 from shoal._mesh.liveness import Liveness
 from shoal._mesh.loop import Loop
 from shoal._mesh.peer import Card, Peer
 from shoal._mesh.recent import Recent
-from shoal._mesh.shared import Shared
 from shoal._mesh.silence import SilenceWatch
 from shoal._net import addresses
 
@@ -227,8 +228,8 @@ class Node:
 
 def _start() -> Node:
     node = Node()
-    exits.at_exit(_shared.close)
-    exits.leave_early_without(node.engine.threads)
+    exits.at_exit(exits.Stage.MESH, _shared.close)
+    exits.set_job_threads(node.engine.threads)
     return node
 
 

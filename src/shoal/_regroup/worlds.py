@@ -12,7 +12,7 @@ from shoal._backend import arguments, create
 from shoal._backend.group import ShoalGroup
 from shoal._backend.runtime import Runtime
 from shoal._diagnosis.channel import Channel
-from shoal._mesh import exits
+from shoal._lifecycle import exits, forks
 from shoal._mesh.join.secret import secret_to_text
 from shoal._mesh.node import Node
 from shoal._mesh.peer import Peer
@@ -35,7 +35,7 @@ class _Process:
 
 
 _process = _Process()
-os.register_at_fork(after_in_child=lambda: _process.__init__())  # type: ignore[misc]
+forks.in_child(lambda: _process.__init__())  # type: ignore[misc]
 
 
 def create_group(options: Any) -> ShoalGroup:

@@ -9,7 +9,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from shoal import _settings
-from shoal._net import addresses, forks, names, sockets
+from shoal._lifecycle import forks
+from shoal._net import addresses, names, sockets
 from shoal._store import process, wire
 from shoal._store.errors import Refused
 

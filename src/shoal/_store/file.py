@@ -15,7 +15,7 @@ import time
 import zlib
 from collections.abc import Iterator
 
-from shoal._net import forks
+from shoal._lifecycle import exits, forks
 from shoal._store import errors, process
 from shoal._store.table import Kind, Record, Table
 
@@ -76,7 +76,7 @@ class FileJournal:
         """No pause is long."""
 
     def close(self) -> None:
-        self.at_exit(process.is_failing())
+        self.at_exit(exits.exception_in_flight() is not None)
         self._is_open = False
 
     def at_exit(self, failed: bool) -> None:

@@ -1,8 +1,8 @@
 """A client whose own process hosts the server."""
 
-import os
 import threading
 
+from shoal._lifecycle import forks
 from shoal._store.base import Duration, seconds
 from shoal._store.client import Client
 from shoal._store.server import Server
@@ -78,10 +78,8 @@ class Host(Client):
                 self._tenancy.server.retire()
 
 
+@forks.in_child
 def _after_fork() -> None:
     global _lock
     _lock = threading.RLock()
     _shared.clear()
-
-
-os.register_at_fork(after_in_child=_after_fork)

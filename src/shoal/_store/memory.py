@@ -1,11 +1,11 @@
 """memory://, a store for the threads of one process."""
 
 import contextlib
-import os
 import threading
 import weakref
 from collections.abc import Iterator
 
+from shoal._lifecycle import forks
 from shoal._store import errors, process
 from shoal._store.table import Kind, Record, Table
 
@@ -67,9 +67,7 @@ class MemoryJournal:
                 _named.pop(self._name, None)
 
 
+@forks.in_child
 def _after_fork() -> None:
     global _naming
     _naming = threading.RLock()
-
-
-os.register_at_fork(after_in_child=_after_fork)

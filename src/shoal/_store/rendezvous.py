@@ -8,6 +8,7 @@ from urllib.parse import urlencode
 
 import torch.distributed as dist
 
+from shoal._lifecycle import forks
 from shoal._net import addresses, names
 from shoal._store import errors, meeting, placement, process, urls
 from shoal._store.base import Store, seconds
@@ -22,7 +23,7 @@ _LOOKUP_S = 5.0
 _PORT_KEY = "shoal/store_port"
 
 _hosts: dict[int, Host] = {}  # servers that stay for the life of this process, by the URL's port
-os.register_at_fork(after_in_child=_hosts.clear)
+forks.in_child(_hosts.clear)
 
 
 def rendezvous(url: str, timeout: timedelta | None) -> tuple[dist.Store, int, int]:

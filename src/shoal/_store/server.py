@@ -8,7 +8,8 @@ from collections.abc import Sequence
 
 from shoal import _settings
 from shoal._core import store as native
-from shoal._net import addresses, forks, sockets
+from shoal._lifecycle import exits, forks
+from shoal._net import addresses, sockets
 from shoal._store import process, wire
 from shoal._store.errors import StoreUnreachable
 
@@ -68,6 +69,7 @@ class Server:
             self._native = native.Server(tcp.fileno(), unix.fileno(), self.instance, admits, key)
         _running[self.instance] = self
         process.enrol(self)
+        exits.at_exit(exits.Stage.SERVERS, _outstay_clients)
 
     def close(self) -> None:
         """Stops at once, whoever is connected."""
@@ -158,6 +160,3 @@ def _outstay_clients() -> None:
     for server in servers:
         while not server.wait(0.1):
             pass
-
-
-process.before_abrupt_exit.append(_outstay_clients)

@@ -8,7 +8,8 @@ from typing import Self
 
 import torch.distributed as dist
 
-from shoal._store import base, errors, process, server
+from shoal._lifecycle import exits
+from shoal._store import base, errors, server
 from shoal._store.base import Data, Duration, Key
 from shoal._store.client import Client
 from shoal._store.hosting import Host
@@ -75,6 +76,7 @@ class TorchStore(dist.Store):
         self._store = store
         self._timeout = store.timeout
         super().set_timeout(self._timeout)
+        exits.at_exit(exits.Stage.GLOO, _leave_groups)
 
     def _timed(self) -> base.Store:
         """The store, with this one's timeout: a PrefixStore sets that in C++, and tells Python nothing."""
@@ -295,6 +297,3 @@ def _leave_groups() -> None:
     if server.will_outstay_clients() and dist.is_initialized() and dist.get_backend() == "gloo":
         dist.destroy_process_group()
         gc.collect()
-
-
-process.before_abrupt_exit.append(_leave_groups)

@@ -2,10 +2,11 @@
 
 import contextlib
 import logging
-import os
 import threading
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future, thread  # noqa: F401 (see the end of this file)
+from concurrent.futures import Future
+
+from shoal._lifecycle import exits, forks
 
 _log = logging.getLogger("shoal")
 _running: Future[None] | None = None
@@ -41,17 +42,13 @@ def start(work: Callable[[], None], place: str) -> Future[None]:
         else:
             future.set_result(None)
 
+    exits.at_exit(exits.Stage.SAVES, wait)
     threading.Thread(target=run, name="shoal-checkpoint", daemon=False).start()
     _running = future
     return future
 
 
+@forks.in_child
 def _forget_parents_save() -> None:
     global _running, _turn
     _running, _turn = None, threading.Lock()
-
-
-os.register_at_fork(after_in_child=_forget_parents_save)
-# Exit would join the thread anyway, but only after closing the thread pools that fsspec's clients need. These
-# hooks run last in, first out, and the import above has registered the one that closes the pools.
-threading._register_atexit(wait)  # type: ignore[attr-defined]

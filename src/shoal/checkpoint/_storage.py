@@ -13,6 +13,7 @@ import fsspec
 from fsspec.implementations.local import LocalFileSystem
 
 from shoal._errors import Error
+from shoal._lifecycle import forks
 
 Location = str | os.PathLike[str]
 Bytes = bytes | memoryview
@@ -193,13 +194,11 @@ def _unlock(descriptor: int) -> None:
         os.close(descriptor)
 
 
+@forks.in_child
 def _drop_inherited_locks() -> None:
     """Or a DataLoader's worker, forked during a save, would hold the lock for as long as it lives."""
     for descriptor in list(_locks):
         _unlock(descriptor)
-
-
-os.register_at_fork(after_in_child=_drop_inherited_locks)
 
 
 def _sync_folder(path: str) -> None:

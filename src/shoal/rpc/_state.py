@@ -1,9 +1,9 @@
 """This process's agent, between `init_rpc` and `shutdown`."""
 
-import os
 from typing import TYPE_CHECKING
 
 from shoal._errors import Error
+from shoal._lifecycle import forks
 
 if TYPE_CHECKING:
     from shoal.rpc._agent import Agent
@@ -18,9 +18,7 @@ def require_agent() -> "Agent":
     return found
 
 
+@forks.in_child
 def _forget_in_child() -> None:
     global agent
     agent = None
-
-
-os.register_at_fork(after_in_child=_forget_in_child)

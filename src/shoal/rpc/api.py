@@ -10,7 +10,7 @@ from typing import Any, ParamSpec, TypeVar
 import torch
 
 from shoal._errors import Error
-from shoal._mesh import exits
+from shoal._lifecycle import exits
 from shoal._torch import rpc as torch_rpc
 from shoal.rpc import _context, _joining, _state
 from shoal.rpc._agent import Agent
@@ -68,7 +68,7 @@ def init_rpc(
         if _state.agent:
             raise Error("RPC is already initialized in this process. Call shutdown before init_rpc.")
         _joining.start(name, int(rank), world_size and int(world_size), options)
-    exits.at_exit(_stop_at_exit)
+    exits.at_exit(exits.Stage.CALLS, _stop_at_exit)
 
 
 def shutdown(graceful: bool = True, timeout: float = DEFAULT_SHUTDOWN_TIMEOUT) -> None:

@@ -10,7 +10,8 @@ import time
 from functools import partial
 from typing import Any, cast
 
-from shoal._net import addresses, forks, names, sockets
+from shoal._lifecycle import forks
+from shoal._net import addresses, names, sockets
 from shoal._store import errors, process
 
 Json = dict[str, Any]

@@ -1,9 +1,10 @@
 """An object of which a process has at most one."""
 
-import os
 import threading
 from collections.abc import Callable
 from typing import Generic, TypeVar
+
+from shoal._lifecycle import forks
 
 T = TypeVar("T")
 
@@ -18,7 +19,7 @@ class Shared(Generic[T]):
         self._users = 0
         self._lock = threading.RLock()
         self._inherited: list[T] = []  # kept alive: their clean-up would act on the parent's epoll
-        os.register_at_fork(after_in_child=self._forget_in_child)
+        forks.in_child(self._forget_in_child)
 
     def acquire(self) -> T:
         with self._lock:

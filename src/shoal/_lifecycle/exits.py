@@ -1,0 +1,132 @@
+"""Runs clean-ups in the order of `Stage` as the process ends, and knows the exception that ends it.
+
+A process can end in three ways that Python lets us see:
+
+- A script runs `atexit` handlers, once its non-daemon threads have ended.
+- If its main thread raised, those threads may never end. So the peers are told before Python waits for them.
+- A child of multiprocessing runs that module's finalizers. A forked one then calls `os._exit`, and skips `atexit`.
+
+Last of all the store's server waits for its clients, in a C exit handler (csrc/store/module.cpp).
+"""
+
+import atexit
+import contextlib
+import enum
+import os
+import sys
+import threading
+import traceback
+from collections.abc import Callable, Iterable
+
+
+class Stage(enum.IntEnum):
+    SAVES = enum.auto()  # background checkpoints finish, while thread pools and process groups still work
+    CALLS = enum.auto()  # process groups and RPC shut down
+    MESH = enum.auto()  # the peers are told that this process leaves, and why
+    STORES = enum.auto()  # store clients sign out
+    # Only in a forked child that ends well, where neither Python's finalization nor C exit handlers run:
+    GLOO = enum.auto()  # gloo's connections close
+    SERVERS = enum.auto()  # store servers wait for their clients to leave
+
+
+_MAX_QUOTE = 2000
+_AFTER_MULTIPROCESSINGS_OWN = -100  # a finalizer's priority; its queues flush at -5
+
+_cleanups: dict[Callable[[], None], Stage] = {}
+_hooked_pid = 0
+_fatal: BaseException | None = None
+_job_threads: Callable[[], Iterable[int]] = list
+
+
+def at_exit(stage: Stage, cleanup: Callable[[], None]) -> None:
+    """Call this whenever something is made that needs the clean-up: in a forked child that renews the hooks.
+
+    Within a stage, the clean-up that was registered last runs first. It may run twice, or with nothing to do.
+    """
+    global _hooked_pid
+    _cleanups.setdefault(cleanup, stage)
+    if _hooked_pid == os.getpid():
+        return
+    _hooked_pid = os.getpid()
+    # Hooks run last in, first out. These modules register theirs on import, so ours run while theirs still work.
+    import concurrent.futures.thread  # noqa: F401
+    import multiprocessing.util
+
+    atexit.unregister(_on_python_exit)
+    atexit.register(_on_python_exit)
+    with contextlib.suppress(RuntimeError):  # Python is shutting down already
+        threading._register_atexit(_on_main_thread_exit)  # type: ignore[attr-defined]
+    if multiprocessing.parent_process():
+        multiprocessing.util.Finalize(None, _on_child_exit, exitpriority=_AFTER_MULTIPROCESSINGS_OWN)
+
+
+def set_job_threads(find: Callable[[], Iterable[int]]) -> None:
+    """`find` gives the native ids of the threads that communicate. Only they delay the news of a fatal exception."""
+    global _job_threads
+    _job_threads = find
+
+
+def exception_in_flight() -> BaseException | None:
+    """The exception that this thread is handling, or that is ending the process."""
+    error = sys.exception() or _fatal
+    if error is None and not threading.main_thread().is_alive():
+        error = _uncaught()
+    if isinstance(error, SystemExit):  # torch's spawn turns an exception into sys.exit(1)
+        return (error.__context__ or error) if error.code else None
+    return error
+
+
+def quote(error: BaseException | None) -> str:
+    """An exception and the line that raised it, for another rank's error message."""
+    if error is None:
+        return ""
+    text = "".join(traceback.format_exception_only(error)).strip()[:_MAX_QUOTE]
+    frames = list(traceback.walk_tb(error.__traceback__))
+    users = [at for at in frames if at[0].f_globals.get("__name__", "").split(".")[0] not in ("torch", "shoal")]
+    if not frames:
+        return text
+    frame, line = (users or frames)[-1]
+    return f"{text} (at {frame.f_code.co_filename}:{line})"
+
+
+def _run(first: Stage, last: Stage) -> None:
+    """A clean-up that raises does not keep the later ones from running."""
+    with contextlib.ExitStack() as stack:
+        for cleanup, stage in sorted(_cleanups.items(), key=lambda item: -item[1]):
+            if first <= stage <= last:
+                stack.callback(cleanup)
+
+
+def _uncaught() -> BaseException | None:
+    """The exception that ended the script. At an interactive prompt, the last one ended nothing."""
+    return None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
+
+
+def _on_python_exit() -> None:
+    _run(Stage.SAVES, Stage.STORES)
+
+
+def _on_main_thread_exit() -> None:
+    """Runs before Python waits for the non-daemon threads, one of which may wait for the main thread for ever."""
+    global _fatal
+    _run(Stage.SAVES, Stage.SAVES)
+    others = {t.native_id for t in threading.enumerate() if not t.daemon and t is not threading.main_thread()}
+    if (error := _uncaught()) and others and others.isdisjoint(_job_threads()):
+        _fatal = error
+        _run(Stage.CALLS, Stage.MESH)
+
+
+def _on_child_exit() -> None:
+    """Runs before the child has waited for its threads, which may still need the job unless the child has failed."""
+    import multiprocessing
+
+    global _fatal
+    _fatal = sys.exception()
+    vars(sys).pop("last_value", None)  # it could only be the parent's
+    if failed := exception_in_flight():
+        _run(Stage.SAVES, Stage.MESH)
+    threading._shutdown()  # type: ignore[attr-defined]
+    if multiprocessing.get_start_method(allow_none=True) == "spawn":  # `atexit` will follow
+        _run(Stage.SAVES, Stage.MESH)
+    else:
+        _run(Stage.SAVES, Stage.STORES if failed else Stage.SERVERS)
