@@ -39,8 +39,8 @@ def on_torch_import() -> None:
                 from shoal._torch.agent_client import skip_name_lookup
 
                 skip_name_lookup(port)
-            if _settings.seat():
-                from shoal._mesh.seats import place_of_replacement
+            if _settings.membership_file():
+                from shoal._mesh.membership_file import place_of_replacement
                 from shoal._torch.regroup import bypass_init_methods
 
                 bypass_init_methods(place_of_replacement)

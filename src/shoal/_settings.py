@@ -47,7 +47,7 @@ def run_port() -> int | None:
     return int(text) if text and text.isdecimal() else None
 
 
-def seat() -> str | None:
+def membership_file() -> str | None:
     """SHOAL_RUN_SEAT: how `shoal run --min-ranks` tells a rank where to report who is in the job."""
     return os.environ.get("SHOAL_RUN_SEAT") or None
 

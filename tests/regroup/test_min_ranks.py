@@ -39,10 +39,10 @@ COUNTER = """
 
 # Reports a world as shoal would, and so tests the launcher's own rules without the seconds that torch takes.
 PRETENDER = """
-    from shoal._mesh.seats import Report, Seat
-    seat = Seat.take()
+    from shoal._mesh.membership_file import MembershipFile, WorldView
+    membership_file = MembershipFile.take()
     def report(*members, epoch=0):
-        seat.write(Report(str(rank), 1, 1, epoch, [{"id": str(member)} for member in members], [], ""))
+        membership_file.write(WorldView(str(rank), 1, 1, epoch, [{"id": str(member)} for member in members], [], ""))
 """
 
 
@@ -172,7 +172,7 @@ def test_the_ranks_of_a_lost_host_count_against_the_minimum(launchers, least, co
 
 def test_too_few_ranks_stop_the_job_with_the_first_cause(launchers):
     source = """
-    report(0, 1, 2) if not seat.is_replacement else time.sleep(60)
+    report(0, 1, 2) if not membership_file.is_replacement else time.sleep(60)
     if rank == 1:
         raise ValueError("the first")
     if rank == 0:
@@ -189,7 +189,7 @@ def test_too_few_ranks_stop_the_job_with_the_first_cause(launchers):
 
 def test_a_failure_that_no_regroup_follows_fails_the_job(launchers):
     source = """
-    report(0, 1) if not seat.is_replacement else time.sleep(60)
+    report(0, 1) if not membership_file.is_replacement else time.sleep(60)
     if rank == 0:
         raise OSError("the disk is full")
     """
@@ -210,7 +210,7 @@ def test_a_failure_before_the_job_has_formed_is_an_ordinary_one(launchers):
 
 def test_replacements_that_keep_failing_are_given_up_and_the_job_goes_on(launchers):
     source = """
-    if seat.is_replacement:
+    if membership_file.is_replacement:
         sys.exit(f"no data for rank {rank} at local rank {os.environ['LOCAL_RANK']}")
     report(0, 1, 2)
     if rank == 0:
@@ -225,7 +225,7 @@ def test_replacements_that_keep_failing_are_given_up_and_the_job_goes_on(launche
 
 def test_a_signal_stops_the_ranks_and_a_waiting_replacement(launchers):
     source = """
-    if seat.is_replacement:
+    if membership_file.is_replacement:
         Path("pid").write_text(str(os.getpid()))
     else:
         report(0, 1)

@@ -23,7 +23,7 @@ from shoal._launch.failures import Failure, in_full
 from shoal._launch.rank import Rank
 from shoal._launch.spare import Spare
 from shoal._launch.spec import Placement, Spec
-from shoal._mesh.seats import Report, Seat
+from shoal._mesh.membership_file import MembershipFile, WorldView
 
 _REVIEW_EVERY_S = 0.2
 _MAX_FALSE_STARTS = 3
@@ -34,18 +34,18 @@ class _Sitter:
     """A process of this host, as the job knows it."""
 
     local_rank: int
-    seat: Seat
-    report: Report | None = None
+    membership_file: MembershipFile
+    report: WorldView | None = None
     failure: Failure | None = None
     is_reviewed: bool = False  # whether its failure has been acted on
 
     @property
     def name(self) -> str:
-        return self.report.own if self.report else str(self.seat.path)
+        return self.report.own if self.report else str(self.membership_file.path)
 
     @property
     def is_member(self) -> bool:
-        return bool(self.report) or not self.seat.is_replacement
+        return bool(self.report) or not self.membership_file.is_replacement
 
 
 class ElasticAttempt(Attempt):
@@ -67,7 +67,7 @@ class ElasticAttempt(Attempt):
         spec = self._spec
         with contextlib.ExitStack() as cleanup:
             if spec.python:
-                variables = self._variables | Seat.new(self._seats, 0, replacement=True).variables
+                variables = self._variables | MembershipFile.new(self._seats, 0, replacement=True).variables
                 self._spare = Spare(spec.python, spec.command, variables)
                 cleanup.callback(self._spare.close)
             self._review()
@@ -86,9 +86,9 @@ class ElasticAttempt(Attempt):
 
     def _start_rank(self, local_rank: int, name: str, variables: dict[str, str]) -> Rank:
         self._started += 1
-        seat = Seat.new(self._seats, self._started, replacement=self._started > self._spec.ranks)
-        rank = super()._start_rank(local_rank, name, variables | seat.variables)
-        self._sitters[rank] = _Sitter(local_rank, seat)
+        membership_file = MembershipFile.new(self._seats, self._started, replacement=self._started > self._spec.ranks)
+        rank = super()._start_rank(local_rank, name, variables | membership_file.variables)
+        self._sitters[rank] = _Sitter(local_rank, membership_file)
         return rank
 
     def _on_rank_failed(self, rank: Rank, failure: Failure) -> None:
@@ -142,9 +142,9 @@ class ElasticAttempt(Attempt):
     def _take_census(self) -> None:
         census = self._census
         for sitter in self._sitters.values():
-            sitter.report = report = sitter.seat.read()
-            if report and list(report.age) > census.age:
-                census.age, census.expelled = list(report.age), report.expelled
+            sitter.report = report = sitter.membership_file.read()
+            if report and list(report.version) > census.age:
+                census.age, census.expelled = list(report.version), report.expelled
                 census.members = [card["id"] for card in report.cards]
         census.running, census.finished = [], []
         for rank, sitter in self._sitters.items():

@@ -7,7 +7,7 @@ Members                                      Reaching them
 node.py      this process                    connection.py  dialing, and the trust check
 peer.py      another process                 listener.py    accepting
 join/        how they find each other        links.py       making a link of a connection
-seats.py     the launcher's view of them
+membership_file.py  the launcher's view of them
 
 Losing them                                  Tools
 liveness.py  who has gone, and the news      loop.py        the mesh's thread

@@ -8,9 +8,9 @@ from shoal import _errors
 from shoal._diagnosis.channel import FAILED, Channel
 from shoal._errors import Fault
 from shoal._mesh.join.secret import secret_from_text
+from shoal._mesh.membership_file import MembershipFile, WorldView
 from shoal._mesh.node import Node
 from shoal._mesh.peer import Card, Departure, Peer
-from shoal._mesh.seats import Report, Seat
 from shoal._regroup.membership import Membership
 
 _LOOK_EVERY_S = 0.005
@@ -18,10 +18,10 @@ _READ_EVERY_S = 0.5
 _NOT_JOINED = "this process replaces a lost rank, and has yet to join the job"
 
 
-def listen(node: Node, report: Report) -> bytes | None:
+def listen(node: Node, view: WorldView) -> bytes | None:
     """Listens where the ranks of this host do, and returns the job's secret."""
-    secret = secret_from_text(report.secret)
-    neighbour = next(Card.from_json(card) for card in report.cards if card["id"] == report.own)
+    secret = secret_from_text(view.secret)
+    neighbour = next(Card.from_json(card) for card in view.cards if card["id"] == view.own)
     if secret and neighbour.addresses:
         node.listen(neighbour.addresses, secret)
     return secret
@@ -45,12 +45,12 @@ def fail_calls(channel: Channel) -> None:
             channel.node.liveness.record(peer, Departure("died", f"is out of reach: {_NOT_JOINED}"))
 
 
-async def knock(membership: Membership, seat: Seat) -> None:
+async def knock(membership: Membership, membership_file: MembershipFile) -> None:
     """Asks every member that this host knows of to be let in, and returns when one has answered."""
     node = membership.node
     asked: set[Peer] = set()
     while True:
-        for card in seat.newest_report().cards:
+        for card in membership_file.newest_view().cards:
             if (peer := node.meet(Card.from_json(card), membership.secret)) not in asked and peer.index:
                 asked.add(peer)
                 node.tell(peer, {"type": "knock"})

@@ -14,9 +14,9 @@ from shoal._backend.runtime import Runtime
 from shoal._diagnosis.channel import Channel
 from shoal._lifecycle import exits, forks
 from shoal._mesh.join.secret import secret_to_text
+from shoal._mesh.membership_file import MembershipFile, WorldView
 from shoal._mesh.node import Node
 from shoal._mesh.peer import Peer
-from shoal._mesh.seats import Report, Seat
 from shoal._regroup import replacement, stores
 from shoal._regroup.membership import Formed, Membership
 from shoal._store.torch_store import TorchStore
@@ -28,7 +28,7 @@ class _Process:
     """What outlives any one default group."""
 
     membership: Membership | None = None
-    seat: Seat | None = None
+    membership_file: MembershipFile | None = None
     generation: int = 0  # how often the program itself has made a default group
     formed: Formed | None = None  # while torch is being asked to make its group
     store: TorchStore | None = None  # of the last regroup
@@ -49,9 +49,9 @@ def create_group(options: Any) -> ShoalGroup:
         # It must listen before the join ends: another rank may be through it, and regroup at once.
         if not _process.membership or _process.membership.node is not node:
             _process.membership = node.loop.call(Membership, node)
-        _process.seat = seat = _process.seat or Seat.take()
-        if seat and seat.is_replacement and not _process.generation:
-            return _stand_in(options, seat.newest_report())
+        _process.membership_file = membership_file = _process.membership_file or MembershipFile.take()
+        if membership_file and membership_file.is_replacement and not _process.generation:
+            return _stand_in(options, membership_file.newest_view())
         group = create.create_group(options)
         peers = group.channel.peers
         secret = next((peer.secret for peer in peers if peer.secret), None)
@@ -82,8 +82,8 @@ def replace(patience_s: float, group_timeout_s: float) -> Formed:
         loop.call(members.open)
         _destroy()
         loop.call(runtime.monitor.overcome, exits.exception_in_flight())
-        if _process.seat and not has_joined():
-            loop.run(replacement.knock(members, _process.seat))
+        if _process.membership_file and not has_joined():
+            loop.run(replacement.knock(members, _process.membership_file))
         while not _install(formed := loop.run(members.outcome(patience_s)), backend, group_timeout_s):
             loop.call(members.open)
         return formed
@@ -134,12 +134,12 @@ def _install(formed: Formed, backend: str, timeout_s: float) -> bool:
     return True
 
 
-def _stand_in(options: Any, report: Report) -> ShoalGroup:
+def _stand_in(options: Any, view: WorldView) -> ShoalGroup:
     """A replacement's first default group. Its calls fail, and so lead the program to `regroup`."""
     members = _membership()
     node = members.node
-    node.loop.call(members.begin, report.job, None, replacement.listen(node, report))
-    _process.generation = report.generation
+    node.loop.call(members.begin, view.job, None, replacement.listen(node, view))
+    _process.generation = view.generation
     peers = replacement.absentees(node, options.group_rank, options.group_size)
     group = _open_group(options, int(node.card.id[:15], 16), peers)
     node.loop.call(replacement.fail_calls, group.channel)
@@ -155,10 +155,10 @@ def _open_group(options: Any, token: int, peers: list[Peer]) -> ShoalGroup:
 
 def _report(epoch: int, peers: list[Peer]) -> None:
     """Tells `shoal run --min-ranks`, and through it any replacement, who is in the job."""
-    if seat := _process.seat:
+    if membership_file := _process.membership_file:
         members = _membership()
-        seat.write(
-            Report(
+        membership_file.write(
+            WorldView(
                 own=members.node.card.id,
                 job=members.job,
                 generation=_process.generation,
