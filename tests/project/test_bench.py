@@ -35,6 +35,8 @@ def test_the_json_has_the_shape_of_its_versions_sample(tmp_path):
     assert done.returncode == 0, done.stderr
     written = json.loads((tmp_path / "out.json").read_text())
     sample = json.loads((SAMPLES / f"bench-version-{written['version']}.json").read_text())
+    sample["suites"]["collectives"][0]["targets"].clear()  # the field stays, and is empty
+    assert "target" not in done.stdout
     assert (written["version"], shape(written)) == (sample["version"], shape(sample))
 
 
@@ -56,4 +58,4 @@ def test_bench_refuses_a_mistake_before_it_measures(words, complaint):
 def test_every_suite_runs():
     done = run_shoal("bench", "all", "--quick")
     assert done.returncode == 0, done.stderr
-    assert "not measured" not in done.stdout
+    assert "not measured" not in done.stdout and "target" not in done.stdout

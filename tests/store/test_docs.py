@@ -35,7 +35,7 @@ def test_the_commands_print_what_the_page_shows():
             process.communicate()
 
 
-def test_the_benchmark_measures_each_target_beside_torch():
+def test_the_benchmark_measures_each_case_beside_torch():
     rows = list(suite.run(Options(quick=True)))
-    assert [row.targets.get("TCPStore") for row in rows] == [1.5, 1.5, 1, 1, 1.5, 1.5, 3, 3, None]
-    assert all(row.seconds > 0 and row.peers.keys() == row.targets.keys() for row in rows)
+    assert [list(row.peers) for row in rows] == [["TCPStore"]] * 8 + [[]]
+    assert all(row.seconds > 0 for row in rows)

@@ -4,7 +4,7 @@ A suite is a module here with `run(options: Options) -> Iterator[Row]`. It measu
 same run, and checks the results that it times.
 """
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
@@ -19,7 +19,6 @@ class Row:
     case: str
     seconds: float  # shoal's median; 0 in a row that only has a note
     peers: dict[str, float]  # each peer's median, in seconds
-    targets: dict[str, float] = field(default_factory=dict)  # how many times faster than a peer shoal aims to be
     note: str = ""
 
 

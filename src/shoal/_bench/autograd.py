@@ -15,11 +15,10 @@ import torch.distributed as dist
 
 from shoal._bench import Options, Row
 from shoal._bench.ranks import run_ranks
-from shoal._bench.timing import Timed, measure
+from shoal._bench.timing import TimedCall, measure
 
 _LAYERS, _WIDTH, _BATCH, _RATE = 4, 64, 32, 0.05
 _CHECKED_STEPS, _ROUNDS = 5, 3
-_TARGET = 1.5
 _PACKAGES = {"shoal": "shoal", "torch": "torch.distributed"}
 
 
@@ -29,7 +28,7 @@ def run(options: Options) -> Iterator[Row]:
         if options.only in case:
             with tempfile.TemporaryDirectory(prefix="shoal-bench-") as folder:
                 seconds = run_ranks(servers + 1, _worker, folder, options)[0]
-            yield Row(case, seconds.pop("shoal"), seconds, {"torch": _TARGET})
+            yield Row(case, seconds.pop("shoal"), seconds)
 
 
 def _layer(seed: int) -> torch.nn.Module:
@@ -54,7 +53,7 @@ def _worker(folder: str, options: Options) -> dict[str, float]:
             stack.callback(rpc.shutdown)
         if rank:
             return {}
-        steps = {name: Timed(_trainer(size - 1, *rest), _nothing) for name, (_, *rest) in modules.items()}
+        steps = {name: TimedCall(_trainer(size - 1, *rest), _nothing) for name, (_, *rest) in modules.items()}
         rounds = [measure(steps, float, options) for _ in range(1 if options.quick else _ROUNDS)]
         del steps  # torch's shutdown wants no RRef left
         return {name: statistics.median(seconds[name] for seconds in rounds) for name in modules}

@@ -8,16 +8,16 @@ import torch.distributed as dist
 
 from shoal._bench import Options
 from shoal._bench.ranks import largest, peak_growth_mib
-from shoal._bench.timing import Timed, measure
+from shoal._bench.timing import TimedCall, measure
 from shoal._errors import Error
 
 
-class Checked(NamedTuple):
-    timed: Timed
+class CheckedCall(NamedTuple):
+    timed: TimedCall
     is_right: Callable[[], bool]  # after `rewrite` and one call
 
 
-def make(kind: str, nbytes: int, group: dist.ProcessGroup, dtype: torch.dtype = torch.float32) -> Checked:
+def make(kind: str, nbytes: int, group: dist.ProcessGroup, dtype: torch.dtype = torch.float32) -> CheckedCall:
     """`nbytes` is the size of the call's largest tensor. Rank r's input holds r + 1."""
     rank, size = dist.get_rank(), dist.get_world_size()
     whole = torch.zeros(nbytes // dtype.itemsize, dtype=dtype)
@@ -50,10 +50,10 @@ def make(kind: str, nbytes: int, group: dist.ProcessGroup, dtype: torch.dtype = 
         ),
     }
     call, source, matches = calls[kind]
-    return Checked(Timed(call, lambda: source.fill_(rank + 1)), lambda: bool(matches().all()))
+    return CheckedCall(TimedCall(call, lambda: source.fill_(rank + 1)), lambda: bool(matches().all()))
 
 
-def compare(contenders: dict[str, Checked], options: Options) -> dict[str, float]:
+def compare(contenders: dict[str, CheckedCall], options: Options) -> dict[str, float]:
     for checked in contenders.values():
         checked.timed.rewrite()
     seconds = measure({name: checked.timed for name, checked in contenders.items()}, largest, options)
@@ -66,7 +66,7 @@ def compare(contenders: dict[str, Checked], options: Options) -> dict[str, float
 
 
 def time_beside_gloo(
-    cases: list[tuple[str, int]], options: Options, others: Callable[[str, int], dict[str, Checked]] = lambda *_: {}
+    cases: list[tuple[str, int]], options: Options, others: Callable[[str, int], dict[str, CheckedCall]] = lambda *_: {}
 ) -> list[dict[str, float]]:
     """Each case is a kind and a size, for which `others` may give more contenders."""
     shoal, gloo = (dist.new_group(backend=backend) for backend in ("shoal", "gloo"))

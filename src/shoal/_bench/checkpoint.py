@@ -66,19 +66,18 @@ class _Suite:
         async_peak = self._wanted(stalling) and _peak(lambda: checkpoint.async_save(state, checkpoint_id=path).result())
         if self._wanted(saving):
             ours, peers = self._race(_savers(state, "save") | {"write+fsync": lambda to: _plain_write(state, to)})
-            note = f"{save_peak}; either target is enough, as the disk may be the limit"
-            yield Row(saving, ours, peers, {"DCP": 1.3, "write+fsync": 0.9}, note)
+            yield Row(saving, ours, peers, save_peak)
         if self._wanted(loading):
-            yield Row(loading, *self._race_loads(state), {"DCP": 2}, load_peak)
+            yield Row(loading, *self._race_loads(state), load_peak)
         if self._wanted(stalling):
             note = f"{async_peak}, with a snapshot of {48 * elements * 4 / _RANKS / _MIB:.0f} MiB"
-            yield Row(stalling, *self._race(_savers(state, "async_save")), {"DCP": 2}, note)
+            yield Row(stalling, *self._race(_savers(state, "async_save")), note)
 
     def _small(self, count: int) -> Iterator[Row]:
         if self._wanted(name := f"save {count:,} small tensors"):
-            yield Row(name, *self._race(_savers(self._state(count, 256), "save")), {"DCP": 4})
+            yield Row(name, *self._race(_savers(self._state(count, 256), "save")))
         if self._wanted(name := f"load {count:,} small tensors"):
-            yield Row(name, *self._race_loads(self._state(count, 256)), {"DCP": 4})
+            yield Row(name, *self._race_loads(self._state(count, 256)))
 
     def _linear(self, count: int) -> Iterator[Row]:
         """Ten times the tensors in one call, against ten calls: a ratio of 1 is linear."""

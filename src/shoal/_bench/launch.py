@@ -11,8 +11,6 @@ from pathlib import Path
 
 from shoal._bench import Options, Row
 
-TARGET_ADDED_S = 0.3
-
 # All processes of a host share the monotonic clock. One write, so that ranks cannot cut into each other.
 _SCRIPT = "import os, time\nos.write(1, f'started {time.monotonic()}\\n'.encode())\n"
 
@@ -35,7 +33,7 @@ def _measure(case: str, script: str, ranks: int, quick: bool) -> Row:
     bare = median([[sys.executable, script]] * ranks, 9)
     ours = median([[sys.executable, "-m", "shoal", "run", *flags]], 9)
     torchrun = median([[sys.executable, "-m", "torch.distributed.run", *flags]], 3)
-    note = f"adds {ours - bare:.3f} s to the {bare:.3f} s of no launcher (target: under {TARGET_ADDED_S} s)"
+    note = f"adds {ours - bare:.3f} s to the {bare:.3f} s of no launcher"
     return Row(case, ours, {"torchrun": torchrun}, note=note)
 
 

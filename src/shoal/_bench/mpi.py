@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy
 
 from shoal._bench import Options, calls, ranks
-from shoal._bench.timing import Timed
+from shoal._bench.timing import TimedCall
 from shoal._errors import Error
 
 
@@ -39,12 +39,12 @@ def _main(folder: str, cases: list[tuple[str, int]], options: dict) -> None:
 
     world = MPI.COMM_WORLD
 
-    def contenders(kind: str, nbytes: int) -> dict[str, calls.Checked]:
+    def contenders(kind: str, nbytes: int) -> dict[str, calls.CheckedCall]:
         if kind != "all_reduce":
             return {}
         data = numpy.empty(nbytes // 4, numpy.float32)
-        timed = Timed(lambda: world.Allreduce(MPI.IN_PLACE, data), lambda: data.fill(world.rank + 1))
-        return {"Open MPI": calls.Checked(timed, lambda: bool((data == 3).all()))}
+        timed = TimedCall(lambda: world.Allreduce(MPI.IN_PLACE, data), lambda: data.fill(world.rank + 1))
+        return {"Open MPI": calls.CheckedCall(timed, lambda: bool((data == 3).all()))}
 
     ranks.prepare_process()
     with ranks.default_group(world.rank, world.size, folder):

@@ -28,4 +28,4 @@ def run(options: Options) -> Iterator[Row]:
         return
     least_sent = 2 * (_HOSTS - 1) / _HOSTS * nbytes  # by each host, under any algorithm
     limit_s = least_sent * 8 / (_BITS_PER_SECOND * _PAYLOAD_SHARE)
-    yield Row(name, seconds["shoal"], {"gloo": seconds["gloo"], "the link's limit": limit_s}, {"the link's limit": 0.9})
+    yield Row(name, seconds["shoal"], {"gloo": seconds["gloo"], "the link's limit": limit_s})

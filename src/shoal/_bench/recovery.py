@@ -24,13 +24,11 @@ from shoal import _host
 from shoal._bench import Options, Row
 
 RANKS = 4
-TARGET_RATIO = 10
-TARGET_REGROUP_S = 1.0
 
 _PROGRAMS = "shoal._bench.recovery_ranks"
 _WARM_STEPS = 3  # a new DDP's first steps are slow, and belong to the fault
 _PACE_STEPS = 20
-_PATIENCE_S = 300
+_TIMEOUT_S = 300
 _LOSS_TOLERANCE = 0.05
 
 
@@ -43,7 +41,7 @@ class Trial:
     seed: int = 0
 
 
-class _Step(NamedTuple):
+class _LoggedStep(NamedTuple):
     at: float
     number: int
     pid: int
@@ -59,7 +57,7 @@ def run(options: Options) -> Iterator[Row]:
 def prove(trial: Trial) -> Row:
     """Raises RuntimeError unless the ranks end with the same weights, and the loss of an undisturbed run."""
     launcher = ["shoal", "run", f"-n={RANKS}", f"--min-ranks={RANKS - 1}"]
-    ours, steps, loss = _disturb(launcher, "with_regroup", trial, trial.kills)
+    ours, steps, loss = _run_with_kills(launcher, "with_regroup", trial, trial.kills)
     with tempfile.TemporaryDirectory() as folder:
         _run_alone("undisturbed", folder, trial.width, steps, threads=_host.cores())
         [(_, expected, _)] = _read(Path(folder, "results"))
@@ -72,10 +70,10 @@ def prove(trial: Trial) -> Row:
     if not trial.torchrun_kills:
         return Row("time lost per fault", statistics.mean(ours), {}, note=note)
     launcher = ["torch.distributed.run", "--standalone", f"--nproc-per-node={RANKS}", "--max-restarts=1000"]
-    theirs, _, _ = _disturb(launcher, "with_restarts", trial, trial.torchrun_kills)
+    theirs, _, _ = _run_with_kills(launcher, "with_restarts", trial, trial.torchrun_kills)
     note += f"; torchrun, gloo and DCP: mean of {trial.torchrun_kills} kills"
     peers = {"torchrun": statistics.mean(theirs)}
-    return Row("time lost per fault", statistics.mean(ours), peers, {"torchrun": TARGET_RATIO}, note)
+    return Row("time lost per fault", statistics.mean(ours), peers, note)
 
 
 def _time_regroups(case: str, size: int, faults: int) -> Row:
@@ -86,14 +84,11 @@ def _time_regroups(case: str, size: int, faults: int) -> Row:
         raise RuntimeError(f"not all survivors regrouped: {records}")
     jobs = [[record for record in records if record[0] == job] for job in range(faults)]
     seconds = [max(record[2] for record in job) - min(record[1] for record in job) for job in jobs]
-    note = (
-        f"from the first PeerLost until all have done a collective; worst of {faults}: {max(seconds):.3f} s "
-        f"(target: under {TARGET_REGROUP_S:g} s)"
-    )
+    note = f"from the first PeerLost until all have done a collective; worst of {faults}: {max(seconds):.3f} s"
     return Row(case, statistics.median(seconds), {}, note=note)
 
 
-def _disturb(launcher: list[str], program: str, trial: Trial, kills: int) -> tuple[list[float], int, float]:
+def _run_with_kills(launcher: list[str], program: str, trial: Trial, kills: int) -> tuple[list[float], int, float]:
     """Kills random ranks of a job. Returns the time lost to each kill, and the last step and loss."""
     chance, lost = random.Random(trial.seed), []
     with _Job(launcher, program, trial.width) as job:
@@ -121,7 +116,7 @@ class _Job:
     def __init__(self, launcher: list[str], program: str, width: int) -> None:
         self._scratch = tempfile.TemporaryDirectory()
         self._folder = folder = Path(self._scratch.name)
-        self._steps: list[_Step] = []
+        self._steps: list[_LoggedStep] = []
         self._log = (folder / "steps").open("a+")
         self._half_line = ""  # a rank may be writing it
         with (folder / "output").open("w") as output:
@@ -143,12 +138,12 @@ class _Job:
     def pids(self) -> list[int]:
         return list(dict.fromkeys(step.pid for step in reversed(self._steps)))[:RANKS]
 
-    def await_step(self, number: int) -> _Step:
+    def await_step(self, number: int) -> _LoggedStep:
         """The newest step, once it is at least this one."""
         self._await(lambda: self._steps and self._steps[-1].number >= number)
         return next(step for step in self._steps[-RANKS * 2 :] if step.number == self._steps[-1].number)
 
-    def await_recovery(self, victim: int, number: int) -> _Step:
+    def await_recovery(self, victim: int, number: int) -> _LoggedStep:
         old = {victim, *self.pids()}
         self._await(lambda: not old.issuperset(self.pids()))
         rejoined = next(step for step in self._steps[::-1] if step.pid not in old)
@@ -156,15 +151,15 @@ class _Job:
 
     def finish(self) -> list[list]:
         (self._folder / "stop").touch()
-        if self._process.wait(_PATIENCE_S):
+        if self._process.wait(_TIMEOUT_S):
             raise self._error("failed")
         return _read(self._folder / "results")
 
     def _await(self, condition: Callable[[], object]) -> None:
-        deadline = time.monotonic() + _PATIENCE_S
+        deadline = time.monotonic() + _TIMEOUT_S
         while True:
             *lines, self._half_line = (self._half_line + self._log.read()).split("\n")
-            self._steps += [_Step(*json.loads(line)) for line in lines]
+            self._steps += [_LoggedStep(*json.loads(line)) for line in lines]
             if condition():
                 return
             if self._process.poll() is not None or time.monotonic() > deadline:

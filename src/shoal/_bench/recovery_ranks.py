@@ -18,8 +18,8 @@ from torch.nn import functional
 from torch.nn.parallel import DistributedDataParallel
 
 import shoal
-from shoal._demo import text
-from shoal._demo.model import CONTEXT, SEQUENCES, new_model, new_optimizer
+from shoal._bench import text
+from shoal._bench.gpt import CONTEXT, SEQUENCES, new_model, new_optimizer
 
 CHECKPOINT_EVERY = 20
 _TEST_SEQUENCES = 64

@@ -36,17 +36,14 @@ def duration(seconds: float) -> str:
 def line(row: Row) -> str:
     if not row.seconds:
         return f"  {row.case:{_CASE_WIDTH}} {row.note}"
-    peers = []
-    for peer, seconds in row.peers.items():
-        ratio, target = seconds / row.seconds, row.targets.get(peer)
-        verdict = f" (target {target:g}{'' if ratio >= target else ', MISSED'})" if target else ""
-        peers.append(f"{peer} {duration(seconds)} = {ratio:.2f}x{verdict}")
+    peers = [f"{peer} {duration(seconds)} = {seconds / row.seconds:.2f}x" for peer, seconds in row.peers.items()]
     note = f"\n      {row.note}" if row.note else ""
     return f"  {row.case:{_CASE_WIDTH}} {duration(row.seconds):>8}   {'; '.join(peers)}{note}"
 
 
 def write_json(path: Path, suites: Mapping[str, Sequence[Row]], options: Options) -> None:
-    rows = {suite: [dataclasses.asdict(row) for row in found] for suite, found in suites.items()}
+    # Version 1 of the format has a `targets` field in each row, which may be empty.
+    rows = {suite: [dataclasses.asdict(row) | {"targets": {}} for row in found] for suite, found in suites.items()}
     record = {"version": FORMAT_VERSION, "machine": machine(), "options": dataclasses.asdict(options), "suites": rows}
     path.write_text(json.dumps(record, indent=1) + "\n")
 

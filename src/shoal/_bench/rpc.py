@@ -15,19 +15,18 @@ import torch
 
 from shoal._bench import Options, Row
 from shoal._bench.ranks import run_processes
-from shoal._bench.timing import Timed, measure
+from shoal._bench.timing import TimedCall, measure
 
 _BURST = 500
 _EMPTY, _SMALL, _LARGE = "rpc_sync, empty", "rpc_sync, echo 1 KiB", "rpc_sync, echo 16 MiB"
 _ASYNC, _REMOTE = f"rpc_async, burst of {_BURST}", "remote().to_here()"
-_TARGETS = {_EMPTY: 3.0, _SMALL: 3.0, _LARGE: 2.0, _ASYNC: 3.0, _REMOTE: 3.0}
 
 # For each case: what to time, and the result that it must give.
 Cases = dict[str, tuple[Callable[[], Any], Any]]
 
 
 def run(options: Options) -> Iterator[Row]:
-    names = [name for name in _TARGETS if options.only in name]
+    names = [name for name in (_EMPTY, _SMALL, _LARGE, _ASYNC, _REMOTE) if options.only in name]
     if not names:
         return
     ours = run_processes(2, _rpc_worker, "shoal.rpc", names, options)[0]
@@ -35,7 +34,7 @@ def run(options: Options) -> Iterator[Row]:
     if importlib.util.find_spec("ray") and not options.quick:
         peers["Ray"] = run_processes(1, _ray_driver, names, options)[0]
     for name in names:
-        yield Row(name, ours[name], {peer: times[name] for peer, times in peers.items()}, {"torch": _TARGETS[name]})
+        yield Row(name, ours[name], {peer: times[name] for peer, times in peers.items()})
 
 
 def _nothing() -> None:
@@ -125,7 +124,7 @@ def _seconds(call: Callable[[], Any], expected: Any, options: Options) -> float:
     """Of one call. An expected tensor is also the call's argument."""
     is_tensor = isinstance(expected, torch.Tensor)
     rewrite = functools.partial(expected.add_, 1) if is_tensor else _nothing
-    seconds = measure({"call": Timed(call, rewrite)}, float, options)["call"]
+    seconds = measure({"call": TimedCall(call, rewrite)}, float, options)["call"]
     result = call()
     if not (torch.equal(result, expected) if is_tensor else result == expected):
         raise AssertionError(f"a call gave {result!r}, and should give {expected!r}")

@@ -27,7 +27,7 @@ _COLLECTIVES = (
 )
 
 
-class Spent(NamedTuple):
+class CommunicationTime(NamedTuple):
     """Seconds, as the mean over the ranks."""
 
     communicating: float  # from the last rank's entry into a collective to the end of it
@@ -47,14 +47,16 @@ class Stopwatch(GroupBase):
         dist.Backend.register_backend("stopwatch", cls, extended_api=True, devices=["cpu"])
         return dist.new_group(backend="stopwatch", pg_options=inner)
 
-    def read(self) -> Spent:
+    def read(self) -> CommunicationTime:
         """The time since the last reading. All ranks call this, and share one host's clock."""
         own, self.spans = torch.tensor(self.spans, dtype=torch.float64), []
         spans = [torch.empty_like(own) for _ in range(self.size())]
         dist.all_gather(spans, own)
         entered, ended = torch.stack(spans).unbind(-1)
         last = entered.amax(0)
-        return Spent((ended - last).clamp(min=0).mean(0).sum().item(), (last - entered).mean(0).sum().item())
+        return CommunicationTime(
+            (ended - last).clamp(min=0).mean(0).sum().item(), (last - entered).mean(0).sum().item()
+        )
 
 
 def _timed(name: str) -> Callable[..., dist.Work]:

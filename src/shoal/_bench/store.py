@@ -32,14 +32,13 @@ class _Case(NamedTuple):
     call: Callable[[Any], object]
     result: object  # None for a count of the calls
     repeats: int
-    target: float
 
 
 _CASES = [
-    _Case("small get", lambda store: store.get("small"), _SMALL, 200, 1.5),
-    _Case("add", lambda store: store.add("count", 1), None, 200, 1),
-    _Case("1 MiB get", lambda store: store.get("large"), _LARGE, 20, 1.5),
-    _Case("multi_get of 1,000 keys", lambda store: store.multi_get(_KEYS), [_SMALL] * len(_KEYS), 5, 3),
+    _Case("small get", lambda store: store.get("small"), _SMALL, 200),
+    _Case("add", lambda store: store.add("count", 1), None, 200),
+    _Case("1 MiB get", lambda store: store.get("large"), _LARGE, 20),
+    _Case("multi_get of 1,000 keys", lambda store: store.multi_get(_KEYS), [_SMALL] * len(_KEYS), 5),
 ]
 
 
@@ -57,7 +56,7 @@ def run(options: Options) -> Iterator[Row]:
             for name, ours in [(case.name, local), (f"{case.name}, over TCP", remote)]:
                 if options.only in name:
                     seconds, peers = _medians(case, [ours, torchs], 2 if options.quick else 15)
-                    yield Row(name, seconds, {_PEER: peers}, {_PEER: case.target})
+                    yield Row(name, seconds, {_PEER: peers})
         clients = 100 if options.quick else 10_000
         if options.only in (name := f"{clients:,} clients connect and pass a barrier"):
             started = time.perf_counter()

@@ -8,19 +8,21 @@ from typing import NamedTuple
 from shoal._bench import Options
 
 
-class Timed(NamedTuple):
+class TimedCall(NamedTuple):
     call: Callable[[], object]
     rewrite: Callable[[], object]  # writes the inputs afresh
 
 
-def measure(contenders: Mapping[str, Timed], slowest: Callable[[float], float], options: Options) -> dict[str, float]:
+def measure(
+    contenders: Mapping[str, TimedCall], slowest: Callable[[float], float], options: Options
+) -> dict[str, float]:
     """Each contender's seconds a call: the median over batches of the slowest rank's mean. Batches take turns.
 
     `slowest(seconds)` gives the largest value over the ranks, and so also lines them up.
     """
     batches, batch_s = (2, 0.002) if options.quick else (9, 0.03)
 
-    def run_batch(timed: Timed, calls: int) -> float:
+    def run_batch(timed: TimedCall, calls: int) -> float:
         call, rewrite, clock = timed.call, timed.rewrite, time.perf_counter
         slowest(0)
         if not options.rewrite:

@@ -8,9 +8,9 @@ import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
+from shoal._bench import text
+from shoal._bench.gpt import new_model, new_optimizer, train_step
 from shoal._bench.workloads import BACKENDS, ddp, time_in_communication
-from shoal._demo import text
-from shoal._demo.model import new_model, new_optimizer, train_step
 
 _REPORT_EVERY = 20
 _TIMED_STEPS = 12

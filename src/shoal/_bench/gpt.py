@@ -1,10 +1,10 @@
-"""A small GPT, and one step of training it."""
+"""The small GPT that the benchmarks and the demo train, and one step of training it."""
 
 import torch
 from torch import nn
 from torch.nn import functional
 
-from shoal._demo import text
+from shoal._bench import text
 
 CONTEXT = 64
 SEQUENCES = 4  # for each rank and step
