@@ -312,5 +312,6 @@ NB_MODULE(engine, m) {
   m.attr("ANY_RANK") = Op::kAnyRank;
   m.attr("PENDING") = Op::kPending;
   m.attr("INTERRUPTED") = Op::kInterrupted;
+  m.attr("OUT_OF_MEMORY") = Op::kOutOfMemory;
   m.attr("CLOSED") = Op::kClosed;
 }

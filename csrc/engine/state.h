@@ -36,9 +36,10 @@ struct Op {
   enum Type { kCollective, kSend, kRecv };
   static constexpr int kAnyRank = -1;
   static constexpr int kPending = -1;
-  static constexpr int kSucceeded = 0;  // larger outcomes name errors; all but the next two are Python's
+  static constexpr int kSucceeded = 0;  // larger outcomes name errors; those above kClosed are Python's
   static constexpr int kInterrupted = 1;
-  static constexpr int kClosed = 2;
+  static constexpr int kOutOfMemory = 2;
+  static constexpr int kClosed = 3;
 
   // Stored once under the mutex, with release; loaded anywhere, with acquire. Whoever sees an outcome sees the
   // op's buffers as the engine left them, and `rank`.

@@ -6,9 +6,11 @@ from typing import Any, Literal
 MAX_MESSAGE_BYTES: int
 SHARED_CHUNK_BYTES: int  # the longest chunk that shared memory carries
 ANY_RANK: int
-# An op's outcome is PENDING, 0 for success, INTERRUPTED, CLOSED, or a number given to `fail_channel` or `fail_op`.
+# An op's outcome is PENDING, 0 for success, one of the three errors below, or a number above CLOSED that was given
+# to `fail_channel` or `fail_op`.
 PENDING: int
 INTERRUPTED: int
+OUT_OF_MEMORY: int  # an allocation failed in this process; the caller must tell the peers
 CLOSED: int
 
 class Block:
