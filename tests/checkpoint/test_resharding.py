@@ -15,11 +15,13 @@ from torch.distributed.tensor.placement_types import _StridedShard
 from shoal import checkpoint
 from shoal.checkpoint import _boxes
 from tests.checkpoint.support import (
+    Model,
     assert_same,
     both_backends,
     contents,
     error_of,
     gathered,
+    parallel,
     shards,
     train,
     trainer,
@@ -175,3 +177,21 @@ def test_boxes_tile_exactly_when_they_hold_each_element_once(boxes):
     for box in boxes:
         counts[_boxes.slices(box, _boxes.whole((2, 2)))] += 1
     assert _boxes.tile(tuple(boxes), (2, 2)) == bool((counts == 1).all())
+
+
+def test_a_tied_weight_that_was_saved_under_one_name_loads_under_both(tmp_path):
+    saved = gathered(Model(0))
+    checkpoint.save({name: saved[name] for name in saved if name != "head.weight"}, checkpoint_id=tmp_path)
+
+    def load(layout):
+        model = parallel(Model(1), layout)
+        assert not any(checkpoint.load(model, checkpoint_id=tmp_path))
+        untied = Model(1)
+        untied.head.weight = torch.nn.Parameter(torch.zeros(7, 6))
+        assert "head.weight: missing" in str(
+            error_of(checkpoint.load, parallel(untied, layout), checkpoint_id=tmp_path)
+        )
+        return gathered(model)
+
+    assert_same(load("plain"), saved)
+    assert_same(run_ranks(5, lambda rank: load("fsdp"), backend="gloo")[0], saved)  # the last rank holds no row

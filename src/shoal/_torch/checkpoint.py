@@ -14,6 +14,11 @@ def local_tensor(tensor: DTensor) -> torch.Tensor:
     return tensor._local_tensor
 
 
+def storage_id(tensor: torch.Tensor) -> tuple[int, int]:
+    """Identifies where a tensor starts in its storage, even if that has no memory."""
+    return tensor.untyped_storage()._cdata, int(tensor.storage_offset())
+
+
 def is_strided(placement: Placement) -> bool:
     """Whether this is the interleaved sharding that FSDP2 puts on top of tensor parallelism."""
     return isinstance(placement, _StridedShard)

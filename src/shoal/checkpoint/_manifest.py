@@ -10,8 +10,9 @@ import re
 import secrets
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
+import msgspec
 import xxhash
 
 from shoal._errors import CorruptCheckpoint, Error
@@ -50,6 +51,9 @@ checksum = xxhash.xxh3_64_hexdigest
 # ("list", index), ("tuple", index) and ("key", the encoded form of any other dict key, its text).
 Path = tuple[Any, ...]
 
+Count = Annotated[int, msgspec.Meta(ge=0, le=(1 << 63) - 1)]
+Counts = tuple[Count, ...]
+
 
 class Piece(NamedTuple):
     box: Box
@@ -60,8 +64,8 @@ class Piece(NamedTuple):
 
 class Shard(NamedTuple):
     name: str
-    size: int
-    header_size: int
+    size: Count
+    header_size: Count
     header_checksum: str
 
 
@@ -184,71 +188,91 @@ def _dump_entry(entry: Entry) -> dict[str, Any]:
     return record
 
 
+class _Header(msgspec.Struct):
+    id: str
+    created: Any
+    world_size: Count
+    step: Count | None
+    metric: str | float | None
+    supersedes: Any
+    shards: list[dict[str, Any]]
+    entries: list[Any]
+
+
+class _EntryRecord(msgspec.Struct, gc=False):
+    path: Annotated[tuple[str | int | list[Any], ...], msgspec.Meta(min_length=1)]
+    rank: Count | None = None
+    value: Any = msgspec.UNSET
+    dtype: str = ""
+    shape: Counts | None = None
+    pieces: list[tuple[Counts, Counts, Count, Count, str]] | None = None
+    numpy: Any = False
+
+
 def parse(content: bytes, where: str) -> Manifest:
-    """Checks a manifest in full, so that nothing after this need doubt it."""
+    """Validates a manifest in full, so that no later code has to."""
     try:
-        document = json.loads(content)
+        document = json.loads(content)  # msgspec's decoder would refuse a key with a lone surrogate
         _require(document["format"] == FORMAT, "it is not the manifest of a checkpoint")
         version = document["version"]
-        _require(_is_count(version) and version > 0, f"its version is {version!r}")
+        _require(type(version) is int and version > 0, f"its version is {version!r}")
         newer = f"has format version {version}, and this shoal reads versions up to {VERSION}"
         if content[-_SEAL_BYTES:] != _SEAL % checksum(content[:-_SEAL_BYTES]).encode():
             raise ValueError("its checksum does not match" + (f". It also {newer}" if version > VERSION else ""))
         if version > VERSION:
             raise Error(f"{where} {newer}. Upgrade shoal to read it.")
-        return _parse_version_1(document)
-    except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
+        return _parse_document(msgspec.convert(document, _Header))
+    except (ValueError, TypeError, LookupError, RecursionError) as error:
         reason = f"it lacks {error}" if isinstance(error, KeyError) else error
         raise CorruptCheckpoint(f"{where} is damaged: {reason}") from None
 
 
-def _parse_version_1(document: dict[str, Any]) -> Manifest:
-    save_id, world_size, step, metric = (document[name] for name in ("id", "world_size", "step", "metric"))
-    shards = [Shard(*(record[name] for name in Shard._fields)) for record in document["shards"]]
-    _require(_is_count(world_size) and world_size == len(shards), "it does not list one shard for each rank")
-    _require(step is None or _is_count(step), f"its step is {step!r}")
+def _parse_document(header: _Header) -> Manifest:
+    shards = msgspec.convert([[record[name] for name in Shard._fields] for record in header.shards], list[Shard])
+    _require(header.world_size == len(shards), "it does not list one shard for each rank")
     for rank, shard in enumerate(shards):
-        is_own = shard.name == shard_name(save_id, rank) and save_id_of(shard.name) is not None
+        is_own = shard.name == shard_name(header.id, rank) and save_id_of(shard.name) is not None
         _require(is_own, f"it names the file {shard.name!r}, which is not a shard in its own folder")
-        sized = _is_count(shard.size) and _is_count(shard.header_size) and shard.header_size <= shard.size
-        _require(sized, f"it gives {shard.name} an impossible size")
-    entries = [_parse_entry(record, shards) for record in document["entries"]]
+        _require(shard.header_size <= shard.size, f"it gives {shard.name} an impossible size")
+    entries = [_parse_entry(record, shards) for record in header.entries]
     _require(len({(entry.key, entry.rank) for entry in entries}) == len(entries), "it lists a key twice")
-    metric = None if metric is None else float(metric)
-    created = str(document["created"])
-    return Manifest(save_id, created, world_size, shards, entries, step, metric, document["supersedes"])
+    metric = None if header.metric is None else float(header.metric)
+    return Manifest(
+        header.id, str(header.created), header.world_size, shards, entries, header.step, metric, header.supersedes
+    )
 
 
-def _parse_entry(record: dict[str, Any], shards: list[Shard]) -> Entry:
-    path, rank = tuple(record["path"]), record.get("rank")
+def _parse_entry(fields: Any, shards: list[Shard]) -> Entry:
+    try:
+        record = msgspec.convert(fields, _EntryRecord)
+    except msgspec.ValidationError as error:
+        raise ValueError(f"key {key_of(fields['path'])!r} has a bad field: {error}") from None
+    path, rank, dtype, shape = record.path, record.rank, record.dtype, record.shape
     key = key_of(path)
-    if not (path and all(map(_is_step, path)) and (rank is None or (_is_count(rank) and rank < len(shards)))):
+    if not all(map(_is_step, path)) or (rank is not None and rank >= len(shards)):
         raise ValueError(f"key {key!r} has a bad path or rank")
-    if "value" in record:
-        return Entry(key, path, rank, value=record["value"])
-    dtype, shape = record["dtype"], tuple(record["shape"])
-    if dtype not in DTYPES or not all(map(_is_count, shape)):
+    if record.value is not msgspec.UNSET:
+        return Entry(key, path, rank, value=record.value)
+    if dtype not in DTYPES or shape is None or record.pieces is None:
         raise ValueError(f"key {key!r} has a bad dtype or shape")
     pieces = []
-    for start, sizes, shard, offset, digest in record["pieces"]:
-        if not all(map(_is_count, (*start, *sizes, shard, offset))) or shard >= len(shards):
+    for start, sizes, shard, offset, digest in record.pieces:
+        if shard >= len(shards):
             raise ValueError(f"key {key!r} has a bad piece")
         if not shards[shard].header_size <= offset <= shards[shard].size - size_of(dtype, sizes):
             raise ValueError(f"a piece of key {key!r} lies outside {shards[shard].name}")
-        pieces.append(Piece((tuple(start), tuple(sizes)), shard, offset, digest))
+        pieces.append(Piece((start, sizes), shard, offset, digest))
     if not tile(tuple([piece.box for piece in pieces]), shape):
         raise ValueError(f"the pieces of key {key!r} do not make up its shape")
-    return Entry(key, path, rank, dtype, shape, pieces, record.get("numpy") is True)
-
-
-def _is_count(value: Any) -> bool:
-    return type(value) is int and 0 <= value < 1 << 63
+    return Entry(key, path, rank, dtype, shape, pieces, record.numpy is True)
 
 
 def _is_step(step: Any) -> bool:
     if type(step) is not list:
-        return type(step) in (str, int)
-    return len(step) == 3 if step[0] == "key" else step[0] in ("list", "tuple") and _is_count(step[1])
+        return True
+    return (
+        len(step) == 3 if step[0] == "key" else step[0] in ("list", "tuple") and type(step[1]) is int and step[1] >= 0
+    )
 
 
 def _require(condition: bool, otherwise: str) -> None:

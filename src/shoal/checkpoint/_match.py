@@ -45,6 +45,8 @@ class Match:
         self._filled: dict[object, Entry] = {}
         self._distributed_shapes: set[tuple[int, ...]] = set()
         self._bare_optimizer_states: list[str] = []
+        self._targets: list[Any] = []
+        self._absent: dict[str, Any] = {}
         check_root(state)
         self.visit(state, None, _CALLERS)
         self._conclude()
@@ -84,6 +86,7 @@ class Match:
     def fill(self, entry: Entry, tensor: Any) -> Any:
         """Has a tensor of the entry's shape filled, and returns it."""
         held = self._locator.held(entry.key, tensor)
+        self._targets.append(tensor)
         if held.distributed:
             self._distributed_shapes.add(held.shape)
         for box, part in held.parts:
@@ -105,6 +108,7 @@ class Match:
         entry = self.saved.entries.get(key)
         if entry is None:
             self.misfits.missing.append(key)
+            self._absent[key] = node
         elif not self.use([entry]):
             pass
         elif not entry.dtype and isinstance(node, np.ndarray) and is_storable(value := self.saved.source.value(entry)):
@@ -197,6 +201,10 @@ class Match:
         return {prefix + name.removeprefix("module." * by_ddp): saved for saved, name in names.items()}
 
     def _conclude(self) -> None:
+        if self._absent:  # a file may hold tied weights under one of their names only
+            loaded = set(map(identity, self._targets))
+            tied = {key for key, tensor in self._absent.items() if identity(tensor) in loaded}
+            self.misfits.missing = [key for key in self.misfits.missing if key not in tied]
         for key, entry in self.saved.entries.items():
             if key not in self._used:
                 unused = self.misfits.unused_shared if entry.rank is None else self.misfits.unused_own

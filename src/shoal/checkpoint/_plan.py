@@ -35,7 +35,7 @@ class Holdings(NamedTuple):
 
 
 @dataclass
-class Plan:
+class WritePlan:
     entries: list[Entry]
     sources: list[list[tuple[Box, int, int]]]  # for each entry: each box, the rank that writes it, and its number
     duties: list[list[int]]  # for each rank, the numbers of the pieces that it writes
@@ -47,7 +47,10 @@ class Plan:
         return self.entries
 
 
-def make_plan(holdings: Sequence[Holdings], members: Sequence[int]) -> Plan:
+Plan = WritePlan
+
+
+def make_plan(holdings: Sequence[Holdings], members: Sequence[int]) -> WritePlan:
     copies: dict[tuple[str, int | None], list[tuple[int, Item]]] = {}
     for rank, held in enumerate(holdings):
         for item in held.items:
@@ -122,7 +125,7 @@ def _mismatch(differences: dict[str, list[int]], members: Sequence[int]) -> Mism
     )
 
 
-def _share_work(entries: list[Entry], choices: list[_Holders], size: int) -> Plan:
+def _share_work(entries: list[Entry], choices: list[_Holders], size: int) -> WritePlan:
     """Gives each piece to the least loaded of the ranks that hold it, and a tied piece to nobody again."""
     loads = [0] * size
     duties: list[dict[int, None]] = [{} for _ in range(size)]
@@ -143,4 +146,4 @@ def _share_work(entries: list[Entry], choices: list[_Holders], size: int) -> Pla
             loads[rank] += piece_bytes
         writers[index][box] = rank, number
     sources = [[(box, *writer) for box, writer in sorted(boxes.items())] for boxes in writers]
-    return Plan(entries, sources, [sorted(numbers) for numbers in duties])
+    return WritePlan(entries, sources, [sorted(numbers) for numbers in duties])

@@ -78,11 +78,14 @@ def shareable(array: np.ndarray) -> np.ndarray:
     return array if array.flags.writeable and steps_fit else array.copy()
 
 
-def identity(tensor: torch.Tensor) -> object:
+def identity(tensor: Any) -> object:
     """Equal for tied tensors: those that are the same view of the same memory."""
+    if type(tensor) is DTensor:
+        return identity(internals.local_tensor(tensor)), tensor.shape, tensor.placements
     if type(tensor) not in _ORDINARY or tensor.is_conj() or tensor.is_neg():
         return id(tensor)
-    return tensor.data_ptr(), tensor.get_device(), tensor.dtype, tensor.shape, tensor.stride()
+    address = tensor.data_ptr() or internals.storage_id(tensor)  # empty and meta tensors have no address
+    return address, tensor.get_device(), tensor.dtype, tensor.shape, tensor.stride()
 
 
 class Locator:
