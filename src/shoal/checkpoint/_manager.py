@@ -1,5 +1,6 @@
 """`Manager`: a run's series of checkpoints."""
 
+import errno
 import functools
 import logging
 import operator
@@ -11,15 +12,15 @@ import torch
 import torch.distributed as dist
 
 from shoal._errors import CorruptCheckpoint, Error, Mismatch
-from shoal.checkpoint import _background, _commit, _steps
+from shoal.checkpoint import _background, _commit, _current, _steps
 from shoal.checkpoint._failures import CorruptCheckpointError
-from shoal.checkpoint._find import find, holds_checkpoint, read_manifest
+from shoal.checkpoint._find import Found, find, holds_checkpoint
 from shoal.checkpoint._flatten import Keys, key_list
 from shoal.checkpoint._load import Load
 from shoal.checkpoint._save import Save
 from shoal.checkpoint._saved import OnResize, check_on_resize
 from shoal.checkpoint._steps import Mode, step_folder
-from shoal.checkpoint._storage import Location, open_folder
+from shoal.checkpoint._storage import Folder, Location, open_folder
 from shoal.checkpoint._team import team_of
 
 _log = logging.getLogger("shoal")
@@ -59,7 +60,7 @@ class Manager:
         self._allow_pickle = allow_pickle
         self._group = None if process_group is dist.group.WORLD else process_group  # it may be replaced
         self._damaged: set[int] = set()
-        self._tidy = False  # whether the root is known to hold nothing from a crashed save
+        self._cleared = False  # whether the root is known to hold nothing from a crashed save
 
     def save(self, step: SupportsIndex, state: Any, metric: SupportsFloat | None = None) -> None:
         """Saves the state as that of `step`, and then deletes the checkpoints that are no longer kept."""
@@ -84,7 +85,7 @@ class Manager:
                 tried.add(step)
                 folder = step_folder(self._root, step)
                 try:
-                    if (found := team.leader(functools.partial(find, folder))) is None:
+                    if (found := team.leader(functools.partial(_find_step, folder))) is None:
                         continue
                     skipped = loader.run(state, folder, found, team)
                 except CorruptCheckpoint as error:
@@ -101,12 +102,14 @@ class Manager:
         return None
 
     def _next_to_try(self, best: bool, tried: set[int]) -> int | None:
-        """A running job may commit one step and delete another meanwhile, so it takes two looks to find none."""
+        """A running job may commit one step and delete another meanwhile, so it takes two listings to find none."""
+        self._root.check_path()
         seen = None
         while True:
             steps = self._best_first() if best else _steps.list_steps(self._root)
             for step in steps:
-                if step not in tried and holds_checkpoint(step_folder(self._root, step)):
+                folder = step_folder(self._root, step)
+                if step not in tried and (_link_problem(folder) or holds_checkpoint(folder)):
                     return step
             if steps == seen:
                 return None
@@ -115,8 +118,11 @@ class Manager:
     def _best_first(self) -> list[int]:
         metrics, unreadable = {}, []
         for step in _steps.list_steps(self._root):
+            folder = step_folder(self._root, step)
             try:
-                if manifest := read_manifest(step_folder(self._root, step)):
+                if _link_problem(folder):
+                    unreadable.append(step)
+                elif manifest := _current.manifest(folder):
                     metrics[step] = manifest.metric
             except CorruptCheckpoint:
                 unreadable.append(step)  # tried first, so that it is reported: it may have been the best
@@ -127,6 +133,9 @@ class Manager:
 
     def _prepare(self, step: int) -> None:
         folder = step_folder(self._root, step)
+        self._root.check_path()
+        if _steps.step_name(step) in self._root.links() and holds_checkpoint(folder):
+            raise FileExistsError(f"{folder} is a link to a checkpoint, which may be another run's. Remove the link.")
         try:
             found = find(folder)
             foreign = found is not None and (found.by_dcp or found.manifest(folder).step is None)
@@ -134,32 +143,49 @@ class Manager:
             foreign = False
         if foreign:
             raise FileExistsError(f"{folder} holds a checkpoint that no Manager wrote. Move it away first.")
-        if not self._tidy:
+        if not self._cleared:
             _steps.clear_crashed_saves(self._root)
             later = [s for s in _steps.list_steps(self._root) if s > step and s not in self._damaged]
             if later:
                 _log.warning("saving step %d, but %s has step %d, which restore prefers", step, self._root, later[0])
-        self._tidy = False
+        self._cleared = False
 
     def _prune(self, saved_step: int) -> None:
-        self._tidy = True
+        self._cleared = True
         self._damaged.discard(saved_step)
         if self._keep is None:
             return
         metrics = {}
         # Later steps are from a run that went further. They neither count nor go until this run passes them.
-        for step in [step for step in _steps.list_steps(self._root) if step <= saved_step]:
+        for step in [step for step in _steps.own_steps(self._root) if step <= saved_step]:
             folder = step_folder(self._root, step)
             try:
-                manifest = read_manifest(folder)
+                manifest = _current.manifest(folder)
             except Error:
                 continue  # who wrote it is unknown
             if manifest and manifest.step == step:
                 metrics[step] = manifest.metric
                 if step != saved_step and not manifest.has_its_shards(folder.sizes()):
                     self._damaged.add(step)
-        for step in _steps.doomed(metrics, self._damaged, *self._keep, self._mode):
+        for step in _steps.to_delete(metrics, self._damaged, *self._keep, self._mode):
             _commit.delete(step_folder(self._root, step))
+
+
+def _link_problem(folder: Folder) -> str | None:
+    """Why a step's link leads to no folder, if it does not."""
+    try:
+        folder.check_path()
+    except OSError as error:
+        if error.errno not in (errno.ENOENT, errno.ENOTDIR, errno.ELOOP):
+            raise
+        return str(error)
+    return None
+
+
+def _find_step(folder: Folder) -> Found | None:
+    if problem := _link_problem(folder):
+        raise CorruptCheckpoint(problem)
+    return find(folder)
 
 
 class _ManagedSave(Save):
@@ -187,5 +213,5 @@ class _ManagedSave(Save):
         try:
             self._manager._prune(self._step)
         except Exception as error:
-            self._manager._tidy = False
+            self._manager._cleared = False
             _log.warning("saved step %d, but could not delete the old checkpoints: %s", self._step, error)

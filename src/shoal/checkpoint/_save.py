@@ -7,10 +7,10 @@ from typing import Any
 
 import torch.distributed as dist
 
-from shoal.checkpoint import _background, _collector, _commit, _manifest, _snapshot
+from shoal.checkpoint import _background, _collector, _manifest, _snapshot
 from shoal.checkpoint._arguments import folder_from
+from shoal.checkpoint._commit import Commit
 from shoal.checkpoint._failures import CheckpointError
-from shoal.checkpoint._find import read_manifest
 from shoal.checkpoint._flatten import FlatState, Keys, flatten
 from shoal.checkpoint._pieces import LocalPiece, cut, write_pieces
 from shoal.checkpoint._plan import Holdings, Plan, make_plan
@@ -60,12 +60,14 @@ def async_save(
 class Save:
     """One save, as one rank takes part in it: plan, write, commit. A Manager overrides the leader's hooks."""
 
-    def __init__(self, folder: Folder, per_rank: Keys) -> None:
+    def __init__(self, folder: Folder, per_rank: Keys, publish: Callable[[], None] | None = None) -> None:
+        """The leader calls `publish` last, with the folder unlocked. If it raises, all ranks do."""
         self.folder = folder
+        self._publish = publish
         self.label: dict[str, Any] = {}  # goes into the manifest
         self._per_rank = per_rank
         self._pieces: list[LocalPiece] = []
-        self._leader_holds = contextlib.ExitStack()  # the folder's lock
+        self._lock = contextlib.ExitStack()  # only the leader takes it
 
     def before(self, labels: list[dict[str, Any]], members: Sequence[int]) -> None:
         """Runs on the leader before anything is written, with the label of each rank."""
@@ -95,17 +97,22 @@ class Save:
             _snapshot.release()
 
     def _run(self, team: Team, flat_state: Callable[[], FlatState]) -> None:
-        with self._leader_holds:
+        with self._lock:
             with _collector.paused():
                 save_id, duty = team.round(
                     lambda: self._offer(flat_state(), team), lambda holdings: self._assign(holdings, team)
                 )
             shard = _manifest.shard_name(save_id, team.rank)
             try:
-                team.round(lambda: self._write(shard, duty), lambda written: self._commit(save_id, written))
+                team.round(lambda: self._write(shard, duty), self._finish)
             except CheckpointError:  # all ranks are here. After a lost rank, the next save clears up instead
-                _withdraw(self.folder, save_id, shard, team)
+                with contextlib.suppress(CheckpointError):
+                    if team.leader(lambda: self._commit.abort()):
+                        team.everyone(lambda: self.folder.remove([shard]))  # the leader may not see all ranks' disks
+                    team.leader(self._lock.close)
                 raise
+        if self._publish:
+            team.leader(self._publish)
 
     def _offer(self, flat: FlatState, team: Team) -> Holdings:
         items, self._pieces = cut(flat, compare=team.size > 1)
@@ -115,20 +122,19 @@ class Save:
         self._plan: Plan = make_plan(holdings, team.members)
         self.before([held.label for held in holdings], team.members)
         self.folder.create()
-        self._leader_holds.enter_context(self.folder.lock())
-        _commit.clear_crashed_saves(self.folder)
-        save_id = _manifest.new_id()
-        return [(save_id, duty) for duty in self._plan.duties]
+        self._lock.enter_context(self.folder.lock())
+        self._commit = Commit(self.folder)
+        return [(self._commit.id, duty) for duty in self._plan.duties]
 
     def _write(self, shard: str, duty: list[int]) -> Any:
         self.folder.create()
         return write_pieces(self.folder, shard, self._pieces, duty)
 
-    def _commit(self, save_id: str, written: list[Any]) -> list[None]:
+    def _finish(self, written: list[Any]) -> list[None]:
         shards, places = zip(*written, strict=True)
-        _commit.commit(self.folder, save_id, list(shards), self._plan.finished(places), **self.label)
+        self._commit.finish(list(shards), self._plan.finished(places), **self.label)
         self.after()
-        self._leader_holds.close()  # before any rank hears, as it may go on to save here itself
+        self._lock.close()  # before any rank hears, as it may go on to save here itself
         return [None] * len(written)
 
 
@@ -140,15 +146,3 @@ def _outcome(step: Callable[[], FlatState]) -> Future[FlatState]:
     except Exception as error:
         outcome.set_exception(error)
     return outcome
-
-
-def _withdraw(folder: Folder, save_id: str, shard: str, team: Team) -> None:
-    """Frees the space of a failed save. A commit can fail after it took effect, so look before deleting."""
-
-    def took_effect() -> bool:
-        manifest = read_manifest(folder)
-        return manifest is not None and manifest.id == save_id
-
-    with contextlib.suppress(CheckpointError):
-        if not team.leader(took_effect):
-            team.everyone(lambda: folder.remove([shard]))

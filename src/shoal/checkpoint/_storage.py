@@ -1,19 +1,23 @@
 """A folder on a disk or behind an fsspec URL, with the few operations that checkpoints need."""
 
+import asyncio
 import contextlib
 import ctypes
 import errno
-import fcntl
+import functools
 import os
 import posixpath
+import time
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager
 from typing import Any, BinaryIO
 
 import fsspec
+import fsspec.asyn
+from fsspec.implementations.cached import CachingFileSystem
 from fsspec.implementations.local import LocalFileSystem
 
-from shoal._errors import Error
-from shoal._lifecycle import forks
+from shoal.checkpoint import _lock
 
 Location = str | os.PathLike[str]
 Bytes = bytes | memoryview
@@ -21,11 +25,13 @@ Bytes = bytes | memoryview
 _BLOCK_BYTES = 8 << 20
 _PUT_BYTES = 32 << 20
 _MOST_UPLOAD_PARTS = 9000  # S3 admits 10,000
+_LOOKUP_THREADS = 4
 _SYNC_FILE_RANGE_WRITE = 2
+# How a mounted store says that it has no rename, or none onto an existing file.
+_RENAME_DECLINED = (errno.ENOSYS, errno.ENOTSUP, errno.EEXIST, errno.EPERM, errno.EACCES, errno.EXDEV, errno.EINVAL)
 
 _sync_file_range = ctypes.CDLL(None).sync_file_range
 _sync_file_range.argtypes = [ctypes.c_int, ctypes.c_int64, ctypes.c_int64, ctypes.c_uint]
-_locks: set[int] = set()
 
 
 def open_folder(location: Location, options: Mapping[str, Any] | None = None) -> "Folder":
@@ -33,7 +39,9 @@ def open_folder(location: Location, options: Mapping[str, Any] | None = None) ->
         raise ValueError(f"a checkpoint's place must be the path or URL of a folder, not {location!r}")
     url = os.fspath(location)
     if "://" not in url:  # fsspec would read a "::" in a plain path as a chain of URLs
-        return LocalFolder(LocalFileSystem(), os.path.abspath(os.path.expanduser(url)), url)
+        path = os.path.expanduser(url)
+        # Not `abspath`, which cancels "link/.." where the operating system follows the link.
+        return LocalFolder(LocalFileSystem(), path if os.path.isabs(path) else os.path.join(os.getcwd(), path), url)
     system, path = fsspec.url_to_fs(url, **(options or {}))
     return (LocalFolder if isinstance(system, LocalFileSystem) else Folder)(system, path, url)
 
@@ -42,7 +50,12 @@ class Folder:
     """An absent file reads as None. Storage that cannot be reached raises, and is never taken for empty."""
 
     def __init__(self, system: fsspec.AbstractFileSystem, path: str, url: str) -> None:
-        self._system = system
+        self._cached = system
+        # A cache in the URL, such as "filecache::", serves only `open`: it would hide that a manifest has changed.
+        self._system = self._innermost = system.fs if isinstance(system, CachingFileSystem) else system
+        while isinstance(getattr(self._innermost, "fs", None), fsspec.AbstractFileSystem):
+            self._innermost = self._innermost.fs
+        self._is_object_store = self._innermost.async_impl
         self._path = path
         self._url = url
 
@@ -51,11 +64,26 @@ class Folder:
         return scheme + mark + rest.split("@", 1)[-1] if "@" in rest.split("/")[0] else self._url  # no password
 
     def child(self, name: str) -> "Folder":
-        return type(self)(self._system, self._at(name), posixpath.join(self._url, name))
+        return type(self)(self._cached, self._at(name), posixpath.join(self._url, name))
+
+    def split(self) -> tuple["Folder", str]:
+        """The folder above this place, and the last name. A link of that name is not followed."""
+        parent, name = posixpath.split(self._path.rstrip("/"))
+        first, mark, rest = self._url.rpartition("://")
+        return type(self)(self._cached, parent, first + mark + posixpath.dirname(rest.rstrip("/")) or "."), name
+
+    def is_file(self) -> bool:
+        return self._system.isfile(self._path)
+
+    def check_path(self) -> None:
+        """Raises unless this is a folder, or a place where none has been made yet."""
+        items = list(self._listing().values())  # the listing of a file is that file
+        if len(items) == 1 and items[0]["type"] == "file" and items[0]["name"].lstrip("/") == self._path.lstrip("/"):
+            raise NotADirectoryError(errno.ENOTDIR, f"{self} is a file. Checkpoints need a folder.")
 
     def create(self) -> None:
         # An object store has no folders, and its `makedirs` would create a bucket of a mistyped name.
-        if not self._system.async_impl or hasattr(self._system, "fs"):
+        if not self._is_object_store:
             self._system.makedirs(self._path, exist_ok=True)
 
     def sizes(self) -> dict[str, int]:
@@ -63,51 +91,91 @@ class Folder:
         return {name: item["size"] for name, item in self._listing().items()}
 
     def folders(self) -> list[str]:
-        return [name for name, item in self._listing().items() if item["type"] == "directory" or item.get("islink")]
+        """The names of the folders in this one, and of links that may lead to a folder."""
+        return [name for name, item in self._listing().items() if item["type"] in ("directory", "link")]
+
+    def links(self) -> set[str]:
+        return {name for name, item in self._listing().items() if item["type"] == "link" or item.get("islink")}
 
     def size(self, name: str) -> int | None:
         self._system.invalidate_cache()
-        try:
+        with _unless_missing():
             return self._system.size(self._at(name))
-        except FileNotFoundError:
-            return None
+        return None
 
     def read(self, name: str) -> bytes | None:
         self._system.invalidate_cache()
-        try:
+        with _unless_missing(), contextlib.suppress(IsADirectoryError):
             return self._system.cat_file(self._at(name))
-        except (FileNotFoundError, IsADirectoryError):
-            return None
+        return None
 
-    def open(self, name: str) -> BinaryIO:
+    def open(self, name: str, readahead: bool = True) -> BinaryIO:
         self._system.invalidate_cache()
-        return self._system.open(self._at(name), "rb", block_size=_BLOCK_BYTES)
+        options = self._block_size(_BLOCK_BYTES) if readahead else {"cache_type": "none"}
+        return self._cached.open(self._at(name), "rb", **options)
+
+    def touch(self, name: str) -> None:
+        """Makes an empty file, which need not survive a power cut."""
+        self._system.pipe_file(self._at(name), b"")
 
     def write(self, name: str, blocks: Iterable[Bytes], size: int) -> None:
         """Writes a new file of `size` bytes, which is durable on return."""
         part_bytes = max(2 * _BLOCK_BYTES, size // _MOST_UPLOAD_PARTS)
-        with self._system.open(self._at(name), "wb", block_size=part_bytes) as file:
+        with self._system.open(self._at(name), "wb", **self._block_size(part_bytes)) as file:
             for block in blocks:
                 file.write(block)
 
     def replace(self, name: str, blocks: Iterable[Bytes], size: int, draft: str) -> None:
-        """Sets a file's content in one step. `draft` is a free name to use on the way."""
-        renames = not self._system.async_impl and type(self._system).mv is not fsspec.AbstractFileSystem.mv
-        if size <= _PUT_BYTES and not renames:
-            self._system.pipe_file(self._at(name), b"".join(blocks))  # in an object store, a put is atomic
+        """Sets a file's content, in one step if the store can. `draft` is a free name to use on the way."""
+        if self._is_object_store and size <= _PUT_BYTES:
+            self._system.pipe_file(self._at(name), b"".join(blocks))  # a put is atomic
             return
-        with self._removed_on_failure(draft):
+        with self.removed_on_failure(draft):
             self.write(draft, blocks, size)
-            if renames:
-                self._system.mv(self._at(draft), self._at(name))
-            else:
-                self._system.cp_file(self._at(draft), self._at(name))
-                self.remove([draft])
+        self.rename(draft, name)
+
+    def rename(self, old: str, new: str) -> None:
+        """Renames a file on any store, in one step if the store can."""
+        if not self.rename_atomically(old, new):
+            self.rename_in_steps(old, new)
+
+    def rename_atomically(self, old: str, new: str) -> bool:
+        """Puts `old` in the place of `new` in one step. Returns False, with `old` still there, if the store will not.
+
+        Stores decline in their own ways: HDFS says nothing, DBFS raises FileExistsError, SMB and FTP raise errors of
+        their own. So the answer comes from looking at `old`. In an object store the step is a copy on the server.
+        """
+        renames = not self._is_object_store and type(self._innermost).mv is not fsspec.AbstractFileSystem.mv
+        try:
+            (self._system.mv if renames else self._system.cp_file)(self._at(old), self._at(new))
+        except Exception:
+            if self.size(old) is None:
+                raise
+            return False
+        if renames:
+            return self.size(old) is None
+        with contextlib.suppress(PermissionError):  # a bucket may allow writes and forbid deletes
+            self.remove([old])
+        return True
+
+    def rename_in_steps(self, old: str, new: str) -> None:
+        """For a store that has declined one step. A kill may leave `new` absent or cut short, and `old` whole."""
+        with contextlib.suppress(PermissionError):  # the store may still let it be overwritten
+            self.remove([new])
+        if self.rename_atomically(old, new):
+            return
+        with self.open(old) as file:
+            self.write(new, iter(functools.partial(file.read, _BLOCK_BYTES), b""), self.size(old) or 0)
+        with contextlib.suppress(PermissionError):
+            self.remove([old])
 
     def remove(self, names: Iterable[str]) -> None:
         for name in names:
-            with contextlib.suppress(FileNotFoundError):
-                self._system.rm_file(self._at(name))
+            try:
+                self._remove(self._at(name))
+            except Exception:
+                if self.size(name) is not None:  # stores have many errors for a file that is gone already
+                    raise
 
     def remove_if_empty(self) -> None:
         if not self.sizes():
@@ -115,12 +183,7 @@ class Folder:
                 self._system.rmdir(self._path)
 
     @contextlib.contextmanager
-    def lock(self) -> Iterator[None]:
-        """Keeps other writers out, where the storage can."""
-        yield
-
-    @contextlib.contextmanager
-    def _removed_on_failure(self, name: str) -> Iterator[None]:
+    def removed_on_failure(self, name: str) -> Iterator[None]:
         try:
             yield
         except BaseException:
@@ -128,30 +191,53 @@ class Folder:
                 self.remove([name])
             raise
 
+    def lock(self) -> AbstractContextManager[None]:
+        """Keeps other writers out, where the storage can."""
+        return contextlib.nullcontext()
+
+    def start_threads(self) -> None:
+        """Starts the threads in which an object store's client looks up host names, which it would do on demand."""
+
+        async def occupy_executor() -> None:
+            for _ in range(_LOOKUP_THREADS):
+                asyncio.get_running_loop().run_in_executor(None, time.sleep, 0.02)
+
+        if self._is_object_store:
+            fsspec.asyn.sync(self._innermost.loop, occupy_executor)
+
+    def _block_size(self, size: int) -> dict[str, int]:
+        """Only object stores gain from large blocks, and DBFS refuses any size but its own."""
+        return {"block_size": size} if self._is_object_store else {}
+
+    def _remove(self, path: str) -> None:
+        try:
+            self._system.rm_file(path)
+        except NotImplementedError:  # DBFS has only `rm`, which in other stores takes the path for a pattern
+            self._system.rm(path)
+
     def _listing(self) -> dict[str, dict[str, Any]]:
         self._system.invalidate_cache()
-        try:
+        with _unless_missing():
             items = self._system.ls(self._path, detail=True)
-        except FileNotFoundError:
-            return {}
-        return {posixpath.basename(item["name"].rstrip("/")): item for item in items}
+            return {posixpath.basename(item["name"].rstrip("/")): item for item in items}
+        return {}
 
     def _at(self, name: str) -> str:
         return posixpath.join(self._path, name)
 
 
 class LocalFolder(Folder):
+    def check_path(self) -> None:
+        self._missing_folders()
+
     def create(self) -> None:
-        new, path = [], self._path
-        while not os.path.isdir(path):
-            new.append(path)
-            path = os.path.dirname(path)
+        missing = self._missing_folders()
         os.makedirs(self._path, exist_ok=True)
-        for path in new:
+        for path in missing:
             _sync_folder(os.path.dirname(path))
 
-    def open(self, name: str) -> BinaryIO:
-        return open(self._at(name), "rb", buffering=1 << 16)
+    def open(self, name: str, readahead: bool = True) -> BinaryIO:
+        return open(self._at(name), "rb", buffering=1 << 16 if readahead else 0)
 
     def write(self, name: str, blocks: Iterable[Bytes], size: int) -> None:
         with _naming(self._at(name)), open(self._at(name), "xb", buffering=1 << 18) as file:
@@ -165,40 +251,66 @@ class LocalFolder(Folder):
             os.fsync(file.fileno())
         _sync_folder(self._path)
 
-    def replace(self, name: str, blocks: Iterable[Bytes], size: int, draft: str) -> None:
-        with self._removed_on_failure(draft):
-            self.write(draft, blocks, size)
-            os.replace(self._at(draft), self._at(name))
+    def rename_atomically(self, old: str, new: str) -> bool:
+        try:
+            os.replace(self._at(old), self._at(new))
+        except OSError as error:
+            if error.errno in _RENAME_DECLINED and os.path.exists(self._at(old)):
+                return False
+            raise
         _sync_folder(self._path)
+        return not os.path.exists(self._at(old))
 
-    @contextlib.contextmanager
-    def lock(self) -> Iterator[None]:
-        descriptor = os.open(self._path, os.O_RDONLY | os.O_DIRECTORY)
+    def lock(self) -> AbstractContextManager[None]:
+        return _lock.hold(self._at(_lock.NAME), str(self))
+
+    def _remove(self, path: str) -> None:
+        os.remove(path)
+
+    def _listing(self) -> dict[str, dict[str, Any]]:
+        with _unless_missing(), contextlib.suppress(NotADirectoryError), os.scandir(self._path) as entries:
+            return {entry.name: item for entry in entries if (item := _describe(entry))}
+        return {}
+
+    def _missing_folders(self) -> list[str]:
+        """The folders on the path that do not exist yet. Raises if a file or a broken link is in their way."""
+        missing, path = [], self._path.rstrip("/") or "/"
+        while not os.path.lexists(path):
+            missing.append(path)
+            path = os.path.dirname(path)
+        if os.path.isdir(path):
+            return missing
         try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            os.close(descriptor)
-            raise Error(f"another save is writing to {self}. Give each writer a folder of its own.") from None
-        except OSError:
-            pass  # some network file systems have no locks
-        _locks.add(descriptor)
-        try:
-            yield
-        finally:
-            _unlock(descriptor)
+            os.stat(path)
+        except FileNotFoundError:
+            problem = f"{path} is a link to {os.readlink(path)}, which does not exist. Is its disk mounted?"
+            raise FileNotFoundError(errno.ENOENT, problem) from None
+        raise NotADirectoryError(errno.ENOTDIR, f"{path} is a file. Checkpoints need a folder.")
 
 
-def _unlock(descriptor: int) -> None:
-    if descriptor in _locks:
-        _locks.remove(descriptor)
-        os.close(descriptor)
+def _describe(entry: os.DirEntry[str]) -> dict[str, Any] | None:
+    """An item of a listing, in fsspec's form, with links followed. None if it has just been deleted."""
+    try:
+        return {
+            "size": entry.stat().st_size,
+            "type": "directory" if entry.is_dir() else "file",
+            "islink": entry.is_symlink(),
+        }
+    except OSError as error:
+        if entry.is_symlink():
+            return {"size": 0, "type": "link"}
+        if error.errno in (errno.ENOENT, errno.ESTALE):
+            return None
+        raise
 
 
-@forks.in_child
-def _drop_inherited_locks() -> None:
-    """Or a DataLoader's worker, forked during a save, would hold the lock for as long as it lives."""
-    for descriptor in list(_locks):
-        _unlock(descriptor)
+@contextlib.contextmanager
+def _unless_missing() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if not isinstance(error, FileNotFoundError) and error.errno != errno.ENOENT:  # SMB sets only the number
+            raise
 
 
 def _sync_folder(path: str) -> None:
@@ -206,7 +318,7 @@ def _sync_folder(path: str) -> None:
     try:
         os.fsync(descriptor)
     except OSError as error:
-        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # some file systems cannot sync a folder
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS):  # some file systems cannot sync a folder
             raise
     finally:
         os.close(descriptor)
