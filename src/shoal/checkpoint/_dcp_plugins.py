@@ -60,11 +60,13 @@ class Writer(_Place, dcp.StorageWriter):
         return plan
 
     def prepare_global_plan(self, plans: list[dcp.SavePlan]) -> list[dcp.SavePlan]:
-        self._save_id = _manifest.new_id()
-        names = [_manifest.shard_name(self._save_id, rank) for rank in range(len(plans))]
         # With its plan cache on, DCP would reuse the last plan, and the last save's file name with it.
         if not all(plan.usable for plan in plans):
             raise ValueError("each save needs new file names, so it cannot reuse a plan. Drop enable_plan_caching.")
+        folder = self._folder()
+        with folder.lock():
+            self._commit = _commit.Commit(folder)
+        names = [_manifest.shard_name(self._commit.id, rank) for rank in range(len(plans))]
         return [dataclasses.replace(plan, storage_data=name) for plan, name in zip(plans, names, strict=True)]
 
     def write_data(self, plan: dcp.SavePlan, planner: dcp.SavePlanner) -> Future[list[WriteResult]]:
@@ -99,9 +101,8 @@ class Writer(_Place, dcp.StorageWriter):
         for entry in entries.values():
             if entry.dtype and not tile(tuple(piece.box for piece in entry.pieces), entry.shape):
                 raise ValueError(f"the ranks that save do not hold each element of key {entry.key!r} once")
-        folder = self._folder()
-        with folder.lock():
-            _commit.commit(folder, self._save_id, shards, list(entries.values()))
+        with self._folder().lock():
+            self._commit.finish(shards, list(entries.values()))
 
 
 class _Chunk:

@@ -13,7 +13,7 @@ from shoal.checkpoint._commit import Commit
 from shoal.checkpoint._failures import CheckpointError
 from shoal.checkpoint._flatten import FlatState, Keys, flatten
 from shoal.checkpoint._pieces import LocalPiece, cut, write_pieces
-from shoal.checkpoint._plan import Holdings, Plan, make_plan
+from shoal.checkpoint._plan import Holdings, WritePlan, make_plan
 from shoal.checkpoint._storage import Folder, Location
 from shoal.checkpoint._team import Team, background_team, team_of
 
@@ -119,7 +119,7 @@ class Save:
         return Holdings(items, flat.outlines, self.label)
 
     def _assign(self, holdings: list[Holdings], team: Team) -> list[tuple[str, list[int]]]:
-        self._plan: Plan = make_plan(holdings, team.members)
+        self._plan: WritePlan = make_plan(holdings, team.members)
         self.before([held.label for held in holdings], team.members)
         self.folder.create()
         self._lock.enter_context(self.folder.lock())
