@@ -1,5 +1,5 @@
-// File descriptors that a forked child closes at once. Otherwise the child would hide its parent's death, and keep
-// its ports taken.
+// File descriptors that a forked child closes at once. Otherwise its copies would keep peers from seeing the parent
+// die, and keep the parent's ports bound.
 #pragma once
 
 #include <pthread.h>
@@ -11,7 +11,7 @@
 namespace shoal {
 
 struct Descriptors {
-  std::mutex mutex;  // held across fork, so that the child finds `open` whole
+  std::mutex mutex;  // held across fork, so that the child finds `open` consistent
   std::unordered_set<int> open;
 };
 
@@ -31,7 +31,12 @@ template <typename Open>
 int open_descriptor(Open&& open) {
   std::lock_guard lock(descriptors.mutex);
   int descriptor = open();
-  if (descriptor >= 0) descriptors.open.insert(descriptor);
+  try {
+    if (descriptor >= 0) descriptors.open.insert(descriptor);
+  } catch (const std::bad_alloc&) {
+    ::close(descriptor);
+    throw;
+  }
   return descriptor;
 }
 

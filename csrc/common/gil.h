@@ -5,13 +5,13 @@
 
 namespace shoal {
 
-// Lets go of the GIL for as long as it lives. Unlike nanobind's guard, it is safe on a daemon thread.
+// Releases the GIL for as long as it lives. Unlike nanobind's guard, it is safe on a daemon thread.
 struct WithoutGil {
   ~WithoutGil() {
     try {
       PyEval_RestoreThread(state);
     } catch (...) {
-      // Python is ending, and tries to unwind this daemon thread through frames that cannot be unwound.
+      // The interpreter is finalizing, and ends this daemon thread by unwinding it, which would abort here. Park it.
       for (;;) pause();
     }
   }

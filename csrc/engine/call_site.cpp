@@ -64,6 +64,7 @@ const std::string* call_site() {
     if (known = codes.find(code.ptr()); known != codes.end()) known->second.sites[instruction] = site;
     return site;
   }
+  if (PyErr_Occurred()) throw nb::python_error();  // no memory for a frame object
   return kUnknown;
 }
 

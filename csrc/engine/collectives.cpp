@@ -1,4 +1,4 @@
-// Runs plans. The words pass, lane, stage and paced are defined in shoal/_collectives/plan.py.
+// Runs plans. The words opening, pass, lane, stage and paced are defined in shoal/_collectives/plan.py.
 #include <algorithm>
 #include <cstring>
 
@@ -6,9 +6,6 @@
 
 namespace shoal {
 namespace {
-
-// What the passes of all groups together may keep waiting in memory.
-constexpr uint64_t kMaxReservedBytes = 12 << 20;
 
 std::byte* address(const Run& run, uint64_t pass, const Place& place) {
   const Plan& plan = *run.plan;
@@ -46,50 +43,64 @@ void Engine::activate(Channel& channel) {
   Op& op = *channel.collectives.front();
   Run& run = *op.run;
   run.opened = run.plan->opening.empty();
+  run.ticket = ++last_ticket_;
   run.lanes.resize(std::min<uint64_t>(run.plan->lanes, run.plan->passes));
   for (size_t lane = 0; lane < run.lanes.size(); ++lane) run.lanes[lane].pass = lane;
   op.moved = true;
   for (auto& [peer, inbox] : channel.inboxes) {
-    for (const ParcelPtr& parcel : inbox)
-      if (parcel->frame.number == op.number && parcel->frame.signature != run.plan->signature) halt(op, peer);
+    for (const ReceivedPtr& received : inbox)
+      if (received->frame.number == op.number && received->frame.signature != run.plan->signature)
+        report_mismatch(op, peer);
     std::erase_if(inbox,
-                  [&](const ParcelPtr& p) { return p->frame.kind == Kind::kCheck && p->frame.number <= op.number; });
+                  [&](const ReceivedPtr& p) { return p->frame.kind == Kind::kCheck && p->frame.number <= op.number; });
   }
 }
 
-void Engine::on_collective_frame(ParcelPtr parcel) {
-  const Frame& frame = parcel->frame;
+void Engine::on_collective_frame(ReceivedPtr received) {
+  const Frame& frame = received->frame;
   Channel* channel = channel_for_frame(frame.channel);
   if (!channel || frame.number < channel->finished) return;
   if (!channel->collectives.empty() && frame.number == channel->finished) {
     Op& op = *channel->collectives.front();
-    if (frame.signature != op.run->plan->signature) return halt(op, parcel->from);
+    if (frame.signature != op.run->plan->signature) return report_mismatch(op, received->from);
     if (frame.kind == Kind::kCheck) return;
   }
-  channel->inboxes[parcel->from].push_back(std::move(parcel));
+  channel->inboxes[received->from].push_back(std::move(received));
 }
 
 bool Engine::advance_collectives() {
   bool moved = false;
   for (size_t i = running_.size(); i-- > 0;) {
     Channel& channel = *running_[i];
-    Op& op = *channel.collectives.front();
-    if (op.halted || !advance(op)) continue;
-    moved = op.moved = true;
-    const Run& run = *op.run;
-    if (!std::ranges::all_of(run.lanes, [&](const Lane& lane) { return lane.pass >= run.plan->passes; })) continue;
-    finish(channel.collectives.front(), Op::kSucceeded);
-    channel.collectives.pop_front();
-    ++channel.finished;
-    if (channel.collectives.empty()) {
-      running_.erase(running_.begin() + static_cast<ptrdiff_t>(i));
-    } else {
-      activate(channel);
+    try {
+      moved |= advance_channel(channel);
+    } catch (const std::bad_alloc&) {
+      fail_for_memory(channel);
+      moved = true;
     }
   }
-  // Groups take turns at being first in line for a full link.
+  // Round robin, so that no channel is always the last to get room on a full link.
   if (moved && running_.size() > 1) std::ranges::rotate(running_, running_.begin() + 1);
   return moved;
+}
+
+// Advances the channel's first collective, and activates the next one if it finishes.
+bool Engine::advance_channel(Channel& channel) {
+  Op& op = *channel.collectives.front();
+  if (op.mismatched || !advance(op)) return false;
+  op.moved = true;
+  Run& run = *op.run;
+  if (run.reserved_bytes) run.moved_at = Clock::now();
+  if (!std::ranges::all_of(run.lanes, [&](const Lane& lane) { return lane.pass >= run.plan->passes; })) return true;
+  finish(channel.collectives.front(), Op::kSucceeded);
+  channel.collectives.pop_front();
+  ++channel.finished;
+  if (channel.collectives.empty()) {
+    std::erase(running_, &channel);
+  } else {
+    activate(channel);
+  }
+  return true;
 }
 
 bool Engine::advance(Op& op) {
@@ -101,9 +112,10 @@ bool Engine::advance(Op& op) {
     if (lane.stage < plan.opening.size()) return moved;
     lane.stage = 0;
     run.opened = true;
+    last_ticket_ = std::max(last_ticket_, run.ticket);
     return true;
   }
-  // Oldest pass first: the others wait for it on some peer.
+  // Oldest pass first, since a peer's lane may be blocked on it.
   const auto oldest = static_cast<size_t>(std::ranges::min_element(run.lanes, {}, &Lane::pass) - run.lanes.begin());
   bool moved = false;
   for (size_t i = 0; i < run.lanes.size(); ++i) {
@@ -124,20 +136,11 @@ bool Engine::advance(Op& op) {
   return moved;
 }
 
+// Reserves the pass's memory and, in a paced plan, asks the senders for its chunks. False if it has to wait.
 bool Engine::begin_pass(Op& op, Lane& lane) {
   Run& run = *op.run;
   const Plan& plan = *run.plan;
-  if (plan.held_bytes && reserved_bytes_ + plan.held_bytes > kMaxReservedBytes) {
-    // Ranks that spent their allowance on different groups would wait for each other. So the lowest channel that
-    // is past its opening may always go on: all its ranks have entered it, and make the same exception.
-    auto goes_first = [&](const Channel* other) {
-      const Op& first = *other->collectives.front();
-      return other->id < op.channel_id && first.run->opened && first.run->plan->held_bytes && !first.flagged;
-    };
-    if (std::ranges::any_of(running_, goes_first)) return false;
-  }
-  run.reserved_bytes += plan.held_bytes;
-  reserved_bytes_ += plan.held_bytes;
+  if (!reserve_pass(op)) return false;
   if (plan.scratch_bytes && !run.scratch.data()) run.scratch = Block(run.lanes.size() * plan.scratch_bytes);
   lane.begun = true;
   if (!plan.paced) return true;
@@ -146,7 +149,7 @@ bool Engine::begin_pass(Op& op, Lane& lane) {
     for (const Step& step : stage)
       for (const Place& source : step.sources)
         if (source.where == Place::kPeer && step.width && step.takes_part(offset))
-          note(op.channel->peers[source.index], frame_of(op, Kind::kReady, source, step, offset));
+          write_header(op.channel->peers[source.index], frame_of(op, Kind::kReady, source, step, offset));
   return true;
 }
 
@@ -171,16 +174,16 @@ bool Engine::advance_lane(Op& op, Lane& lane, const std::vector<Stage>& stages) 
   return moved;
 }
 
-// The inbox's slot for a frame of this step. Null if it has not arrived, or if the peer's step has another size.
-ParcelPtr* Engine::find(Op& op, Kind kind, const Place& message, const Step& step, uint64_t offset) {
+// The inbox entry that holds a frame of this step. Null if it has not arrived, or if the peer's step has another size.
+ReceivedPtr* Engine::find(Op& op, Kind kind, const Place& message, const Step& step, uint64_t offset) {
   const int peer = op.channel->peers[message.index];
-  for (ParcelPtr& parcel : op.channel->inboxes[peer]) {
-    const Frame& frame = parcel->frame;
+  for (ReceivedPtr& received : op.channel->inboxes[peer]) {
+    const Frame& frame = received->frame;
     if (frame.kind != kind || frame.number != op.number || frame.label != message.position || frame.offset != offset)
       continue;
     if (frame.total == step.bytes && (kind == Kind::kReady || frame.bytes == step.chunk_size(offset)))
-      return &parcel;
-    halt(op, peer);
+      return &received;
+    report_mismatch(op, peer);
     break;
   }
   return nullptr;
@@ -190,15 +193,16 @@ bool Engine::try_send(Op& op, const Lane& lane, const Step& step) {
   Run& run = *op.run;
   const uint64_t offset = lane.pass * run.plan->stride;
   const int peer = op.channel->peers[step.target.index];
-  ParcelPtr* ready = nullptr;
+  ReceivedPtr* ready = nullptr;
   if (run.plan->paced && step.width && !(ready = find(op, Kind::kReady, step.target, step, offset))) return false;
   Frame frame = frame_of(op, Kind::kChunk, step.target, step, offset);
   frame.bytes = step.chunk_size(offset);
-  const auto refilled = std::ranges::find_if(run.refilled, [&](const ParcelPtr& parcel) {
-    return parcel->from == peer && parcel->frame.label == frame.label && parcel->frame.offset == offset;
+  if (!run.opened) frame.slot_or_ticket = run.ticket;
+  const auto refilled = std::ranges::find_if(run.refilled, [&](const ReceivedPtr& received) {
+    return received->from == peer && received->frame.label == frame.label && received->frame.offset == offset;
   });
   if (refilled != run.refilled.end()) {
-    if (!peers_[peer].link || !peers_[peer].link->write_back(**refilled)) return false;
+    if (!peers_[peer].link || !peers_[peer].link->write_in_place(**refilled)) return false;
     run.refilled.erase(refilled);
   } else if (!write(peer, frame, frame.bytes ? address(run, lane.pass, step.sources[0]) : nullptr)) {
     return false;
@@ -210,8 +214,9 @@ bool Engine::try_send(Op& op, const Lane& lane, const Step& step) {
   return true;
 }
 
+// Runs a step with a local target (a copy, a receive or a reduction), if all its chunks have arrived.
 bool Engine::try_combine(Op& op, const Lane& lane, const Step& step) {
-  const Run& run = *op.run;
+  Run& run = *op.run;
   const uint64_t offset = lane.pass * run.plan->stride;
   const uint32_t bytes = step.chunk_size(offset);
   operands_.clear();
@@ -221,10 +226,11 @@ bool Engine::try_combine(Op& op, const Lane& lane, const Step& step) {
       if (bytes) sources_.push_back(address(run, lane.pass, source));
       continue;
     }
-    ParcelPtr* parcel = find(op, Kind::kChunk, source, step, offset);
-    if (!parcel) return false;
-    operands_.push_back(parcel);
-    sources_.push_back((*parcel)->data);
+    ReceivedPtr* received = find(op, Kind::kChunk, source, step, offset);
+    if (!received) return false;
+    if (!run.opened) run.ticket = std::max(run.ticket, (*received)->frame.slot_or_ticket);
+    operands_.push_back(received);
+    sources_.push_back((*received)->data);
   }
   if (bytes) {
     std::byte* target = address(run, lane.pass, step.target);
@@ -236,33 +242,33 @@ bool Engine::try_combine(Op& op, const Lane& lane, const Step& step) {
       std::memcpy(target, sources_[0], bytes);
     }
   }
-  for (ParcelPtr* parcel : operands_) parcel->reset();
+  for (ReceivedPtr* received : operands_) received->reset();
   for (const Place& source : step.sources)
     if (source.where == Place::kPeer) std::erase(op.channel->inboxes[op.channel->peers[source.index]], nullptr);
   return true;
 }
 
-// Has the reduction fill its operand's slot with the lane's next chunk for that peer, line by line as it reads them.
-// Each line is then written while it is in the nearest cache, and the three streams hide each other's latency.
-void Engine::plan_refill(Op& op, const Lane& lane, const Step& step, ParcelPtr& operand, Reduction& reduction) {
+// Has the reduction overwrite its operand's slot, as it reads it, with the lane's next chunk for the same peer. Each
+// cache line is then written while it is still in L1, and the three memory streams hide each other's latency.
+void Engine::plan_refill(Op& op, const Lane& lane, const Step& step, ReceivedPtr& operand, Reduction& reduction) {
   Run& run = *op.run;
   const Step& send = run.plan->body.front()[static_cast<size_t>(step.refill)];
   const uint64_t pass = lane.pass + run.plan->lanes;
   const uint64_t offset = pass * run.plan->stride;
-  // Beside other groups the next pass may have to wait, and would hold the slot meanwhile.
-  if (!operand->lender || running_.size() > 1) return;
+  // While other channels run, flow control may delay the next pass, which would hold the slot meanwhile.
+  if (!operand->slot_owner || running_.size() > 1) return;
   if (!send.takes_part(offset) || send.chunk_size(offset) != reduction.bytes) return;
-  reduction.spent = operand->data;
-  reduction.refill = address(run, pass, send.sources[0]);
+  reduction.refill_target = operand->data;
+  reduction.refill_source = address(run, pass, send.sources[0]);
   operand->frame.label = send.target.position;
   operand->frame.total = send.bytes;
   operand->frame.offset = offset;
   run.refilled.push_back(std::move(operand));
 }
 
-// Ranks that run different plans may each wait for a frame that the other never sends. Some rank then waits for one
-// that disagrees with it, and this makes them compare.
-void Engine::show_signature(Op& op) {
+// Ranks that run different plans may each wait for a frame that the other never sends, and so never see the mismatch.
+// A stalled rank therefore sends its signature to the peers that it waits for.
+void Engine::send_signature(Op& op) {
   const Run& run = *op.run;
   const auto& stages = run.opened ? run.plan->body : run.plan->opening;
   std::set<uint32_t> ranks;
@@ -274,7 +280,7 @@ void Engine::show_signature(Op& op) {
         if (source.where == Place::kPeer) ranks.insert(source.index);
     }
   }
-  for (uint32_t rank : ranks) note(op.channel->peers[rank], frame_of(op, Kind::kCheck));
+  for (uint32_t rank : ranks) write_header(op.channel->peers[rank], frame_of(op, Kind::kCheck));
 }
 
 }  // namespace shoal

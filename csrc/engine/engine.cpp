@@ -1,4 +1,4 @@
-// Peers, links, and one round of work over them.
+// Peers, links, and one round of progress over them.
 #include "engine.h"
 
 #include <pthread.h>
@@ -11,7 +11,10 @@
 namespace shoal {
 namespace {
 
-constexpr size_t kRetiredNames = 4096;
+constexpr size_t kRememberedIds = 4096;
+constexpr size_t kMaxReasonBytes = 96;
+
+struct PeerOutOfMemory {};
 
 int new_eventfd() { return eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK); }
 
@@ -22,10 +25,10 @@ int watch(const Fd& epoll, int operation, int fd, uint32_t events, int peer) {
 
 }  // namespace
 
-void Engine::Retired::add(uint64_t name) {
-  if (names_.insert(name).second) order_.push_back(name);
-  if (order_.size() > kRetiredNames) {
-    names_.erase(order_.front());
+void Engine::ClosedIds::add(uint64_t id) {
+  if (ids_.insert(id).second) order_.push_back(id);
+  if (order_.size() > kRememberedIds) {
+    ids_.erase(order_.front());
     order_.pop_front();
   }
 }
@@ -39,6 +42,7 @@ Engine::Engine()
       presence_(*reinterpret_cast<Presence*>(presence_page_.data())) {
   // Edge-triggered, so that nobody has to read it.
   if (watch(epoll_, EPOLL_CTL_ADD, doorbell_.get(), EPOLLIN | EPOLLET, kSelf)) throw_errno("cannot watch the doorbell");
+  history_.reserve(kHistoryOps);
   attach(add_peer(), make_link_to_self());
   thread_ = std::thread([this] {
     sigset_t all;
@@ -56,13 +60,13 @@ void Engine::close() {
     for (auto& [id, channel] : channels_) fail(channel, Op::kClosed);
     while (!linked_.empty()) end_link(linked_.back(), "closed");
     ports_.clear();
-    for (Waiter* caller : callers_) wake(*caller);
-    wake(own_waiter_);
+    for (Waiter* caller = callers_.first(); caller; caller = caller->next) wake(*caller);
+    wake(background_waiter_);
     unpark_.notify_one();
     finished_changed_.notify_all();
   }
   thread_.join();
-  // Python may keep this object for long, so the descriptors go now: as soon as no thread sleeps on them.
+  // Python may keep this object for long, so close the descriptors as soon as no thread sleeps on them.
   Lock held = lock();
   while (!callers_.empty()) {
     held.unlock();
@@ -78,6 +82,8 @@ Engine::Lock Engine::lock() {
     throw std::runtime_error(
         "this process is a fork of the one that joined the job, and has none of its links. "
         "Communicate from the parent, or have the child join a job of its own.");
+  // A thread's exception state is allocated at its first use, and glibc aborts if that fails. So use it ahead of need.
+  [[maybe_unused]] volatile int unwinding = std::uncaught_exceptions();
   return Lock(mutex_);
 }
 
@@ -85,8 +91,12 @@ Peer& Engine::peer_at(int peer) { return peers_.at(static_cast<size_t>(peer)); }
 
 int Engine::add_peer() {
   Lock held = lock();
-  peers_.emplace_back();
-  return static_cast<int>(peers_.size()) - 1;
+  const auto index = static_cast<int>(peers_.size());
+  std::list<Event> ended{{.type = Event::kEnded, .peer = index}};
+  ended.front().text.reserve(kMaxReasonBytes);
+  for (auto* list : {&linked_, &with_output_}) list->reserve(std::bit_ceil(peers_.size() + 1));
+  peers_.emplace_back().ended_event = std::move(ended);
+  return index;
 }
 
 void Engine::attach(int index, std::unique_ptr<Link> link) {
@@ -104,10 +114,8 @@ void Engine::attach(int index, std::unique_ptr<Link> link) {
 
 void Engine::disconnect(int peer) {
   Lock held = lock();
-  if (peer_at(peer).link) {
-    flush_output(peer);
-    poll_link(peer);
-  }
+  if (peer_at(peer).link) flush_output(peer);
+  if (peer_at(peer).link) poll_link(peer);
   end_link(peer, "closed");
 }
 
@@ -117,24 +125,27 @@ bool Engine::delivered(int index) {
   return peer.gone || (peer.queued_bytes == 0 && (!peer.link || peer.link->delivered()));
 }
 
-void Engine::end_link(int index, std::string reason) {
+void Engine::end_link(int index, std::string_view reason, std::string_view detail) {
   Peer& peer = peer_at(index);
   if (std::exchange(peer.gone, true)) return;
   if (peer.link) {
     if (peer.link->socket() >= 0) watch(epoll_, EPOLL_CTL_DEL, peer.link->socket(), 0, index);
     tcp_links_ -= peer.link->carries_data_on_socket();
     backlogged_links_ -= peer.watching_output;
+    FromPeer receiver(*this, index);
+    peer.link->copy_out_of_slots(receiver);
     peer.link.reset();
     std::erase(linked_, index);
   }
   // Its sends and recvs stay pending: whether they fail, and with what, is for Python to say.
-  with_output_.erase(index);
-  peer.notes.clear();
+  peer.queued_headers.clear();
   peer.small_messages.clear();
   peer.large_messages.clear();
   peer.queued_bytes = 0;
   peer.incoming.reset();
-  report({.type = Event::kEnded, .peer = index, .text = std::move(reason)});
+  peer.ended_event.front().text.append(reason).append(detail.substr(0, kMaxReasonBytes - reason.size()));
+  if (events_.empty()) ring_doorbell(events_fd_.get());
+  events_.splice(events_.end(), peer.ended_event);
 }
 
 void Engine::report(Event event) {
@@ -142,70 +153,92 @@ void Engine::report(Event event) {
   events_.push_back(std::move(event));
 }
 
-std::vector<Event> Engine::take_events() {
+std::list<Event> Engine::take_events() {
   Lock held = lock();
   eventfd_t count;
   eventfd_read(events_fd_.get(), &count);
   return std::exchange(events_, {});
 }
 
-// Does what can be done now, a few chunks at most for each op. False if there was nothing.
+// One round of non-blocking work, a few chunks at most for each op. False if nothing moved.
 bool Engine::progress() {
   bool moved = false;
   for (size_t i = linked_.size(); i-- > 0;) moved |= poll_link(linked_[i]);
   moved |= advance_collectives();
-  for (auto next = with_output_.begin(); next != with_output_.end();) {
-    moved |= flush_output(*next);
-    next = peers_[*next].has_output() ? std::next(next) : with_output_.erase(next);
-  }
+  for (size_t i = 0; i < with_output_.size(); ++i) moved |= flush_output(with_output_[i]);  // which may append
+  std::erase_if(with_output_, [&](int index) {
+    Peer& peer = peers_[index];
+    peer.in_with_output = !peer.gone && peer.has_output();
+    return !peer.in_with_output;
+  });
   return moved;
 }
 
 bool Engine::poll_link(int index) {
   Link& link = *peers_[index].link;
   try {
-    if (link.poll(arrived_)) {
-      for (ParcelPtr& parcel : arrived_) {
-        parcel->from = index;
-        dispatch(std::move(parcel));
-      }
-      arrived_.clear();
+    if (FromPeer receiver(*this, index); link.poll(receiver)) {
       watch_output(index);
       return true;
     }
     if (!link.ended()) return false;
     end_link(index, "");
   } catch (const ProtocolError& error) {
-    end_link(index, std::string("sent ") + error.what());
+    end_link(index, "sent ", error.what());
+  } catch (const PeerOutOfMemory&) {
+    end_link(index, "ran out of memory for a message, and closed the link");
   } catch (const std::bad_alloc&) {
-    end_link(index, "sent more than this process has memory for");
+    end_link_for_memory(index, kNoMemoryToReceive);
   }
-  arrived_.clear();
   return true;
 }
 
-void Engine::dispatch(ParcelPtr parcel) {
-  const Kind kind = parcel->frame.kind;
-  if (kind <= Kind::kCheck) {
-    on_collective_frame(std::move(parcel));
-  } else if (kind <= Kind::kCredit) {
-    on_transfer_frame(std::move(parcel));
-  } else if (kind == Kind::kMessage) {
-    on_message_frame(*parcel);
+void Engine::FromPeer::on_frame(ReceivedPtr received) {
+  const Frame frame = received->frame;
+  received->from = peer;
+  try {
+    engine.dispatch(std::move(received));
+  } catch (const std::bad_alloc&) {
+    on_frame_lost(frame);
   }
+}
+
+void Engine::dispatch(ReceivedPtr received) {
+  const Kind kind = received->frame.kind;
+  if (kind <= Kind::kCheck) {
+    on_collective_frame(std::move(received));
+  } else if (kind <= Kind::kCredit) {
+    on_transfer_frame(std::move(received));
+  } else if (kind == Kind::kMessage) {
+    on_message_frame(*received);
+  } else if (kind == Kind::kOutOfMemory) {
+    throw PeerOutOfMemory();
+  }
+}
+
+// Has `progress` flush this peer's queues until they are empty.
+void Engine::mark_output(int index) {
+  Peer& peer = peers_[index];
+  if (!peer.gone && peer.has_output() && !std::exchange(peer.in_with_output, true)) with_output_.push_back(index);
 }
 
 bool Engine::flush_output(int index) {
   Peer& peer = peers_[index];
   if (!peer.link) return false;
   bool moved = false;
-  for (; !peer.notes.empty() && write(index, peer.notes.front(), nullptr); moved = true) peer.notes.pop_front();
-  moved |= flush_messages(index);
+  try {
+    for (auto& queue = peer.queued_headers; !queue.empty() && write(index, queue.front(), nullptr); moved = true)
+      queue.pop_front();
+    moved |= flush_messages(index);
+  } catch (const std::bad_alloc&) {
+    end_link_for_memory(index, kNoMemoryToSend);
+    return true;
+  }
   moved |= flush_transfers(index);
   return moved;
 }
 
-// Asks epoll which sockets need a look. With a lock to release, it may sleep.
+// Asks epoll which sockets are ready. Given a lock, it releases it while it waits.
 void Engine::check_sockets(int timeout_ms, Lock* released_meanwhile) {
   epoll_event events[64];
   if (released_meanwhile) released_meanwhile->unlock();
@@ -214,7 +247,7 @@ void Engine::check_sockets(int timeout_ms, Lock* released_meanwhile) {
   for (int i = 0; i < count; ++i) {
     const auto index = static_cast<int>(events[i].data.u64);
     if (const auto& link = peers_[index].link) link->on_socket_ready();
-    // The doorbell is reported once, and it was meant for the sleeper.
+    // The doorbell is edge-triggered, and this thread has consumed an edge that was meant for the sleeper.
     if (index == kSelf && !released_meanwhile && sleeper_) ring_doorbell(doorbell_.get());
   }
 }
@@ -226,13 +259,15 @@ bool Engine::write(int index, const Frame& frame, const std::byte* payload) {
   return true;
 }
 
-void Engine::note(int index, const Frame& frame) {
+// Writes a frame that has no payload, or queues it if the link is full.
+void Engine::write_header(int index, const Frame& frame) {
   Peer& peer = peers_[index];
-  if (peer.gone || (peer.notes.empty() && write(index, frame, nullptr))) return;
-  peer.notes.push_back(frame);
-  with_output_.insert(index);
+  if (peer.gone || (peer.queued_headers.empty() && write(index, frame, nullptr))) return;
+  peer.queued_headers.push_back(frame);
+  mark_output(index);
 }
 
+// Has epoll report the link's socket as writable for as long as the link has a backlog.
 void Engine::watch_output(int index) {
   Peer& peer = peers_[index];
   const bool backlog = peer.link->has_backlog();

@@ -1,11 +1,10 @@
 // The engine moves frames over links: it runs plans, matches sends with recvs, carries messages and heartbeats.
 //
-// It has one mutex and no fixed worker. Whichever thread waits does the work, for all groups; the engine's own
-// thread does it while none waits. It knows nothing of Python, and takes no decision about failures: it reports
-// events, and is told which channels to fail.
+// It has one mutex and no dedicated progress thread. Whichever thread waits makes progress for all groups, and a
+// background thread does so while none waits. The engine knows nothing of Python and diagnoses nothing: it reports
+// events, and is told which channels to fail. It fails one by itself only when memory runs out.
 #pragma once
 
-#include <chrono>
 #include <functional>
 #include <map>
 #include <mutex>
@@ -18,8 +17,6 @@
 #include "state.h"
 
 namespace shoal {
-
-using Clock = std::chrono::steady_clock;
 
 class Engine {
  public:
@@ -40,7 +37,7 @@ class Engine {
   void attach(int peer, std::unique_ptr<Link> link);
   void disconnect(int peer);
   bool delivered(int peer);
-  std::vector<Event> take_events();
+  std::list<Event> take_events();
 
   // Channels and ops: ops.cpp.
   void open_channel(uint64_t id, std::vector<int> peers);
@@ -48,9 +45,9 @@ class Engine {
   // Fails the channel's pending and later ops, unless it has failed before. Their buffers are not touched again.
   void fail_channel(uint64_t id, int error);
   void fail_op(uint64_t id, int error);
-  // Starts an op. With `blocking`, the caller is its waiter already, and must call `wait` and then `leave`.
+  // Starts an op. With `blocking`, the caller has thereby entered it, and must call `wait` and then `leave`.
   void start(const OpPtr& op, bool blocking);
-  // Blocks until an announced op has ended, and returns the ids of all that have. Empty once the engine is closed.
+  // Blocks until an async op has ended with no thread waiting for it, and returns all such ids. Empty once closed.
   std::vector<uint64_t> take_finished();
   void interrupt_take_finished();  // makes it return the id 0, which no op has
 
@@ -59,20 +56,22 @@ class Engine {
   bool wait(Op& op, Clock::time_point deadline);
   void leave(Op& op);
   void poll();
-  // With more ranks than cores, a waiting thread gives its core away at once.
+  // Crowded means more ranks than cores. A waiting thread then yields its core at once.
   void set_crowded(bool crowded);
 
   // Messages: messages.cpp.
   uint64_t send_message(int peer, uint64_t port, std::vector<Bytes> parts);
   // Sets `closed` if no message will ever come.
   std::optional<Message> receive_message(uint64_t port, Clock::time_point deadline, bool& closed);
-  std::optional<Message> take_message(uint64_t port);  // one that is there already
+  std::optional<Message> take_message(uint64_t port);  // does not wait
+  // The caller had no memory for a message that it took from this peer. See out_of_memory.cpp.
+  void lose_message(int peer);
   void close_port(uint64_t port);
   uint64_t queued_bytes(int peer);
 
   // What diagnosis reads: watch.cpp.
-  std::vector<Record> pending();
-  std::vector<Record> history(size_t limit);
+  std::vector<Record> pending(std::optional<uint64_t> channel);
+  std::vector<Record> history(size_t limit, std::optional<uint64_t> channel);
   std::pair<uint64_t, uint64_t> counts(uint64_t channel);  // collectives started and finished
   std::map<int, double> silences();
   std::vector<int> threads();  // the live ones that have started or awaited an op
@@ -81,15 +80,29 @@ class Engine {
  private:
   using Lock = std::unique_lock<Mutex>;
 
-  // Remembers the last few thousand names, so that late frames for them can be dropped.
-  class Retired {
+  static constexpr size_t kHistoryOps = 2048;
+  // Why a link ended. Python puts the peer's name in front.
+  static constexpr std::string_view kNoMemoryToReceive = "sent more than this process has memory for";
+  static constexpr std::string_view kNoMemoryToSend = "could not be sent a message, for lack of memory";
+
+  // The last few thousand channels or ports that were closed, so that late frames for them can be dropped.
+  class ClosedIds {
    public:
-    void add(uint64_t name);
-    bool contains(uint64_t name) const { return names_.contains(name); }
+    void add(uint64_t id);
+    bool contains(uint64_t id) const { return ids_.contains(id); }
 
    private:
-    std::unordered_set<uint64_t> names_;
+    std::unordered_set<uint64_t> ids_;
     std::deque<uint64_t> order_;
+  };
+
+  // Takes the frames of one peer's link.
+  struct FromPeer final : Receiver {
+    FromPeer(Engine& owner, int index) : engine(owner), peer(index) {}
+    void on_frame(ReceivedPtr received) override;
+    void on_frame_lost(Frame frame) override { engine.on_frame_lost(peer, frame); }
+    Engine& engine;
+    int peer;
   };
 
   // engine.cpp
@@ -97,48 +110,62 @@ class Engine {
   Peer& peer_at(int peer);
   bool progress();
   bool poll_link(int peer);
-  void dispatch(ParcelPtr parcel);
+  void dispatch(ReceivedPtr received);
+  void mark_output(int peer);
   bool flush_output(int peer);
   void check_sockets(int timeout_ms, Lock* released_meanwhile = nullptr);
   bool write(int peer, const Frame& frame, const std::byte* payload);
-  void note(int peer, const Frame& frame);
+  void write_header(int peer, const Frame& frame);
   void watch_output(int peer);
-  void end_link(int peer, std::string reason);
+  void end_link(int peer, std::string_view reason, std::string_view detail = {});
   void report(Event event);
 
   // ops.cpp
   Channel* channel_for_frame(uint64_t id);
   void finish(OpPtr op, int outcome);
   void fail(Channel& channel, int error);
-  void halt(Op& op, int peer, uint64_t number = 0);
+  void reserve_finished();
+  void report_mismatch(Op& op, int peer, uint64_t number = 0);
 
   // collectives.cpp
   void start_collective(const OpPtr& op);
-  void on_collective_frame(ParcelPtr parcel);
+  void on_collective_frame(ReceivedPtr received);
   void activate(Channel& channel);
   bool advance_collectives();
+  bool advance_channel(Channel& channel);
   bool advance(Op& op);
   bool advance_lane(Op& op, Lane& lane, const std::vector<Stage>& stages);
   bool begin_pass(Op& op, Lane& lane);
   bool try_send(Op& op, const Lane& lane, const Step& step);
   bool try_combine(Op& op, const Lane& lane, const Step& step);
-  void plan_refill(Op& op, const Lane& lane, const Step& step, ParcelPtr& operand, Reduction& reduction);
-  ParcelPtr* find(Op& op, Kind kind, const Place& message, const Step& step, uint64_t offset);
-  void show_signature(Op& op);
+  void plan_refill(Op& op, const Lane& lane, const Step& step, ReceivedPtr& operand, Reduction& reduction);
+  ReceivedPtr* find(Op& op, Kind kind, const Place& message, const Step& step, uint64_t offset);
+  void send_signature(Op& op);
+
+  // flow_control.cpp
+  bool reserve_pass(Op& op);
+
+  // out_of_memory.cpp
+  void fail_for_memory(Channel& channel);
+  void end_link_for_memory(int peer, std::string_view reason);
+  void on_frame_lost(int peer, const Frame& frame);
 
   // transfers.cpp
   void start_send(const OpPtr& op);
   void start_recv(const OpPtr& op);
-  void on_transfer_frame(ParcelPtr parcel);
-  void match(const OpPtr& recv, ParcelPtr send);
-  void credit(const Parcel& send);
+  void on_transfer_frame(ReceivedPtr received);
+  void match(const OpPtr& recv, ReceivedPtr send);
+  void credit(int peer, const Frame& send);
   bool flush_transfers(int peer);
+  bool write_send(int peer, const OpPtr& send);
+  bool write_stream_piece(int peer, const OpPtr& send);
   void withdraw(const OpPtr& op);
 
   // messages.cpp
+  void send_to_self(uint64_t port, const std::vector<Bytes>& parts);
   bool flush_messages(int peer);
   bool write_piece(int peer, OutgoingMessage& message);
-  void on_message_frame(const Parcel& parcel);
+  void on_message_frame(const Received& received);
   void deliver(uint64_t port, Message message);
   std::optional<Message> pop_message(uint64_t port);
 
@@ -156,7 +183,8 @@ class Engine {
   void tick();
   Clock::time_point next_tick() const;
   Record record(const Op& op) const;
-  int note_thread();
+  int thread_id() const;
+  int register_thread();
   void forget_dead_threads();
 
   const uint64_t generation_ = fork_generation();
@@ -171,42 +199,45 @@ class Engine {
   bool closed_ = false;
 
   std::deque<Peer> peers_;
+  // These two have room for every peer, so adding to them never allocates.
   std::vector<int> linked_;
-  std::set<int> with_output_;
+  std::vector<int> with_output_;
   int tcp_links_ = 0;
   int backlogged_links_ = 0;
-  std::vector<ParcelPtr> arrived_;
-  std::vector<Event> events_;
+  std::list<Event> events_;
 
   std::unordered_map<uint64_t, Channel> channels_;
-  Retired closed_channels_;
-  std::vector<Channel*> running_;  // those with a collective
+  ClosedIds closed_channels_;
+  std::vector<Channel*> running_;  // the channels that have a pending collective
   uint64_t reserved_bytes_ = 0;
-  std::vector<ParcelPtr*> operands_;
+  uint64_t last_ticket_ = 0;
+  // Reused by `try_combine`, to spare it allocations.
+  std::vector<ReceivedPtr*> operands_;
   std::vector<const std::byte*> sources_;
 
   uint64_t ops_started_ = 0;
   std::map<uint64_t, OpPtr> pending_;
   std::vector<OpPtr> history_;
-  std::vector<uint64_t> finished_;
+  std::vector<uint64_t> finished_;  // has room for every pending op, so finishing one never allocates
   std::condition_variable_any finished_changed_;
 
-  std::unordered_map<uint64_t, std::deque<Message>> ports_;
-  Retired closed_ports_;
+  std::unordered_map<uint64_t, std::list<Message>> ports_;
+  ClosedIds closed_ports_;
 
-  std::vector<Waiter*> callers_;
-  Waiter own_waiter_;
+  WaiterList callers_;  // the waiting threads, but for the background thread
+  Waiter background_waiter_;
   Waiter* spinner_ = nullptr;  // polls in a loop
   Waiter* sleeper_ = nullptr;  // sleeps in epoll; all other waiters sleep on their own condition
   bool crowded_ = false;
-  Clock::time_point no_yields_until_;
-  bool caller_was_here_ = false;
+  Clock::time_point no_yields_until_;  // until then, sleep instead of yielding
+  bool recent_call_ = false;  // since the background thread last parked
   enum class Parked { kNo, kBriefly, kUntilTick } parked_ = Parked::kNo;
   std::condition_variable_any unpark_;
 
   Clock::time_point last_tick_ = Clock::now();
   double awake_s_ = 0;  // a clock that stands still while this process is suspended
   double last_heartbeat_s_ = 0;
+  bool attention_due_ = false;
   std::unordered_set<int> threads_;
 
   std::thread thread_;

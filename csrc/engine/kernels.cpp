@@ -1,4 +1,4 @@
-// Kernels are plain loops, which the compiler vectorises once for each path.
+// Kernels are plain loops, which the compiler vectorises once for each vector path (instruction set).
 #include "kernels.h"
 
 #include <algorithm>
@@ -24,7 +24,7 @@
 namespace shoal {
 namespace {
 
-constexpr size_t kRunBytes = 256;  // what is reduced at a time
+constexpr size_t kTileBytes = 256;  // what is reduced at a time
 constexpr size_t kPrefetchBytes = 1024;
 
 using Vector [[gnu::vector_size(32), gnu::aligned(1), gnu::may_alias]] = char;
@@ -76,15 +76,15 @@ struct Float16 {
 };
 
 #if defined(__x86_64__)
-// The same conversions by the CPU, a run at a time. The compiler does not find these instructions itself.
+// The same conversions by the CPU, a tile at a time. The compiler does not find these instructions itself.
 struct NativeFloat16 : Float16 {
-  static constexpr size_t kCount = kRunBytes / sizeof(Stored);
+  static constexpr size_t kCount = kTileBytes / sizeof(Stored);
 
-  [[gnu::target("f16c")]] static void load_run(float* wide, const std::byte* stored) {
+  [[gnu::target("f16c")]] static void load_tile(float* wide, const std::byte* stored) {
     for (size_t i = 0; i < kCount; i += 8)
       _mm256_store_ps(wide + i, _mm256_cvtph_ps(_mm_loadu_si128(reinterpret_cast<const __m128i*>(stored + 2 * i))));
   }
-  [[gnu::target("f16c")]] static void store_run(std::byte* stored, const float* wide) {
+  [[gnu::target("f16c")]] static void store_tile(std::byte* stored, const float* wide) {
     for (size_t i = 0; i < kCount; i += 8) {
       const __m128i rounded = _mm256_cvtps_ph(_mm256_load_ps(wide + i), _MM_FROUND_TO_NEAREST_INT);
       _mm_storeu_si128(reinterpret_cast<__m128i*>(stored + 2 * i), rounded);
@@ -114,9 +114,9 @@ OPERATOR(Or, a | b);
 OPERATOR(Xor, a ^ b);
 
 // The hardware's own prefetch stops at each page's end, and a source lies in another core's cache or in memory.
-INLINE void prefetch(const void* run) {
-  for (size_t line = 0; line < kRunBytes; line += 64)
-    __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(run) + kPrefetchBytes + line));
+INLINE void prefetch(const void* tile) {
+  for (size_t line = 0; line < kTileBytes; line += 64)
+    __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(tile) + kPrefetchBytes + line));
 }
 
 template <typename Op, typename Wide>
@@ -127,12 +127,12 @@ INLINE void divide(Wide* tile, size_t count, int divisor) {
   }
 }
 
-// Any reduction of up to a run. The three functions after it are quicker ways to the same bits.
+// Any reduction of up to one tile. The three functions after it are quicker ways to the same bits.
 template <typename Format, typename Op>
 INLINE void reduce_any(const Reduction& r, size_t start, size_t bytes) {
   using Stored = typename Format::Stored;
   const size_t count = bytes / sizeof(Stored);
-  alignas(64) typename Format::Wide tile[kRunBytes / sizeof(Stored)];
+  alignas(64) typename Format::Wide tile[kTileBytes / sizeof(Stored)];
   const auto* first = reinterpret_cast<const Stored*>(r.sources[0] + start);
   for (size_t i = 0; i < count; ++i) tile[i] = Format::load(first[i]);
   for (const std::byte* source : r.sources.subspan(1)) {
@@ -151,7 +151,7 @@ INLINE void reduce_two(const Reduction& r, size_t start) {
   const auto* a = reinterpret_cast<const Stored*>(r.sources[0] + start);
   const auto* b = reinterpret_cast<const Stored*>(r.sources[1] + start);
   INDEPENDENT_ITERATIONS
-  for (size_t i = 0; i < kRunBytes / sizeof(Stored); ++i)
+  for (size_t i = 0; i < kTileBytes / sizeof(Stored); ++i)
     out[i] = Format::store(Op::apply(Format::load(a[i]), Format::load(b[i])));
 }
 
@@ -163,7 +163,7 @@ INLINE void reduce_two_bfloat16(const Reduction& r, size_t start) {
   const Pair* a = reinterpret_cast<const Pair*>(r.sources[0] + start);
   const Pair* b = reinterpret_cast<const Pair*>(r.sources[1] + start);
   INDEPENDENT_ITERATIONS
-  for (size_t i = 0; i < kRunBytes / sizeof(Pair); ++i) {
+  for (size_t i = 0; i < kTileBytes / sizeof(Pair); ++i) {
     const float low = Op::apply(as_float(a[i] << 16), as_float(b[i] << 16));
     const float high = Op::apply(as_float(a[i] & 0xffff0000), as_float(b[i] & 0xffff0000));
     out[i] = BFloat16::round(low) >> 16 | (BFloat16::round(high) & 0xffff0000);
@@ -171,23 +171,23 @@ INLINE void reduce_two_bfloat16(const Reduction& r, size_t start) {
 }
 
 template <typename Format, typename Op>
-INLINE void reduce_converting_runs(const Reduction& r, size_t start) {
+INLINE void reduce_converting_tile(const Reduction& r, size_t start) {
   alignas(64) float tile[Format::kCount], next[Format::kCount];
-  Format::load_run(tile, r.sources[0] + start);
+  Format::load_tile(tile, r.sources[0] + start);
   for (const std::byte* source : r.sources.subspan(1)) {
-    Format::load_run(next, source + start);
+    Format::load_tile(next, source + start);
     for (size_t i = 0; i < Format::kCount; ++i) tile[i] = Op::apply(tile[i], next[i]);
   }
   divide<Op>(tile, Format::kCount, r.divisor);
-  Format::store_run(r.target + start, tile);
+  Format::store_tile(r.target + start, tile);
 }
 
 template <typename Format, typename Op>
-INLINE void reduce_run(const Reduction& r, size_t start) {
-  if constexpr (requires { Format::load_run; }) {
-    reduce_converting_runs<Format, Op>(r, start);
+INLINE void reduce_tile(const Reduction& r, size_t start) {
+  if constexpr (requires { Format::load_tile; }) {
+    reduce_converting_tile<Format, Op>(r, start);
   } else if (r.sources.size() > 2 || r.divisor != 1) {
-    reduce_any<Format, Op>(r, start, kRunBytes);
+    reduce_any<Format, Op>(r, start, kTileBytes);
   } else if constexpr (std::is_same_v<Format, BFloat16>) {
     reduce_two_bfloat16<Op>(r, start);
   } else {
@@ -198,16 +198,16 @@ INLINE void reduce_run(const Reduction& r, size_t start) {
 template <typename Format, typename Op>
 INLINE void reduce(const Reduction r) {
   size_t start = 0;
-  for (; start + kRunBytes <= r.bytes; start += kRunBytes) {
+  for (; start + kTileBytes <= r.bytes; start += kTileBytes) {
     for (const std::byte* source : r.sources) prefetch(source + start);
-    reduce_run<Format, Op>(r, start);
-    if (!r.spent) continue;
-    prefetch(r.refill + start);
-    for (size_t at = start; at < start + kRunBytes; at += sizeof(Vector))
-      *reinterpret_cast<Vector*>(r.spent + at) = *reinterpret_cast<const Vector*>(r.refill + at);
+    reduce_tile<Format, Op>(r, start);
+    if (!r.refill_target) continue;
+    prefetch(r.refill_source + start);
+    for (size_t at = start; at < start + kTileBytes; at += sizeof(Vector))
+      *reinterpret_cast<Vector*>(r.refill_target + at) = *reinterpret_cast<const Vector*>(r.refill_source + at);
   }
   reduce_any<Format, Op>(r, start, r.bytes - start);
-  if (r.spent) std::memcpy(r.spent + start, r.refill + start, r.bytes - start);
+  if (r.refill_target) std::memcpy(r.refill_target + start, r.refill_source + start, r.bytes - start);
 }
 
 // torch.set_flush_denormal acts on one thread, and the bits must not depend on which thread reduces.

@@ -15,9 +15,9 @@ struct Reduction {
   std::span<const std::byte* const> sources;
   size_t bytes;
   int divisor;
-  // If set, `spent` is one of the sources, and each of its lines is overwritten from `refill` once it has been read.
-  std::byte* spent = nullptr;
-  const std::byte* refill = nullptr;
+  // If set, `refill_target` is one of the sources, and is overwritten from `refill_source` as it is read.
+  std::byte* refill_target = nullptr;
+  const std::byte* refill_source = nullptr;
 };
 using Kernel = void (*)(const Reduction&);
 

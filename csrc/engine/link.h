@@ -12,30 +12,42 @@ namespace shoal {
 
 class Link;
 
-// A frame that has arrived. Its payload is either its own, or still lies in the memory of the link that lent it.
-struct Parcel {
-  Parcel(const Frame& header, Block payload) : frame(header), owned(std::move(payload)), data(owned.data()) {}
-  Parcel(const Parcel&) = delete;
-  ~Parcel();
+// A frame that has arrived. Its payload is in `owned`, or still in a slot of the shared-memory link `slot_owner`.
+struct Received {
+  Received(const Frame& header, Block payload) : frame(header), owned(std::move(payload)), data(owned.data()) {}
+  Received(const Received&) = delete;
+  ~Received();
 
   Frame frame;
   Block owned;
   std::byte* data;
-  Link* lender = nullptr;
+  Link* slot_owner = nullptr;
   int from = 0;  // the peer
 };
-using ParcelPtr = std::unique_ptr<Parcel>;
+using ReceivedPtr = std::unique_ptr<Received>;
+
+// Where a link hands what it reads. Both methods may write to the link. If one throws, the link must be closed.
+class Receiver {
+ public:
+  virtual void on_frame(ReceivedPtr received) = 0;
+  // There was no memory to keep this frame. The link goes on with the next one.
+  virtual void on_frame_lost(Frame frame) = 0;
+
+ protected:
+  ~Receiver() = default;
+};
 
 class Link {
  public:
   virtual ~Link() = default;
 
-  // Takes the whole frame and is done with `payload`, or returns false if there is no room now.
+  // Takes the whole frame and is done with `payload`, or returns false if there is no room now. If it throws
+  // std::bad_alloc, it has sent nothing.
   virtual bool write(const Frame& frame, const std::byte* payload) = 0;
-  // Writes a parcel back, with the frame and payload that it has now. It costs no copy if this link lent it.
-  virtual bool write_back(Parcel& parcel) { return write(parcel.frame, parcel.data); }
-  // Appends the frames that have arrived, and passes on what `write` had to keep. True if any byte moved.
-  virtual bool poll(std::vector<ParcelPtr>& arrived) = 0;
+  // Sends a received frame whose header and payload have been overwritten. No copy if it lies in this link's slot.
+  virtual bool write_in_place(Received& received) { return write(received.frame, received.data); }
+  // Hands over the frames that have arrived, and sends what `write` had to buffer. True if any byte moved.
+  virtual bool poll(Receiver& receiver) = 0;
   virtual uint32_t max_payload_bytes() const { return kMaxPayloadBytes / 2; }
 
   // The socket to watch, if there is one, and what to do when epoll reports it.
@@ -48,13 +60,16 @@ class Link {
   // Set once the peer has closed its end and `poll` has returned all that it sent.
   virtual bool ended() const { return false; }
 
-  // Called a few times a second: shows that this side lives, and tells whether the peer did since the last call.
+  // Called a few times a second. Sends a heartbeat, and returns whether the peer was heard since the last call.
   virtual bool exchange_heartbeats() { return true; }
-  virtual void take_back(Parcel*) {}
+  // Copies the payloads that still lie in this link's memory to the heap. Must be called before it is destroyed.
+  virtual void copy_out_of_slots(Receiver&) {}
+  // Frees the slot that holds this frame's payload.
+  virtual void release_slot(Received*) {}
 };
 
-inline Parcel::~Parcel() {
-  if (lender) lender->take_back(this);
+inline Received::~Received() {
+  if (slot_owner) slot_owner->release_slot(this);
 }
 
 // A page that each process shares with the peers on its host.

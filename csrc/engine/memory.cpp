@@ -9,9 +9,9 @@
 #include <algorithm>
 #include <cstdlib>
 #include <cstring>
-#include <deque>
 #include <mutex>
 #include <system_error>
+#include <vector>
 
 #include "../common/descriptors.h"
 
@@ -28,8 +28,8 @@ struct Spare {
 };
 
 struct Process {
-  std::mutex mutex;  // held across fork, so that the child finds all this whole
-  std::deque<Spare> spares;  // newest first
+  std::mutex mutex;  // held across fork, so that the child finds the pool consistent
+  std::vector<Spare> spares;  // oldest first, with room for the most that the pool can hold
   size_t spare_bytes = 0;
   uint64_t generation = 0;  // changes only in a child that has one thread
 };
@@ -41,10 +41,22 @@ Process& process = *[] {
                    ++process.generation;
                    process.mutex.unlock();
                  });
-  return new Process;
+  auto* state = new Process;
+  state->spares.reserve(kSpareLimitBytes / kReusedFromBytes);
+  return state;
 }();
 
 size_t round_up(size_t size, size_t unit) { return (size + unit - 1) / unit * unit; }
+
+// Frees the oldest spares until the pool holds at most `limit` bytes. Needs the process's mutex.
+void trim_spares(size_t limit) {
+  auto spare = process.spares.begin();
+  for (; process.spare_bytes > limit; ++spare) {
+    process.spare_bytes -= spare->capacity;
+    std::free(spare->data);
+  }
+  process.spares.erase(process.spares.begin(), spare);
+}
 
 }  // namespace
 
@@ -87,11 +99,12 @@ Block::Block(size_t size) : size_(size) {
   if (size >= kReusedFromBytes) {
     std::lock_guard lock(process.mutex);
     auto fits = [&](const Spare& spare) { return spare.capacity >= size && spare.capacity / 2 < size; };
-    if (auto spare = std::ranges::find_if(process.spares, fits); spare != process.spares.end()) {
+    const auto spare = std::find_if(process.spares.rbegin(), process.spares.rend(), fits);
+    if (spare != process.spares.rend()) {
       data_ = spare->data;
       capacity_ = spare->capacity;
       process.spare_bytes -= capacity_;
-      process.spares.erase(spare);
+      process.spares.erase(std::next(spare).base());
       return;
     }
   }
@@ -99,6 +112,7 @@ Block::Block(size_t size) : size_(size) {
   const size_t alignment = huge ? kHugePageBytes : 64;
   capacity_ = round_up(std::max<size_t>(size, 1), alignment);
   data_ = static_cast<std::byte*>(std::aligned_alloc(alignment, capacity_));
+  if (!data_ && release_pool()) data_ = static_cast<std::byte*>(std::aligned_alloc(alignment, capacity_));
   if (!data_) throw std::bad_alloc();
   if (huge) madvise(data_, capacity_, MADV_HUGEPAGE);
 }
@@ -113,12 +127,16 @@ Block::~Block() {
     return;
   }
   std::lock_guard lock(process.mutex);
-  process.spares.push_front({data_, capacity_});
+  trim_spares(kSpareLimitBytes - capacity_);
+  process.spares.push_back({data_, capacity_});
   process.spare_bytes += capacity_;
-  for (; process.spare_bytes > kSpareLimitBytes; process.spares.pop_back()) {
-    process.spare_bytes -= process.spares.back().capacity;
-    std::free(process.spares.back().data);
-  }
+}
+
+bool Block::release_pool() {
+  std::lock_guard lock(process.mutex);
+  const bool held_any = process.spare_bytes > 0;
+  trim_spares(0);
+  return held_any;
 }
 
 }  // namespace shoal

@@ -1,4 +1,4 @@
-// Owners of descriptors and memory.
+// RAII wrappers for file descriptors and memory.
 #pragma once
 
 #include <cstddef>
@@ -15,7 +15,7 @@ using Bytes = std::span<const std::byte>;
 // Grows by one in each forked child.
 uint64_t fork_generation();
 
-// A descriptor that a forked child loses at once. Otherwise the child would hide its parent's death.
+// A descriptor that a forked child closes at once. Otherwise its copy would keep peers from seeing the parent die.
 class Fd {
  public:
   Fd() = default;
@@ -60,6 +60,8 @@ class Block {
     return *this;
   }
   ~Block();
+  // Gives the blocks that wait for reuse back to the allocator. False if there were none.
+  static bool release_pool();
   std::byte* data() const { return data_; }
   size_t size() const { return size_; }
 

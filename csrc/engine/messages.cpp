@@ -10,7 +10,7 @@ namespace {
 constexpr uint64_t kControlPort = 0;
 constexpr uint64_t kMaxSmallBytes = 32 << 10;  // fits one frame of any link
 constexpr uint64_t kMaxParts = 1 << 22;
-constexpr auto kPatience = std::chrono::milliseconds(3);  // with a stalled peer, before the rest is copied
+constexpr auto kCopyAfter = std::chrono::milliseconds(3);  // without progress: the sender copies the rest and returns
 
 // Copies the first `bytes` of the pieces.
 Block gather(const std::deque<Bytes>& pieces, uint64_t bytes) {
@@ -24,13 +24,13 @@ Block gather(const std::deque<Bytes>& pieces, uint64_t bytes) {
   return block;
 }
 
-void own_the_rest(OutgoingMessage& message) {
+void copy_unsent(OutgoingMessage& message) {
   message.owned = gather(message.pieces, message.frame.total - message.frame.offset);
   message.pieces = {Bytes(message.owned.data(), message.owned.size())};
 }
 
-std::unique_ptr<IncomingMessage> begin_message(const Parcel& parcel) {
-  const Frame& frame = parcel.frame;
+std::unique_ptr<IncomingMessage> begin_message(const Received& received) {
+  const Frame& frame = received.frame;
   if (frame.label == 0 || frame.label > kMaxParts || frame.total > kMaxMessageBytes + kMaxParts * sizeof(uint64_t) ||
       frame.total < frame.label * sizeof(uint64_t))
     throw ProtocolError("a message of an impossible size");
@@ -38,7 +38,7 @@ std::unique_ptr<IncomingMessage> begin_message(const Parcel& parcel) {
   incoming->frame = frame;
   incoming->frame.offset = 0;
   incoming->sizes.resize(frame.label);
-  incoming->message.from = parcel.from;
+  incoming->message.from = received.from;
   return incoming;
 }
 
@@ -53,7 +53,7 @@ void allocate_parts(IncomingMessage& incoming) {
 }
 
 // Part 0 is the table of sizes.
-void absorb(IncomingMessage& incoming, Bytes bytes) {
+void append_piece(IncomingMessage& incoming, Bytes bytes) {
   incoming.frame.offset += bytes.size();
   while (!bytes.empty()) {
     std::span<std::byte> part = std::as_writable_bytes(std::span(incoming.sizes));
@@ -77,6 +77,10 @@ uint64_t Engine::send_message(int index, uint64_t port, std::vector<Bytes> parts
   uint64_t bytes = 0;
   for (Bytes part : parts) bytes += sizes.emplace_back(part.size());
   if (bytes > kMaxMessageBytes || parts.size() > kMaxParts) throw std::length_error("the message is too large");
+  if (index == kSelf) {
+    send_to_self(port, parts);
+    return 0;
+  }
   auto message = std::make_shared<OutgoingMessage>();
   Frame& frame = message->frame;
   frame = {
@@ -84,7 +88,7 @@ uint64_t Engine::send_message(int index, uint64_t port, std::vector<Bytes> parts
   message->pieces.push_back(std::as_bytes(std::span(sizes)));
   std::ranges::copy_if(parts, std::back_inserter(message->pieces), [](Bytes part) { return !part.empty(); });
   const bool small = frame.total <= kMaxSmallBytes;
-  if (small) own_the_rest(*message);
+  if (small) copy_unsent(*message);
 
   Lock held = lock();
   Peer& peer = peer_at(index);
@@ -92,24 +96,24 @@ uint64_t Engine::send_message(int index, uint64_t port, std::vector<Bytes> parts
   (small ? peer.small_messages : peer.large_messages).push_back(message);
   peer.queued_bytes += frame.total;
   flush_output(index);
-  if (index == kSelf) poll_link(index);
-  if (peer.has_output()) with_output_.insert(index);
+  mark_output(index);
 
-  auto left_our_hands = [&] { return frame.offset == frame.total || peer.gone || closed_; };
+  auto sent_or_dropped = [&] { return frame.offset == frame.total || peer.gone || closed_; };
   if (!small) {
     Waiter waiter;
     uint64_t before;
     do {
       before = frame.offset;
-    } while (!wait_as_caller(held, waiter, Clock::now() + kPatience, left_our_hands) && frame.offset > before);
-    if (!left_our_hands()) {
+    } while (!wait_as_caller(held, waiter, Clock::now() + kCopyAfter, std::ref(sent_or_dropped)) &&
+             frame.offset > before);
+    if (!sent_or_dropped()) {
       message->paused = true;
       held.unlock();
       try {
-        own_the_rest(*message);
+        copy_unsent(*message);
       } catch (const std::bad_alloc&) {
         held.lock();
-        end_link(index, "could not be sent a message, for lack of memory");
+        end_link_for_memory(index, kNoMemoryToSend);
         throw;
       }
       held.lock();
@@ -120,6 +124,16 @@ uint64_t Engine::send_message(int index, uint64_t port, std::vector<Bytes> parts
   return peer.queued_bytes;
 }
 
+// Bypasses the link, so that a lack of memory is the sender's error.
+void Engine::send_to_self(uint64_t port, const std::vector<Bytes>& parts) {
+  Message message{.from = kSelf, .parts = {}};
+  for (Bytes part : parts) message.parts.emplace_back(part);
+  Lock held = lock();
+  if (closed_) return;
+  deliver(port, std::move(message));
+  hand_over();
+}
+
 bool Engine::flush_messages(int index) {
   Peer& peer = peers_[index];
   bool moved = false;
@@ -128,7 +142,7 @@ bool Engine::flush_messages(int index) {
   if (peer.large_messages.empty() || !write_piece(index, *peer.large_messages.front())) return moved;
   if (peer.large_messages.front()->pieces.empty()) {
     peer.large_messages.pop_front();
-    for (Waiter* caller : callers_)
+    for (Waiter* caller = callers_.first(); caller; caller = caller->next)
       if (!caller->op && !caller->port) wake(*caller);  // its sender is among these
   }
   return true;
@@ -156,14 +170,14 @@ bool Engine::write_piece(int index, OutgoingMessage& message) {
   return true;
 }
 
-void Engine::on_message_frame(const Parcel& parcel) {
-  const Frame& frame = parcel.frame;
+void Engine::on_message_frame(const Received& received) {
+  const Frame& frame = received.frame;
   std::unique_ptr<IncomingMessage> whole;
-  auto& incoming = frame.bytes == frame.total ? whole : peers_[parcel.from].incoming;
-  if (!incoming) incoming = begin_message(parcel);
+  auto& incoming = frame.bytes == frame.total ? whole : peers_[received.from].incoming;
+  if (!incoming) incoming = begin_message(received);
   if (frame.offset != incoming->frame.offset || frame.total != incoming->frame.total)
     throw ProtocolError("a piece out of order");
-  absorb(*incoming, Bytes(parcel.data, frame.bytes));
+  append_piece(*incoming, Bytes(received.data, frame.bytes));
   if (incoming->frame.offset < frame.total) return;
   deliver(frame.channel, std::move(incoming->message));
   incoming.reset();
@@ -176,12 +190,14 @@ void Engine::deliver(uint64_t port, Message message) {
     return report({.type = Event::kControl, .peer = message.from, .text = std::move(text)});
   }
   if (closed_ports_.contains(port)) return;
+  std::list<Message> node;  // made first, so that a failure leaves no empty queue behind
+  node.push_back(std::move(message));
   auto& queue = ports_[port];
-  queue.push_back(std::move(message));
-  // Wakes a thread only if those that are awake will not do. The last to arrive has the warmest cache.
+  queue.splice(queue.end(), node);
+  // Wakes a thread only if messages outnumber the threads that are awake. The newest waiter has the warmest cache.
   size_t awake = 0;
   Waiter* sleeping = nullptr;
-  for (Waiter* caller : callers_) {
+  for (Waiter* caller = callers_.first(); caller; caller = caller->next) {
     if (caller->port != port) continue;
     awake += !caller->asleep;
     if (caller->asleep) sleeping = caller;
@@ -193,7 +209,8 @@ std::optional<Message> Engine::receive_message(uint64_t port, Clock::time_point 
   Lock held = lock();
   auto is_closed = [&] { return closed_ || closed_ports_.contains(port); };
   Waiter waiter{.port = port};
-  wait_as_caller(held, waiter, deadline, [&] { return ports_.contains(port) || is_closed(); });
+  auto done = [&] { return ports_.contains(port) || is_closed(); };
+  wait_as_caller(held, waiter, deadline, std::ref(done));
   closed = is_closed();
   return pop_message(port);
 }
@@ -216,7 +233,7 @@ void Engine::close_port(uint64_t port) {
   Lock held = lock();
   closed_ports_.add(port);
   ports_.erase(port);
-  for (Waiter* caller : callers_)
+  for (Waiter* caller = callers_.first(); caller; caller = caller->next)
     if (caller->port == port) wake(*caller);
 }
 

@@ -1,5 +1,6 @@
 // The Python module shoal._core.engine. Its interface is documented in engine.pyi.
 #include <nanobind/nanobind.h>
+#include <nanobind/stl/list.h>
 #include <nanobind/stl/map.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
@@ -74,6 +75,38 @@ bool wait_and_leave(Engine& engine, Op& op, double timeout_s) {
   return wait_interruptibly(timeout_s, [&](Clock::time_point deadline) { return engine.wait(op, deadline); });
 }
 
+// Calls `prepare`, and returns false if C++ or Python had no memory for it.
+template <typename Prepare>
+bool has_memory_for(Prepare prepare) {
+  try {
+    prepare();
+    return true;
+  } catch (const std::bad_alloc&) {
+  } catch (const nb::python_error& error) {
+    if (!error.matches(PyExc_MemoryError)) throw;
+  } catch (const std::exception&) {  // nanobind reports a failed conversion as its own error, and leaves Python's set
+    if (!PyErr_Occurred() || !PyErr_ExceptionMatches(PyExc_MemoryError)) throw;
+    PyErr_Clear();
+  }
+  return false;
+}
+
+// The Python handle that stands for any op that there was no memory to make. Never freed.
+nb::handle op_without_memory;
+
+// Starts the op that `make` returns. Its handle is made first: the op must not run if the caller cannot hold it.
+template <typename Make>
+nb::object start(EngineHandle& self, uint64_t channel, Make make) {
+  OpPtr op;
+  nb::object handle;
+  if (!has_memory_for([&] { handle = nb::cast(OpHandle{op = make()}); })) {
+    self.engine.fail_channel(channel, Op::kOutOfMemory);
+    return nb::borrow(op_without_memory);
+  }
+  self.engine.start(op, false);
+  return handle;
+}
+
 OpPtr make_collective(uint64_t channel, const PlanHandle& plan, nb::tuple addresses) {
   auto op = std::make_shared<Op>();
   op->channel_id = channel;
@@ -89,7 +122,11 @@ OpPtr make_collective(uint64_t channel, const PlanHandle& plan, nb::tuple addres
 }
 
 int run(EngineHandle& self, uint64_t channel, const PlanHandle& plan, nb::tuple addresses) {
-  const OpPtr op = make_collective(channel, plan, addresses);
+  OpPtr op;
+  if (!has_memory_for([&] { op = make_collective(channel, plan, addresses); })) {
+    self.engine.fail_channel(channel, Op::kOutOfMemory);
+    return Op::kOutOfMemory;
+  }
   self.engine.start(op, true);
   try {
     wait_and_leave(self.engine, *op, INFINITY);
@@ -100,9 +137,8 @@ int run(EngineHandle& self, uint64_t channel, const PlanHandle& plan, nb::tuple 
   return op->outcome.load(std::memory_order_acquire);
 }
 
-template <Op::Type type>
-OpHandle transfer(EngineHandle& self, uint64_t channel, int rank, int64_t tag, const Dtype& dtype, uintptr_t address,
-                  uint64_t bytes) {
+OpPtr make_transfer(Op::Type type, uint64_t channel, int rank, int64_t tag, const Dtype& dtype, uintptr_t address,
+                    uint64_t bytes) {
   auto op = std::make_shared<Op>();
   op->type = type;
   op->channel_id = channel;
@@ -113,8 +149,13 @@ OpHandle transfer(EngineHandle& self, uint64_t channel, int rank, int64_t tag, c
   op->dtype = dtype.code;
   op->data = reinterpret_cast<std::byte*>(address);
   op->bytes = bytes;
-  self.engine.start(op, false);
-  return {op};
+  return op;
+}
+
+template <Op::Type type>
+nb::object transfer(EngineHandle& self, uint64_t channel, int rank, int64_t tag, const Dtype& dtype, uintptr_t address,
+                    uint64_t bytes) {
+  return start(self, channel, [&] { return make_transfer(type, channel, rank, tag, dtype, address, bytes); });
 }
 
 uint64_t send_message(EngineHandle& self, int peer, uint64_t port, nb::bytes head, nb::sequence parts) {
@@ -130,9 +171,8 @@ uint64_t send_message(EngineHandle& self, int peer, uint64_t port, nb::bytes hea
       spans.emplace_back(reinterpret_cast<const std::byte*>(address), bytes);
       continue;
     }
-    Py_buffer view;
+    Py_buffer& view = views.emplace_back();  // releasing an empty view does nothing
     if (PyObject_GetBuffer(part.ptr(), &view, PyBUF_ANY_CONTIGUOUS)) throw nb::python_error();
-    views.push_back(view);
     spans.emplace_back(static_cast<const std::byte*>(view.buf), static_cast<size_t>(view.len));
   }
   size_t bytes = 0;
@@ -142,19 +182,31 @@ uint64_t send_message(EngineHandle& self, int peer, uint64_t port, nb::bytes hea
   return self.engine.send_message(peer, port, std::move(spans));
 }
 
+// (peer, head, parts). Null if there was no memory for that, in which case the peer's link has been closed.
+nb::object to_python(Engine& engine, Message& message) {
+  nb::object result;
+  const bool converted = has_memory_for([&] {
+    nb::list parts;
+    for (size_t i = 1; i < message.parts.size(); ++i) parts.append(nb::cast(std::move(message.parts[i])));
+    result = nb::make_tuple(message.from, nb::bytes(message.parts[0].data(), message.parts[0].size()), parts);
+  });
+  if (!converted) engine.lose_message(message.from);
+  return result;
+}
+
 nb::object receive_message(EngineHandle& self, uint64_t port, double timeout_s) {
-  std::optional<Message> message = self.engine.take_message(port);
-  if (!message) {
-    wait_interruptibly(timeout_s, [&](Clock::time_point deadline) {
-      bool closed = false;
-      message = self.engine.receive_message(port, deadline, closed);
-      return message || closed;
-    });
+  while (true) {
+    std::optional<Message> message = self.engine.take_message(port);
+    if (!message) {
+      wait_interruptibly(timeout_s, [&](Clock::time_point deadline) {
+        bool closed = false;
+        message = self.engine.receive_message(port, deadline, closed);
+        return message || closed;
+      });
+    }
+    if (!message) return nb::none();
+    if (nb::object result = to_python(self.engine, *message); result.is_valid()) return result;
   }
-  if (!message) return nb::none();
-  nb::list parts;
-  for (size_t i = 1; i < message->parts.size(); ++i) parts.append(nb::cast(std::move(message->parts[i])));
-  return nb::make_tuple(message->from, nb::bytes(message->parts[0].data(), message->parts[0].size()), parts);
 }
 
 using PlaceTuple = std::tuple<int, uint32_t, uint64_t>;
@@ -221,9 +273,7 @@ void bind_engine(nb::module_& m) {
       .def("run", run)
       .def("start",
            [](EngineHandle& self, uint64_t channel, const PlanHandle& plan, nb::tuple addresses) {
-             OpPtr op = make_collective(channel, plan, addresses);
-             self.engine.start(op, false);
-             return OpHandle{op};
+             return start(self, channel, [&] { return make_collective(channel, plan, addresses); });
            })
       .def("send", transfer<Op::kSend>)
       .def("recv", transfer<Op::kRecv>)
@@ -240,8 +290,8 @@ void bind_engine(nb::module_& m) {
       .def("receive_message", receive_message, "port"_a, "timeout_s"_a)
       .def("close_port", forward(&Engine::close_port))
       .def("queued_bytes", forward(&Engine::queued_bytes))
-      .def("pending", forward(&Engine::pending))
-      .def("history", forward(&Engine::history))
+      .def("pending", forward(&Engine::pending), "channel"_a = nb::none())
+      .def("history", forward(&Engine::history), "limit"_a, "channel"_a = nb::none())
       .def("counts", forward(&Engine::counts))
       .def("silences", forward(&Engine::silences))
       .def("threads", forward(&Engine::threads))
@@ -303,6 +353,9 @@ NB_MODULE(engine, m) {
   });
   bind_values(m);
   bind_engine(m);
+  const auto failed = std::make_shared<Op>();
+  failed->outcome = Op::kOutOfMemory;
+  op_without_memory = nb::cast(OpHandle{failed}).release();
   m.def("make_link_memory", make_link_memory);
   m.attr("SHARED_CHUNK_BYTES") = kSharedPayloadBytes;
   m.def("call_site", [] { return *call_site(); });

@@ -7,7 +7,7 @@
 
 namespace shoal {
 
-// A mutex whose holder can see that others want it. A thread that works in a loop would otherwise keep it for ever.
+// A mutex whose holder can see that others want it. A thread that makes progress in a loop can then let them in.
 class Mutex {
  public:
   void lock() {
@@ -19,7 +19,7 @@ class Mutex {
   void unlock() { mutex_.unlock(); }
 
   bool wanted() const { return contenders_.load(std::memory_order_relaxed) > 0; }
-  void lock_after_the_others() {
+  void lock_after_waiters() {
     while (wanted()) sched_yield();
     lock();
   }

@@ -6,8 +6,6 @@
 namespace shoal {
 namespace {
 
-constexpr size_t kHistoryOps = 2048;
-
 int64_t wall_clock_ns() {
   return std::chrono::nanoseconds(std::chrono::system_clock::now().time_since_epoch()).count();
 }
@@ -17,11 +15,13 @@ int64_t wall_clock_ns() {
 void Engine::open_channel(uint64_t id, std::vector<int> peers) {
   Lock held = lock();
   for (int peer : peers) peer_at(peer);
-  Channel* channel = channel_for_frame(id);
-  if (!channel || !channel->peers.empty()) throw std::invalid_argument("this channel has been opened before");
-  channel->peers = std::move(peers);
-  for (size_t rank = 0; rank < channel->peers.size(); ++rank)
-    channel->ranks[channel->peers[rank]] = static_cast<int>(rank);
+  channel_for_frame(id);  // makes it, unless a frame has. It may even have failed, if one of those was lost.
+  const auto found = channels_.find(id);
+  if (found == channels_.end() || !found->second.peers.empty())
+    throw std::invalid_argument("this channel has been opened before");
+  Channel& channel = found->second;
+  for (size_t rank = 0; rank < peers.size(); ++rank) channel.ranks[peers[rank]] = static_cast<int>(rank);
+  channel.peers = std::move(peers);
 }
 
 void Engine::close_channel(uint64_t id) {
@@ -55,15 +55,14 @@ void Engine::fail(Channel& channel, int error) {
   std::erase(running_, &channel);
   channel.collectives.clear();
   channel.unmatched_recvs.clear();
-  std::vector<OpPtr> doomed;
-  for (const auto& [id, op] : pending_)
-    if (op->channel == &channel) doomed.push_back(op);
-  for (const OpPtr& op : doomed) {
+  for (auto next = pending_.begin(); next != pending_.end();) {
+    const OpPtr op = next++->second;
+    if (op->channel != &channel) continue;
     if (op->type != Op::kCollective) withdraw(op);
     finish(op, error);
   }
   channel.inboxes.clear();
-  for (const ParcelPtr& send : channel.unmatched_sends) credit(*send);
+  for (const ReceivedPtr& send : channel.unmatched_sends) credit(send->from, send->frame);
   channel.unmatched_sends.clear();
 }
 
@@ -89,28 +88,39 @@ void Engine::start(const OpPtr& op, bool blocking) {
   if (op->run ? op->run->plan->ranks > channel->peers.size() : op->rank >= ranks || op->rank < -(op->type == Op::kRecv))
     throw std::invalid_argument("the op names a rank outside its channel");
 
-  const int thread = note_thread();
-  if (blocking) op->waiters.push_back(thread);
+  try {
+    const int thread = register_thread();
+    if (blocking) op->waiters.push_back(thread);
+    reserve_finished();
+    pending_.emplace_hint(pending_.end(), ops_started_ + 1, op);
+  } catch (const std::bad_alloc&) {
+    fail_for_memory(*channel);  // or its next op would be paired with the peers' part in this one
+    op->outcome.store(Op::kOutOfMemory, std::memory_order_release);
+    return;
+  }
   op->channel = channel;
   op->id = ++ops_started_;
   op->start_ns = wall_clock_ns();
-  pending_.emplace_hint(pending_.end(), op->id, op);
   if (history_.size() < kHistoryOps) {
     history_.push_back(op);
   } else {
     history_[(op->id - 1) % kHistoryOps] = op;
   }
 
-  if (op->type == Op::kCollective) {
-    start_collective(op);
-  } else if (op->type == Op::kSend) {
-    start_send(op);
-  } else {
-    start_recv(op);
+  try {
+    if (op->type == Op::kCollective) {
+      start_collective(op);
+    } else if (op->type == Op::kSend) {
+      start_send(op);
+    } else {
+      start_recv(op);
+    }
+  } catch (const std::bad_alloc&) {
+    fail_for_memory(*channel);
   }
   if (blocking) return;
   op->announce = true;
-  caller_was_here_ = true;
+  recent_call_ = true;
   hand_over();
 }
 
@@ -122,7 +132,7 @@ void Engine::finish(OpPtr op, int outcome) {
   op->end_ns = wall_clock_ns();
   op->outcome.store(outcome, std::memory_order_release);
   pending_.erase(op->id);
-  for (Waiter* caller : callers_)
+  for (Waiter* caller = callers_.first(); caller; caller = caller->next)
     if (caller->op == op.get()) wake(*caller);
   if (op->announce && op->waiters.empty()) {
     finished_.push_back(op->id);
@@ -130,20 +140,35 @@ void Engine::finish(OpPtr op, int outcome) {
   }
 }
 
-void Engine::halt(Op& op, int peer, uint64_t number) {
-  if (!std::exchange(op.halted, true)) report({.type = Event::kMismatch, .peer = peer, .op = op.id, .number = number});
+// Makes room in `finished_` for every pending op, and for one more id.
+void Engine::reserve_finished() { finished_.reserve(std::bit_ceil(finished_.size() + pending_.size() + 1)); }
+
+// Stops an op that disagrees with a peer's. Python finds out why, and fails it.
+void Engine::report_mismatch(Op& op, int peer, uint64_t number) {
+  if (!std::exchange(op.mismatched, true))
+    report({.type = Event::kMismatch, .peer = peer, .op = op.id, .number = number});
 }
 
 void Engine::interrupt_take_finished() {
   Lock held = lock();
+  reserve_finished();
   finished_.push_back(0);
   finished_changed_.notify_one();
 }
 
 std::vector<uint64_t> Engine::take_finished() {
   Lock held = lock();
-  finished_changed_.wait(held, [&] { return closed_ || !finished_.empty(); });
-  return std::exchange(finished_, {});
+  while (true) {
+    finished_changed_.wait(held, [&] { return closed_ || !finished_.empty(); });
+    try {
+      std::vector<uint64_t> ids = finished_;  // a copy, so that `finished_` keeps its room
+      finished_.clear();
+      return ids;
+    } catch (const std::bad_alloc&) {
+      // An error would end the only thread that completes works, and leave their futures pending.
+      finished_changed_.wait_for(held, std::chrono::milliseconds(50));
+    }
+  }
 }
 
 }  // namespace shoal

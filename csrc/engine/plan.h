@@ -24,7 +24,7 @@ struct Step {
   uint64_t bytes;
   uint32_t width;
   int divisor;
-  int refill = -1;  // derived: the send of the first stage whose next chunk this reduction may put in its slot
+  int refill = -1;  // derived: the index in the first stage of the send that may reuse this reduction's slot
 
   // A step takes part in the first pass even if it is empty, so that its signature travels.
   bool takes_part(uint64_t offset) const { return offset == 0 || offset < bytes; }
@@ -44,7 +44,7 @@ struct Plan {
   uint64_t stride;
   uint32_t lanes;
   bool paced;
-  uint64_t held_bytes;  // what one pass may keep waiting in memory
+  uint64_t held_bytes;  // the most received data that one pass may have to hold
 
   // Derived from the steps by `complete`.
   uint64_t passes = 1;

@@ -1,15 +1,14 @@
 // A link within a host: shared memory, and a unix socket whose close reports a death.
 //
-// Each direction has a ring for headers and small payloads. A larger payload travels in a slot, out of which the
-// receiver reduces. The slot then belongs to the receiver, which fills it for its own next frame: the lines are in
-// its cache already, where those of a ring would first have to be taken back from the other core. Slots go back
-// empty only when traffic is one-way.
+// Each direction has a ring for headers and small payloads. A larger payload travels in a slot, and the receiver
+// reduces straight out of it. The receiver then keeps the slot for its own next frame: its cache lines are already on
+// that core, whereas a ring's would first have to be fetched back from the other one. Empty slots are returned only
+// when traffic is one-way.
 #include <fcntl.h>
 #include <sys/eventfd.h>
 
 #include <algorithm>
 #include <cstring>
-#include <deque>
 
 #include "link.h"
 
@@ -19,10 +18,10 @@ namespace {
 constexpr size_t kRingBytes = 128 << 10;
 constexpr size_t kMaxInlineBytes = 4 << 10;
 constexpr size_t kSlots = 20;
-// A side keeps no more free slots, and lends no more for long, than these. Together they leave its peer some.
+// The most free slots that a side keeps, and the most that hold unused frames between polls. The peer has the rest.
 constexpr size_t kMaxKeptSlots = kSlots / 2;
-constexpr size_t kMaxLentSlots = 4;
-static_assert(kMaxKeptSlots + 2 * kMaxLentSlots < kSlots);
+constexpr size_t kMaxHeldSlots = 4;
+static_assert(kMaxKeptSlots + 2 * kMaxHeldSlots < kSlots);
 constexpr Kind kWrap = static_cast<Kind>(0xff);  // the next frame is at the start of the ring
 
 // One direction. Positions count bytes since the link was made. All accesses are sequentially consistent: see
@@ -67,10 +66,10 @@ class SharedLink final : public Link {
         shared_(view<Shared>(memory_)),
         out_(shared_.rings[side]),
         in_(shared_.rings[1 - side]) {
+    free_slots_.reserve(kSlots);  // so that giving a slot back never allocates
+    in_slots_.reserve(kSlots);
     for (uint32_t slot = side; slot < kSlots; slot += 2) free_slots_.push_back(slot);
   }
-
-  ~SharedLink() override { recall_loans(); }
 
   bool write(const Frame& frame, const std::byte* payload) override {
     if (frame.bytes > kSharedPayloadBytes) throw std::length_error("a frame is too long for shared memory");
@@ -78,9 +77,9 @@ class SharedLink final : public Link {
     if (!place) return false;
     Frame header = frame;
     if (needs_slot(frame)) {
-      header.slot = free_slots_.back();
+      header.slot_or_ticket = free_slots_.back();
       free_slots_.pop_back();
-      std::memcpy(shared_.slots[header.slot], payload, frame.bytes);
+      std::memcpy(shared_.slots[header.slot_or_ticket], payload, frame.bytes);
     } else if (frame.bytes) {
       std::memcpy(place + sizeof header, payload, frame.bytes);
     }
@@ -88,37 +87,52 @@ class SharedLink final : public Link {
     return true;
   }
 
-  bool write_back(Parcel& parcel) override {
-    if (parcel.lender != this) return Link::write_back(parcel);
-    std::byte* place = make_room(parcel.frame, false);
+  bool write_in_place(Received& received) override {
+    if (received.slot_owner != this) return Link::write_in_place(received);
+    std::byte* place = make_room(received.frame, false);
     if (!place) return false;
-    std::erase(loans_, &parcel);
-    parcel.lender = nullptr;
-    publish(parcel.frame, place);
+    std::erase(in_slots_, &received);
+    received.slot_owner = nullptr;
+    publish(received.frame, place);
     return true;
   }
 
-  bool poll(std::vector<ParcelPtr>& arrived) override {
-    // Loans that outlast a round of work wait for a call that may be far off, and must not block the link.
-    const bool recall = loans_.size() > kMaxLentSlots;
-    if (recall) recall_loans();
+  bool poll(Receiver& receiver) override {
+    // Frames left over from the last round wait for a call that may be far off. Copy them out, or they block the link.
+    const bool copy_out = in_slots_.size() > kMaxHeldSlots;
+    if (copy_out) copy_out_of_slots(receiver);
     const uint64_t written = in_.written.load();
     if (written == read_) {
       ended_ = hung_up_;
-      return recall;
+      return copy_out;
     }
     if (written - read_ > kRingBytes || written % 64) throw ProtocolError("a ring position out of range");
-    while (read_ < written) read_frame(arrived);
-    if (read_ - published_freed_ >= kRingBytes / 4) {  // less is not worth moving a cache line
+    while (read_ < written) read_frame(receiver);
+    if (read_ - published_freed_ >= kRingBytes / 4) {  // in batches, as each store moves a cache line between cores
       in_.freed.store(published_freed_ = read_);
       wake_starved_peer();
     }
     return true;
   }
 
-  void take_back(Parcel* parcel) override {
-    std::erase(loans_, parcel);
-    free_slot(static_cast<uint32_t>(parcel->frame.slot));
+  void copy_out_of_slots(Receiver& receiver) override {
+    while (!in_slots_.empty()) {
+      Received* received = in_slots_.back();
+      try {
+        received->owned = Block(Bytes(received->data, received->frame.bytes));
+      } catch (const std::bad_alloc&) {
+        receiver.on_frame_lost(received->frame);  // fails the channel that holds it, which gives its slot back
+        continue;
+      }
+      received->data = received->owned.data();
+      received->slot_owner = nullptr;
+      release_slot(received);
+    }
+  }
+
+  void release_slot(Received* received) override {
+    std::erase(in_slots_, received);
+    free_slot(static_cast<uint32_t>(received->frame.slot_or_ticket));
   }
 
   uint32_t max_payload_bytes() const override { return kSharedPayloadBytes; }
@@ -166,10 +180,10 @@ class SharedLink final : public Link {
     if (!out_.returned.load()) return;
     const uint32_t returned = out_.returned.exchange(0);
     for (uint32_t slot = 0; slot < kSlots; ++slot)
-      if (returned >> slot & 1) free_slots_.push_front(slot);
+      if (returned >> slot & 1) free_slots_.insert(free_slots_.begin(), slot);
   }
 
-  void read_frame(std::vector<ParcelPtr>& arrived) {
+  void read_frame(Receiver& receiver) {
     const std::byte* place = in_.bytes + read_ % kRingBytes;
     const size_t until_end = kRingBytes - read_ % kRingBytes;
     Frame frame;
@@ -179,34 +193,31 @@ class SharedLink final : public Link {
       return;
     }
     validate(frame);
-    if (footprint(frame) > until_end || frame.bytes > kSharedPayloadBytes || frame.slot >= kSlots)
+    if (footprint(frame) > until_end || frame.bytes > kSharedPayloadBytes ||
+        (needs_slot(frame) && frame.slot_or_ticket >= kSlots))
       throw ProtocolError("a frame that lies outside the shared memory");
-    const bool has_inline = frame.bytes && !needs_slot(frame);
-    auto parcel =
-        std::make_unique<Parcel>(frame, has_inline ? Block(Bytes(place + sizeof frame, frame.bytes)) : Block());
-    if (needs_slot(frame)) {
-      loans_.push_back(parcel.get());
-      parcel->data = shared_.slots[frame.slot];
-      parcel->lender = this;
-    }
     read_ += footprint(frame);
-    arrived.push_back(std::move(parcel));
-  }
-
-  void recall_loans() {
-    while (!loans_.empty()) {
-      Parcel* parcel = loans_.back();
-      parcel->owned = Block(Bytes(parcel->data, parcel->frame.bytes));
-      parcel->data = parcel->owned.data();
-      parcel->lender = nullptr;
-      take_back(parcel);
+    ReceivedPtr received;
+    try {
+      const bool has_inline = frame.bytes && !needs_slot(frame);
+      Block payload = has_inline ? Block(Bytes(place + sizeof frame, frame.bytes)) : Block();
+      received = std::make_unique<Received>(frame, std::move(payload));
+    } catch (const std::bad_alloc&) {
+      if (needs_slot(frame)) free_slot(static_cast<uint32_t>(frame.slot_or_ticket));
+      return receiver.on_frame_lost(frame);
     }
+    if (needs_slot(frame)) {
+      in_slots_.push_back(received.get());
+      received->data = shared_.slots[frame.slot_or_ticket];
+      received->slot_owner = this;
+    }
+    receiver.on_frame(std::move(received));
   }
 
   void free_slot(uint32_t slot) {
     free_slots_.push_back(slot);
     take_returned();
-    for (; free_slots_.size() > kMaxKeptSlots; free_slots_.pop_front()) {
+    for (; free_slots_.size() > kMaxKeptSlots; free_slots_.erase(free_slots_.begin())) {
       in_.returned.fetch_or(uint32_t{1} << free_slots_.front());
       wake_starved_peer();
     }
@@ -233,8 +244,8 @@ class SharedLink final : public Link {
   uint64_t read_ = 0;
   uint64_t published_freed_ = 0;
   uint64_t heartbeats_ = 0;
-  std::deque<uint32_t> free_slots_;  // the warmest last
-  std::vector<Parcel*> loans_;
+  std::vector<uint32_t> free_slots_;  // the most recently used last
+  std::vector<Received*> in_slots_;  // received frames whose payloads still lie in slots
   bool hung_up_ = false;
   bool ended_ = false;
 };
@@ -243,21 +254,20 @@ class SharedLink final : public Link {
 class LinkToSelf final : public Link {
  public:
   bool write(const Frame& frame, const std::byte* payload) override {
-    queue_.push_back(std::make_unique<Parcel>(frame, Block(Bytes(payload, frame.bytes))));
+    queue_.push_back(std::make_unique<Received>(frame, Block(Bytes(payload, frame.bytes))));
     return true;
   }
 
-  bool poll(std::vector<ParcelPtr>& arrived) override {
+  bool poll(Receiver& receiver) override {
     if (queue_.empty()) return false;
-    std::ranges::move(queue_, std::back_inserter(arrived));
-    queue_.clear();
+    for (ReceivedPtr& received : std::exchange(queue_, {})) receiver.on_frame(std::move(received));
     return true;
   }
 
   bool has_backlog() const override { return !queue_.empty(); }
 
  private:
-  std::vector<ParcelPtr> queue_;
+  std::vector<ReceivedPtr> queue_;
 };
 
 }  // namespace

@@ -1,23 +1,28 @@
 // The engine's data. Its mutex guards all of it, except where a field says otherwise.
 #pragma once
 
-#include <condition_variable>
+#include <chrono>
 #include <deque>
+#include <list>
+#include <string>
 #include <unordered_map>
 
 #include "link.h"
 #include "plan.h"
+#include "waiter.h"
 
 namespace shoal {
 
+using Clock = std::chrono::steady_clock;
+
 struct Channel;
 
-// A pass of a plan, in progress.
+// Runs every n-th pass of a plan, one after another.
 struct Lane {
   uint64_t pass = 0;
   size_t stage = 0;
   std::vector<bool> done;  // for each step of the stage
-  bool begun = false;
+  bool begun = false;      // the pass has reserved its memory
 };
 
 // A collective in progress.
@@ -26,9 +31,12 @@ struct Run {
   std::vector<std::byte*> buffers;
   std::vector<Lane> lanes;
   Block scratch;
-  std::vector<ParcelPtr> refilled;  // slots that hold chunks of later passes, each with the frame to send it in
-  bool opened = false;
+  std::vector<ReceivedPtr> refilled;  // shared-memory slots already filled with chunks that later passes will send
+  bool opened = false;              // the plan's opening is complete
+  // For flow_control.cpp.
   uint64_t reserved_bytes = 0;
+  uint64_t ticket = 0;
+  Clock::time_point moved_at;
 };
 
 // One call of the user's: a collective, a send or a recv.
@@ -66,15 +74,15 @@ struct Op {
   uint64_t moved_bytes = 0;
 
   std::vector<int> waiters;  // the threads that wait for it
-  bool announce = false;     // report its end through `take_finished`, unless a waiter sees it
-  bool halted = false;       // it met a mismatch, and waits to be failed
+  bool announce = false;     // report its end through `take_finished`, unless a thread waits for it
+  bool mismatched = false;   // it disagrees with a peer, and waits to be failed
   bool moved = true;         // since the last tick
-  bool flagged = false;      // its present stall has been reported
+  bool stall_reported = false;
   double idle_since_s = 0;
 };
 using OpPtr = std::shared_ptr<Op>;
 
-// A group's share of the links. Frames may arrive for it before it is opened here.
+// A group's share of the links: its members, ops and received frames. Frames may arrive for it before it is opened.
 struct Channel {
   uint64_t id = 0;
   std::vector<int> peers;  // by rank
@@ -83,9 +91,9 @@ struct Channel {
   uint64_t started = 0;  // collectives
   uint64_t finished = 0;
   std::deque<OpPtr> collectives;  // only the first one runs
-  std::unordered_map<int, std::vector<ParcelPtr>> inboxes;  // frames of collectives, by peer
+  std::unordered_map<int, std::vector<ReceivedPtr>> inboxes;  // frames of collectives, by peer
   std::deque<OpPtr> unmatched_recvs;
-  std::deque<ParcelPtr> unmatched_sends;
+  std::deque<ReceivedPtr> unmatched_sends;
 };
 
 // On the wire a message is a table of its parts' sizes, then the parts.
@@ -109,32 +117,7 @@ struct IncomingMessage {
   size_t filled = 0;
 };
 
-struct Peer {
-  std::unique_ptr<Link> link;  // null before it is connected, and after it is gone
-  bool gone = false;
-  bool watching_output = false;
-  double heard_at_s = 0;
-  bool flagged = false;  // its present silence has been reported
-
-  std::deque<Frame> notes;  // frames without a payload that wait for room
-  std::deque<OpPtr> sends;  // not yet offered
-  std::deque<OpPtr> streams;
-  std::unordered_map<uint64_t, OpPtr> offered;
-  std::unordered_map<uint64_t, OpPtr> accepted;
-  uint64_t eager_sent_bytes = 0;      // and not yet credited
-  uint64_t eager_received_bytes = 0;  // likewise
-
-  std::deque<std::shared_ptr<OutgoingMessage>> small_messages;
-  std::deque<std::shared_ptr<OutgoingMessage>> large_messages;
-  uint64_t queued_bytes = 0;
-  std::unique_ptr<IncomingMessage> incoming;
-
-  bool has_output() const {
-    return !notes.empty() || !sends.empty() || !streams.empty() || queued_bytes > 0;
-  }
-};
-
-// What the engine cannot decide alone, for Python to take.
+// Something for Python to act on.
 struct Event {
   enum Type {
     kControl,    // `text` came from `peer` on port 0
@@ -147,6 +130,34 @@ struct Event {
   uint64_t op = 0;
   uint64_t number = 0;
   std::string text = {};
+};
+
+struct Peer {
+  std::unique_ptr<Link> link;  // null before it is connected, and after it is gone
+  bool gone = false;
+  std::list<Event> ended_event;  // made ahead of time, so that the link can end when memory has run out
+  bool in_with_output = false;
+  bool watching_output = false;
+  double heard_at_s = 0;
+  bool silence_reported = false;
+
+  std::deque<Frame> queued_headers;  // frames without a payload that wait for room
+  std::deque<OpPtr> sends;  // not yet written or offered
+  std::deque<OpPtr> streams;  // sends that the peer has accepted
+  std::unordered_map<uint64_t, OpPtr> offered;   // sends that wait to be accepted, by id
+  std::unordered_map<uint64_t, OpPtr> accepted;  // recvs that wait for data, by the id of the peer's send
+  uint64_t eager_sent_bytes = 0;      // and not yet credited
+  uint64_t eager_received_bytes = 0;  // likewise
+
+  std::deque<std::shared_ptr<OutgoingMessage>> small_messages;
+  std::deque<std::shared_ptr<OutgoingMessage>> large_messages;
+  uint64_t queued_bytes = 0;
+  std::unique_ptr<IncomingMessage> incoming;
+
+  void take_credit(uint64_t bytes) { eager_sent_bytes -= std::min(bytes, eager_sent_bytes); }
+  bool has_output() const {
+    return !queued_headers.empty() || !sends.empty() || !streams.empty() || queued_bytes > 0;
+  }
 };
 
 // A copy of an op's state.
@@ -165,14 +176,6 @@ struct Record {
   int outcome;
   double idle_s;
   std::vector<int> waiters;
-};
-
-// A thread inside the engine that waits for something.
-struct Waiter {
-  const Op* op = nullptr;
-  uint64_t port = 0;
-  bool asleep = false;
-  std::condition_variable_any* wakeup = nullptr;  // while it sleeps on one
 };
 
 }  // namespace shoal

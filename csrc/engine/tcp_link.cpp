@@ -10,7 +10,6 @@
 #include <array>
 #include <cerrno>
 #include <cstring>
-#include <deque>
 
 #include "link.h"
 
@@ -19,7 +18,7 @@ namespace {
 
 constexpr size_t kSmallFrameBytes = 4 << 10;  // these may join a backlog, so that bulk traffic cannot starve them
 constexpr size_t kMaxBacklogFrames = 64;
-constexpr int kMaxUnsentBytes = 512 << 10;  // in the kernel: what a small frame may have to queue behind
+constexpr int kMaxUnsentBytes = 512 << 10;  // limits the kernel's queue, in which small frames wait behind bulk data
 
 class TcpLink final : public Link {
  public:
@@ -27,27 +26,32 @@ class TcpLink final : public Link {
     const int on = 1;
     setsockopt(socket, IPPROTO_TCP, TCP_NODELAY, &on, sizeof on);
     setsockopt(socket, IPPROTO_TCP, TCP_NOTSENT_LOWAT, &kMaxUnsentBytes, sizeof kMaxUnsentBytes);
+    backlog_.reserve(kMaxBacklogFrames);
   }
 
   bool write(const Frame& frame, const std::byte* payload) override {
-    if (refused_) return false;
+    if (send_failed_) return false;
     if (!backlog_.empty() && (frame.bytes > kSmallFrameBytes || backlog_.size() >= kMaxBacklogFrames)) return false;
     const Bytes header = std::as_bytes(std::span(&frame, 1));
     const Bytes body(payload, frame.bytes);
+    Block copy(header.size() + body.size());  // now: once a part is sent, failing would corrupt the stream
     const size_t sent = backlog_.empty() ? transmit(header, body) : 0;
-    if (refused_) return false;
-    if (sent < header.size() + body.size()) {
+    if (send_failed_) return false;
+    if (sent < copy.size()) {
       const size_t of_header = std::min(sent, header.size());
-      keep(header.subspan(of_header), body.subspan(sent - of_header));
+      std::byte* unsent = std::ranges::copy(header.subspan(of_header), copy.data() + sent).out;
+      std::ranges::copy(body.subspan(sent - of_header), unsent);
+      if (backlog_.empty()) flushed_ = sent;
+      backlog_.push_back(std::move(copy));
     }
     wrote_ = true;
     return true;
   }
 
-  bool poll(std::vector<ParcelPtr>& arrived) override {
+  bool poll(Receiver& receiver) override {
     if (!std::exchange(ready_, false)) return false;
     const bool flushed = flush();
-    return receive(arrived) || flushed;
+    return receive(receiver) || flushed;
   }
 
   int socket() const override { return socket_.get(); }
@@ -59,11 +63,15 @@ class TcpLink final : public Link {
   bool delivered() const override {
     int unacknowledged = 0;
     ioctl(socket_.get(), SIOCOUTQ, &unacknowledged);
-    return refused_ || (backlog_.empty() && unacknowledged == 0);
+    return send_failed_ || (backlog_.empty() && unacknowledged == 0);
   }
 
   bool exchange_heartbeats() override {
-    if (!wrote_ && backlog_.empty()) write({.kind = Kind::kHeartbeat}, nullptr);
+    try {
+      if (!wrote_ && backlog_.empty()) write({.kind = Kind::kHeartbeat}, nullptr);
+    } catch (const std::bad_alloc&) {
+      // If memory stays this short, the peer reports this process as silent.
+    }
     wrote_ = false;
     return std::exchange(heard_, false);
   }
@@ -77,14 +85,8 @@ class TcpLink final : public Link {
     message.msg_iovlen = 2;
     const ssize_t sent = sendmsg(socket_.get(), &message, MSG_DONTWAIT | MSG_NOSIGNAL);
     // The link stays open for reading: the peer's last frames may say why it left.
-    if (sent < 0 && errno != EAGAIN && errno != EINTR) refused_ = true;
+    if (sent < 0 && errno != EAGAIN && errno != EINTR) send_failed_ = true;
     return static_cast<size_t>(std::max<ssize_t>(sent, 0));
-  }
-
-  void keep(Bytes header, Bytes body) {
-    Block rest(header.size() + body.size());
-    std::ranges::copy(body, std::ranges::copy(header, rest.data()).out);
-    backlog_.push_back(std::move(rest));
   }
 
   bool flush() {
@@ -94,17 +96,17 @@ class TcpLink final : public Link {
       const size_t sent = transmit(Bytes(block.data(), block.size()).subspan(flushed_), {});
       moved |= sent > 0;
       flushed_ += sent;
-      if (flushed_ < block.size() && !refused_) break;
-      backlog_.pop_front();
+      if (flushed_ < block.size() && !send_failed_) break;
+      backlog_.erase(backlog_.begin());
       flushed_ = 0;
     }
     return moved;
   }
 
-  // One read, into the rest of the open frame's payload and then the staging area.
-  bool receive(std::vector<ParcelPtr>& arrived) {
-    const size_t missing = open_ ? open_->frame.bytes - filled_ : 0;
-    iovec pieces[] = {{open_ ? open_->owned.data() + filled_ : nullptr, missing},
+  // One read, into the rest of the incomplete frame's payload and then the staging area.
+  bool receive(Receiver& receiver) {
+    const size_t missing = incomplete_ ? incomplete_->frame.bytes - filled_ : 0;
+    iovec pieces[] = {{incomplete_ ? incomplete_->owned.data() + filled_ : nullptr, missing},
                       {staging_.data() + staged_, staging_.size() - staged_}};
     msghdr message{};
     message.msg_iov = pieces;
@@ -118,38 +120,49 @@ class TcpLink final : public Link {
     const size_t direct = std::min(static_cast<size_t>(result), missing);
     filled_ += direct;
     staged_ += static_cast<size_t>(result) - direct;
-    parse(arrived);
+    parse(receiver);
     return true;
   }
 
-  void parse(std::vector<ParcelPtr>& arrived) {
+  void parse(Receiver& receiver) {
     Bytes rest(staging_.data(), staged_);
     while (true) {
-      if (open_ && filled_ == open_->frame.bytes) arrived.push_back(std::move(open_));
-      if (open_ || rest.size() < sizeof(Frame)) break;
+      if (incomplete_ && filled_ == incomplete_->frame.bytes) receiver.on_frame(std::move(incomplete_));
+      const size_t discarded = std::min(to_discard_, rest.size());
+      to_discard_ -= discarded;
+      rest = rest.subspan(discarded);
+      if (incomplete_ || rest.size() < sizeof(Frame)) break;
       Frame frame;
       std::memcpy(&frame, rest.data(), sizeof frame);
       validate(frame);
-      open_ = std::make_unique<Parcel>(frame, frame.bytes ? Block(frame.bytes) : Block());
-      filled_ = std::min<size_t>(frame.bytes, rest.size() - sizeof frame);
-      std::ranges::copy(rest.subspan(sizeof frame, filled_), open_->owned.data());
-      rest = rest.subspan(sizeof frame + filled_);
+      rest = rest.subspan(sizeof frame);
+      try {
+        incomplete_ = std::make_unique<Received>(frame, frame.bytes ? Block(frame.bytes) : Block());
+      } catch (const std::bad_alloc&) {
+        to_discard_ = frame.bytes;
+        receiver.on_frame_lost(frame);
+        continue;
+      }
+      filled_ = std::min<size_t>(frame.bytes, rest.size());
+      std::ranges::copy(rest.first(filled_), incomplete_->owned.data());
+      rest = rest.subspan(filled_);
     }
     std::memmove(staging_.data(), rest.data(), rest.size());
     staged_ = rest.size();
   }
 
   Fd socket_;
-  std::deque<Block> backlog_;  // what the kernel has not taken of frames that `write` accepted
-  size_t flushed_ = 0;         // of the first of them
+  std::vector<Block> backlog_;  // frames that `write` accepted, and that the kernel has not taken whole
+  size_t flushed_ = 0;          // bytes of the first one that it has taken
   std::array<std::byte, 8 << 10> staging_;
   size_t staged_ = 0;
-  ParcelPtr open_;  // the frame whose payload is on its way
+  ReceivedPtr incomplete_;  // the frame whose payload is on its way
   size_t filled_ = 0;
+  size_t to_discard_ = 0;  // the rest of a payload for which there was no memory
   bool ready_ = true;
   bool wrote_ = false;
   bool heard_ = false;
-  bool refused_ = false;
+  bool send_failed_ = false;
   bool ended_ = false;
 };
 

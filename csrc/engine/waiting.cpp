@@ -1,4 +1,4 @@
-// Who does the work, and how threads wait.
+// Which thread makes progress, and how threads wait.
 //
 // A waiting thread spins briefly and then sleeps. At most one thread spins, and at most one sleeps in epoll; the
 // others sleep on a condition of their own. A thread that leaves makes sure that somebody still watches the links.
@@ -17,11 +17,12 @@ constexpr auto kSpinWithoutYielding = microseconds(15);
 constexpr auto kSpinForOp = microseconds(5000);  // covers the usual lag between ranks in a training step
 constexpr auto kCrowdedSpinForOp = microseconds(1000);
 constexpr auto kSpinOtherwise = microseconds(150);
-constexpr auto kSpinOfOwnThread = microseconds(40);  // it competes with the user's computation
-// A yield to a thread that computes costs its whole time slice, whereas a sleeper that is woken gets the core back.
+constexpr auto kBackgroundSpin = microseconds(40);  // it competes with the user's computation
+// Yielding to a thread that computes costs a whole time slice, whereas a woken sleeper preempts it. So after one slow
+// yield, waiters sleep instead for a while.
 constexpr auto kSlowYield = microseconds(1500);
-constexpr auto kRestFromYielding = microseconds(50000);
-// Between calls that follow each other closely the engine's thread keeps away, so that no peer pays to wake it.
+constexpr auto kYieldBackoff = microseconds(50000);
+// Between back-to-back calls the background thread stays out of epoll, so that no peer needs a system call to wake it.
 constexpr auto kBriefPark = microseconds(2000);
 
 void relax_cpu() {
@@ -41,21 +42,25 @@ void Engine::set_crowded(bool crowded) {
 
 void Engine::enter(Op& op) {
   Lock held = lock();
-  // A send or recv is late only from the moment that somebody waits for it.
+  // A send or recv can count as stalled only from the moment that somebody waits for it.
   if (op.type != Op::kCollective && op.waiters.empty()) op.moved = true;
-  op.waiters.push_back(note_thread());
+  try {
+    op.waiters.push_back(register_thread());
+  } catch (const std::bad_alloc&) {
+    if (op.channel) fail_for_memory(*op.channel);  // diagnosis would not see this wait, so it could hang unexplained
+  }
 }
 
 void Engine::leave(Op& op) {
   Lock held = lock();
-  if (auto self = std::ranges::find(op.waiters, note_thread()); self != op.waiters.end()) op.waiters.erase(self);
+  if (auto self = std::ranges::find(op.waiters, thread_id()); self != op.waiters.end()) op.waiters.erase(self);
 }
 
 bool Engine::wait(Op& op, Clock::time_point deadline) {
   Lock held = lock();
   Waiter waiter{.op = &op};
-  return wait_as_caller(held, waiter, deadline,
-                        [&] { return op.outcome.load(std::memory_order_relaxed) != Op::kPending; });
+  auto done = [&] { return op.outcome.load(std::memory_order_relaxed) != Op::kPending; };
+  return wait_as_caller(held, waiter, deadline, std::ref(done));
 }
 
 void Engine::poll() {
@@ -65,11 +70,14 @@ void Engine::poll() {
   if (progress()) hand_over();
 }
 
+// Pass `done` through std::ref, so that wrapping it allocates nothing.
 bool Engine::wait_as_caller(Lock& held, Waiter& waiter, Clock::time_point deadline, const std::function<bool()>& done) {
-  callers_.push_back(&waiter);
-  const bool result = drive(held, waiter, deadline, done);
-  std::erase(callers_, &waiter);
-  if (result) caller_was_here_ = true;
+  bool result;
+  {
+    const WaiterList::Entry entry(callers_, waiter);
+    result = drive(held, waiter, deadline, done);
+  }
+  if (result) recent_call_ = true;
   hand_over();
   return result;
 }
@@ -88,9 +96,13 @@ bool Engine::drive(Lock& held, Waiter& waiter, Clock::time_point deadline, const
 }
 
 void Engine::spin(Waiter& waiter, Clock::time_point deadline, const std::function<bool()>& done) {
-  auto patience = &waiter == &own_waiter_ ? kSpinOfOwnThread : kSpinOtherwise;
-  if (waiter.op) patience = crowded_ ? kCrowdedSpinForOp : kSpinForOp;
+  auto spin_limit = &waiter == &background_waiter_ ? kBackgroundSpin : kSpinOtherwise;
+  if (waiter.op) spin_limit = crowded_ ? kCrowdedSpinForOp : kSpinForOp;
   spinner_ = &waiter;
+  struct Reset {
+    ~Reset() { spinner = nullptr; }
+    Waiter*& spinner;
+  } reset{spinner_};
   if (presence_.asleep.load(std::memory_order_relaxed)) presence_.asleep.store(0, std::memory_order_relaxed);
   for (auto last_moved = Clock::now();;) {
     if (tcp_links_) check_sockets(0);
@@ -99,7 +111,7 @@ void Engine::spin(Waiter& waiter, Clock::time_point deadline, const std::functio
     const auto now = Clock::now();
     if (moved) last_moved = now;
     const bool yield = !moved && (crowded_ || now - last_moved > kSpinWithoutYielding);
-    if (now >= deadline || now - last_moved > patience || (yield && now < no_yields_until_)) break;
+    if (now >= deadline || now - last_moved > spin_limit || (yield && now < no_yields_until_)) break;
     if (moved && !mutex_.wanted()) continue;
     mutex_.unlock();
     if (yield) {
@@ -108,11 +120,10 @@ void Engine::spin(Waiter& waiter, Clock::time_point deadline, const std::functio
       relax_cpu();
     }
     const bool lost_the_core = yield && Clock::now() - now > kSlowYield;
-    mutex_.lock_after_the_others();
-    if (lost_the_core) no_yields_until_ = Clock::now() + kRestFromYielding;
+    mutex_.lock_after_waiters();
+    if (lost_the_core) no_yields_until_ = Clock::now() + kYieldBackoff;
   }
-  spinner_ = nullptr;
-  if (sleeper_) {  // its doorbell was off, so it may have missed something
+  if (sleeper_) {  // peers did not ring the doorbell while this thread spun, so look once more
     presence_.asleep.store(1);
     if (progress()) wake(*sleeper_);
   }
@@ -120,10 +131,15 @@ void Engine::spin(Waiter& waiter, Clock::time_point deadline, const std::functio
 
 void Engine::sleep(Lock& held, Waiter& waiter, Clock::time_point deadline, const std::function<bool()>& done) {
   if (spinner_ || sleeper_) {
-    std::condition_variable_any wakeup;
+    Wakeup wakeup;
     waiter.wakeup = &wakeup;
     waiter.asleep = true;
-    wakeup.wait_until(held, deadline, [&] { return !waiter.asleep; });
+    held.unlock();
+    {
+      std::unique_lock own(wakeup.mutex);
+      wakeup.changed.wait_until(own, deadline, [&] { return wakeup.signalled; });
+    }
+    held.lock();
     waiter.wakeup = nullptr;
     waiter.asleep = false;
     return;
@@ -142,7 +158,7 @@ void Engine::sleep(Lock& held, Waiter& waiter, Clock::time_point deadline, const
     presence_.asleep.store(0, std::memory_order_relaxed);
     // Steady traffic must not keep other threads from the mutex.
     mutex_.unlock();
-    mutex_.lock_after_the_others();
+    mutex_.lock_after_waiters();
   }
 }
 
@@ -151,21 +167,27 @@ void Engine::wake(Waiter& waiter) {
   if (&waiter == sleeper_) {
     ring_doorbell(doorbell_.get());
   } else {
-    waiter.wakeup->notify_one();
+    {
+      std::lock_guard own(waiter.wakeup->mutex);
+      waiter.wakeup->signalled = true;
+    }
+    waiter.wakeup->changed.notify_one();  // it still exists: its thread needs the engine's mutex to return
   }
 }
 
 bool Engine::has_urgent_work() const { return !running_.empty() || !with_output_.empty() || backlogged_links_ > 0; }
 
-// Called by a thread that is about to leave the engine.
+// Called by a thread that is about to leave the engine. Makes sure that another one watches the links.
 void Engine::hand_over() {
   if (spinner_) return;
   if (sleeper_) {
     if (has_urgent_work()) wake(*sleeper_);
   } else if (!callers_.empty()) {
-    if (std::ranges::all_of(callers_, &Waiter::asleep)) wake(*callers_.front());
+    const Waiter* awake = callers_.first();
+    while (awake && awake->asleep) awake = awake->next;
+    if (!awake) wake(*callers_.first());
   } else if (parked_ == Parked::kNo) {
-    wake(own_waiter_);
+    wake(background_waiter_);
   } else if (parked_ == Parked::kUntilTick || has_urgent_work()) {
     unpark_.notify_one();
   }
@@ -173,14 +195,14 @@ void Engine::hand_over() {
 
 void Engine::run_thread() {
   Lock held = lock();
-  auto should_keep_away = [&] { return closed_ || !callers_.empty() || (caller_was_here_ && !has_urgent_work()); };
+  auto should_park = [&] { return closed_ || !callers_.empty() || (recent_call_ && !has_urgent_work()); };
   while (!closed_) {
     tick();
-    if (!should_keep_away()) {
-      drive(held, own_waiter_, next_tick(), should_keep_away);
+    if (!should_park()) {
+      drive(held, background_waiter_, next_tick(), std::ref(should_park));
       continue;
     }
-    parked_ = std::exchange(caller_was_here_, false) ? Parked::kBriefly : Parked::kUntilTick;
+    parked_ = std::exchange(recent_call_, false) ? Parked::kBriefly : Parked::kUntilTick;
     if (callers_.empty()) {
       check_sockets(0);
       progress();

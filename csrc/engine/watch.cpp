@@ -1,4 +1,4 @@
-// Heartbeats, stalls, and the record of what happened.
+// Heartbeats, stall detection, and the op records that diagnosis reads.
 #include <signal.h>
 #include <sys/syscall.h>
 #include <unistd.h>
@@ -20,7 +20,7 @@ constexpr double kSilentAfterS = 0.9;
 }  // namespace
 
 Clock::time_point Engine::next_tick() const {
-  auto unreported = [](const auto& entry) { return entry.second->moved || !entry.second->flagged; };
+  auto unreported = [](const auto& entry) { return entry.second->moved || !entry.second->stall_reported; };
   return last_tick_ + (std::ranges::any_of(pending_, unreported) ? kBusyTick : kIdleTick);
 }
 
@@ -28,8 +28,7 @@ void Engine::tick() {
   const auto now = Clock::now();
   if (now - last_tick_ < kBusyTick) return;
   awake_s_ += std::min(std::chrono::duration<double>(now - std::exchange(last_tick_, now)).count(), kLongestTickS);
-  check_sockets(0);  // a spinner on shared memory never asks
-  bool attention = false;
+  check_sockets(0);  // a thread that spins on shared memory alone would not notice a closed socket
 
   if (awake_s_ - last_heartbeat_s_ >= kHeartbeatS) {
     last_heartbeat_s_ = awake_s_;
@@ -38,9 +37,9 @@ void Engine::tick() {
       Peer& peer = peers_[index];
       if (peer.link->exchange_heartbeats()) {
         peer.heard_at_s = awake_s_;
-        peer.flagged = false;
-      } else if (awake_s_ - peer.heard_at_s >= kSilentAfterS && !peer.flagged) {
-        attention = peer.flagged = true;
+        peer.silence_reported = false;
+      } else if (awake_s_ - peer.heard_at_s >= kSilentAfterS && !peer.silence_reported) {
+        attention_due_ = peer.silence_reported = true;
       }
       watch_output(index);
     }
@@ -50,13 +49,23 @@ void Engine::tick() {
     const bool queued = op->type == Op::kCollective && op->number != op->channel->finished;
     if (std::exchange(op->moved, false) || queued) {
       op->idle_since_s = awake_s_;
-      op->flagged = queued;
-    } else if (awake_s_ - op->idle_since_s >= kStalledAfterS && !op->flagged) {
-      attention = op->flagged = true;
-      if (op->type == Op::kCollective) show_signature(*op);
+      op->stall_reported = queued;
+    } else if (awake_s_ - op->idle_since_s >= kStalledAfterS && !op->stall_reported) {
+      attention_due_ = op->stall_reported = true;
+      try {
+        if (op->type == Op::kCollective) send_signature(*op);
+      } catch (const std::bad_alloc&) {
+        fail_for_memory(*op->channel);
+        break;  // that changed `pending_`; the next tick sees the rest
+      }
     }
   }
-  if (attention) report({.type = Event::kAttention});
+  try {
+    if (attention_due_) report({.type = Event::kAttention});
+    attention_due_ = false;
+  } catch (const std::bad_alloc&) {
+    // The next tick tries again.
+  }
 }
 
 Record Engine::record(const Op& op) const {
@@ -66,18 +75,21 @@ Record Engine::record(const Op& op) const {
           op.tag,  op.bytes, op.start_ns,   op.end_ns, outcome,         idle_s,   op.waiters};
 }
 
-std::vector<Record> Engine::pending() {
+std::vector<Record> Engine::pending(std::optional<uint64_t> channel) {
   Lock held = lock();
   std::vector<Record> records;
-  for (const auto& [id, op] : pending_) records.push_back(record(*op));
+  for (const auto& [id, op] : pending_)
+    if (!channel || op->channel_id == *channel) records.push_back(record(*op));
   return records;
 }
 
-std::vector<Record> Engine::history(size_t limit) {
+std::vector<Record> Engine::history(size_t limit, std::optional<uint64_t> channel) {
   Lock held = lock();
   std::vector<Record> records;
-  for (uint64_t n = ops_started_ - std::min(limit, history_.size()); n < ops_started_; ++n)
-    records.push_back(record(*history_[n % history_.size()]));
+  for (uint64_t n = ops_started_ - std::min(limit, history_.size()); n < ops_started_; ++n) {
+    const Op& op = *history_[n % history_.size()];
+    if (!channel || op.channel_id == *channel) records.push_back(record(op));
+  }
   return records;
 }
 
@@ -92,7 +104,7 @@ std::map<int, double> Engine::silences() {
   Lock held = lock();
   std::map<int, double> seconds;
   for (int index : linked_)
-    if (peers_[index].flagged) seconds[index] = awake_s_ - peers_[index].heard_at_s;
+    if (peers_[index].silence_reported) seconds[index] = awake_s_ - peers_[index].heard_at_s;
   return seconds;
 }
 
@@ -101,13 +113,19 @@ uint64_t Engine::ops_started() {
   return ops_started_;
 }
 
-int Engine::note_thread() {
+int Engine::thread_id() const {
   thread_local int id = 0;
   thread_local uint64_t generation = 0;
   if (!id || generation != generation_) {
     id = static_cast<int>(syscall(SYS_gettid));
     generation = generation_;
   }
+  return id;
+}
+
+// Adds the calling thread to `threads_`, and returns its id.
+int Engine::register_thread() {
+  const int id = thread_id();
   if (threads_.insert(id).second) forget_dead_threads();
   return id;
 }

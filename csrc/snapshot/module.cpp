@@ -1,4 +1,4 @@
-// Copies a state into the snapshot of an async save, while training waits.
+// Copies tensors into the staging buffer of an async save, while training waits.
 
 #include <nanobind/nanobind.h>
 
@@ -14,9 +14,9 @@
 
 namespace {
 
-// A state is far larger than the cache, but memcpy sees one tensor at a time. So it writes through the cache,
-// which first reads each line that it is about to overwrite. Streaming stores do not.
-void copy_past_cache(char* to, const char* from, std::size_t bytes) {
+// A state dict is far larger than the cache, but memcpy sees one tensor at a time and so uses ordinary stores, which
+// first read each cache line that they overwrite. Non-temporal stores do not.
+void copy_non_temporal(char* to, const char* from, std::size_t bytes) {
 #if defined(__x86_64__)
   constexpr std::size_t kLineBytes = 64;
   constexpr std::size_t kPageBytes = 4096;
@@ -33,7 +33,7 @@ void copy_past_cache(char* to, const char* from, std::size_t bytes) {
         }
       }
     }
-    _mm_sfence();  // streaming stores are unordered, and another thread reads the snapshot next
+    _mm_sfence();  // non-temporal stores are unordered, and another thread reads the snapshot next
   }
 #endif
   std::memcpy(to, from, bytes);
@@ -45,7 +45,7 @@ NB_MODULE(snapshot, module) {
   module.def(
       "copy",
       [](std::uintptr_t to, std::uintptr_t from, std::size_t bytes) {
-        copy_past_cache(reinterpret_cast<char*>(to), reinterpret_cast<const char*>(from), bytes);
+        copy_non_temporal(reinterpret_cast<char*>(to), reinterpret_cast<const char*>(from), bytes);
       },
       nanobind::call_guard<shoal::WithoutGil>());
 }

@@ -10,7 +10,7 @@ ANY_RANK: int
 # to `fail_channel` or `fail_op`.
 PENDING: int
 INTERRUPTED: int
-OUT_OF_MEMORY: int  # an allocation failed in this process; the caller must tell the peers
+OUT_OF_MEMORY: int  # an allocation failed here, which failed the op's channel; the caller must tell the peers
 CLOSED: int
 
 class Block:
@@ -20,7 +20,10 @@ class Block:
     def __buffer__(self, flags: int, /) -> memoryview: ...
 
 class Plan:
-    """A plan of shoal._collectives.plan, ready to run. `kernel` is (dtype, operator, vector path)."""
+    """A plan of shoal._collectives.plan, ready to run. `kernel` is (dtype, operator, vector path).
+
+    The engine never reads `description`, and only hands it back in a Record. Ranks compare `signature`.
+    """
 
     def __init__(
         self,
@@ -36,7 +39,7 @@ class Plan:
     ) -> None: ...
 
 class Dtype:
-    """The element type of a send or recv. The two must have the same code."""
+    """The element type of a send or recv. The two must have the same code. `name` is only handed back."""
 
     def __init__(self, name: str, code: int) -> None: ...
 
@@ -57,7 +60,7 @@ class Record:
     id: int
     channel: int
     number: int
-    description: str
+    description: str  # of a collective's Plan, or the name of a send's or recv's Dtype
     site: str
     rank: int
     tag: int
@@ -69,12 +72,13 @@ class Record:
     waiters: list[int]  # native thread ids
 
 class Engine:
-    presence_fd: int
-    doorbell_fd: int
+    presence_fd: int  # a memfd with this process's heartbeat counter and sleep flag, for peers on this host
+    doorbell_fd: int  # an eventfd through which those peers wake this process
     events_fd: int  # readable while `take_events` has something
 
     def close(self) -> None: ...
-    def set_crowded(self, crowded: bool) -> None: ...
+    def set_crowded(self, crowded: bool) -> None:
+        """Says whether this machine runs more ranks than it has cores, so that waiting threads should yield."""
 
     # Peers and links. Peer 0 is this process. The engine keeps copies of the descriptors.
     def add_peer(self) -> int: ...
@@ -109,7 +113,8 @@ class Engine:
         """Returns once the bytes are sent or copied, with the bytes still queued for that peer.
 
         A part is a contiguous buffer or (address, bytes). A message waits for its link to come up, and is
-        dropped if the peer is gone.
+        dropped if the peer is gone. If a queued message cannot be sent or received for lack of memory, the link
+        ends at both sides with that reason, and the channels that include the peer fail with OUT_OF_MEMORY.
         """
     def receive_message(self, port: int, timeout_s: float) -> tuple[int, bytes, list[Block]] | None:
         """(peer, head, parts), or None after the timeout (which may be infinite) or once the port is closed.
@@ -121,8 +126,10 @@ class Engine:
     def queued_bytes(self, peer: int) -> int: ...
 
     # What diagnosis reads.
-    def pending(self) -> list[Record]: ...
-    def history(self, limit: int) -> list[Record]: ...
+    def pending(self, channel: int | None = None) -> list[Record]:
+        """The ops that have no outcome yet, oldest first: all of them, or those of one channel."""
+    def history(self, limit: int, channel: int | None = None) -> list[Record]:
+        """The last `limit` ops of the process (2,048 at most), oldest first, or those among them of one channel."""
     def counts(self, channel: int) -> tuple[int, int]:
         """The collectives that have started, and those that have succeeded."""
     def silences(self) -> dict[int, float]:
