@@ -97,8 +97,8 @@ class Stream {
   }
 
   // Repeats a system call until it moves some bytes.
-  template <typename Call>
-  size_t move(short readiness, Call&& call) {
+  template <typename Syscall>
+  size_t move(short readiness, Syscall&& call) {
     while (true) {
       ssize_t bytes = 0;
       int error = 0;

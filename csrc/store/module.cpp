@@ -22,8 +22,8 @@ class Handle {
     Id id;
     if (instance.size() != id.size()) throw nb::value_error("an instance is 16 bytes");
     std::memcpy(id.data(), instance.data(), id.size());
-    auto server = std::make_shared<Server>(tcp_listener, unix_listener, id, Admits(admits),
-                                           std::string(key.c_str(), key.size()));
+    std::string secret(key.c_str(), key.size());
+    auto server = std::make_shared<Server>(tcp_listener, unix_listener, id, Admits(admits), std::move(secret));
     server->start();
     server_ = server;
   }
@@ -50,8 +50,8 @@ struct Awaited {
 // Guarded by the GIL, and read at exit when Python has no threads left. Never destroyed.
 std::list<Awaited>& awaited_at_exit = *new std::list<Awaited>;
 
-// This runs after Python has finished. So the exit status is known, and the process's other connections (gloo's,
-// say) have closed: no peer is kept waiting for a rank that is only still here for its store.
+// This runs after Python has finalized. So the exit status is known, and the process's other connections (such as
+// gloo's) have closed: no peer waits on a rank that stays only to serve its store.
 void wait_for_servers(int status, void*) {
   if (status != 0) return;
   for (const Awaited& awaited : awaited_at_exit) {

@@ -28,7 +28,7 @@ constexpr size_t kTurnBytes = 256 << 10;
 constexpr int kTurnAccepts = 64;
 constexpr auto kHelloTimeout = 30s;
 constexpr auto kLateClientTimeout = 30s;
-// A closed unix socket proves that its client has gone. A closed TCP connection may be the network's doing.
+// A closed unix socket proves that its client has gone. A closed TCP connection may be a network fault.
 constexpr auto kTcpGrace = 3s;
 
 int must_open(const std::function<int()>& open) {
@@ -57,7 +57,7 @@ bool is_not_ready(ssize_t result) { return result < 0 && (errno == EAGAIN || err
 }  // namespace
 
 Server::Server(int tcp_listener, int unix_listener, const Id& instance, Admits admits, std::string key)
-    : instance_(instance), admits_(admits), key_(std::move(key)), buffer_(kTurnBytes) {
+    : greeting_{kMagic, instance, {}, admits, {}}, key_(std::move(key)), buffer_(kTurnBytes) {
   try {
     epoll_ = must_open([] { return epoll_create1(EPOLL_CLOEXEC); });
     wakeup_ = must_open([] { return eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK); });
@@ -73,7 +73,7 @@ Server::Server(int tcp_listener, int unix_listener, const Id& instance, Admits a
 Server::~Server() { close_all(); }
 
 void Server::start() {
-  // The thread inherits this mask, so signals go to threads that Python can hear them on.
+  // The thread inherits this mask, so signals go to Python's threads.
   sigset_t all, before;
   sigfillset(&all);
   pthread_sigmask(SIG_SETMASK, &all, &before);
@@ -104,8 +104,8 @@ void Server::retire(double patience_s, size_t expected) {
 
 Time Server::retirement() const {
   if (retired_at_ == kNever) return kNever;
-  if (service_->holders()) return last_call_ + patience_;
-  if (service_->holders_ever() >= expected_) return retired_at_;
+  if (service_->members()) return last_call_ + patience_;
+  if (service_->members_ever() >= expected_) return retired_at_;
   return last_call_ + std::min<Clock::duration>(patience_, kLateClientTimeout);
 }
 
@@ -127,7 +127,7 @@ void Server::run() {
   std::unique_lock lock(mutex_);
   while (!stopping_) {
     Time now = Clock::now();
-    while (!strangers_.empty() && strangers_.begin()->first <= now) drop(strangers_.begin()->second);
+    while (!unproven_.empty() && unproven_.begin()->first <= now) drop(unproven_.begin()->second);
     if (listen_again_ <= now) {
       listen_again_ = kNever;
       poll_listeners(EPOLLIN);
@@ -137,7 +137,7 @@ void Server::run() {
     if (retirement() <= now) break;
 
     Time next = std::min({service_->next_deadline(), listen_again_, retirement(),
-                          strangers_.empty() ? kNever : strangers_.begin()->first});
+                          unproven_.empty() ? kNever : unproven_.begin()->first});
     auto sleep = std::chrono::ceil<std::chrono::milliseconds>(std::clamp<Clock::duration>(next - now, 0s, 1h));
     lock.unlock();
     int count = epoll_wait(epoll_, events.data(), events.size(), sleep.count());
@@ -163,8 +163,8 @@ void Server::turn(int descriptor, uint32_t events) {
   bool healthy = true;
   try {
     if (events & EPOLLOUT && connection.reply) healthy = write_reply(connection);
-    if (healthy && events & ~EPOLLOUT) healthy = connection.lane ? read_request(connection) : read_hello(connection);
-  } catch (const std::exception&) {  // out of memory, which the size of this client's request may well explain
+    if (healthy && events & ~EPOLLOUT) healthy = connection.slot ? read_request(connection) : read_hello(connection);
+  } catch (const std::exception&) {  // out of memory, most likely because this client's request is huge
     healthy = false;
   }
   if (!healthy) drop(descriptor);
@@ -186,15 +186,15 @@ void Server::accept_from(int listener) {
   }
 }
 
-// Finds a descriptor for a new connection: under a higher limit, or else from the stranger that is longest silent.
+// Finds a descriptor for a new connection: raises the limit, or else drops the oldest unfinished handshake.
 bool Server::make_room() {
   rlimit limit{};
   if (getrlimit(RLIMIT_NOFILE, &limit) == 0 && limit.rlim_cur < limit.rlim_max) {
     limit.rlim_cur = limit.rlim_max;
     if (setrlimit(RLIMIT_NOFILE, &limit) == 0) return true;
   }
-  if (strangers_.empty() || strangers_.begin()->first - kHelloTimeout + 100ms > Clock::now()) return false;
-  drop(strangers_.begin()->second);
+  if (unproven_.empty() || unproven_.begin()->first - kHelloTimeout + 100ms > Clock::now()) return false;
+  drop(unproven_.begin()->second);
   return true;
 }
 
@@ -204,40 +204,39 @@ void Server::greet(int socket, bool is_unix) {
     connection.socket = socket;
     connection.is_unix = is_unix;
     connection.hello_deadline = Clock::now() + kHelloTimeout;
-    strangers_.emplace(connection.hello_deadline, socket);
+    unproven_.emplace(connection.hello_deadline, socket);
     poll(EPOLL_CTL_ADD, socket, EPOLLIN);
-    if (getrandom(connection.challenge.data(), sizeof(Id), 0) != sizeof(Id)) return drop(socket);
-    Greeting greeting{kMagic, admits_, instance_, connection.challenge, {}};
+    Greeting greeting = greeting_;
+    if (getrandom(greeting.nonce.data(), sizeof(Digest), 0) != sizeof(Digest)) return drop(socket);
     if (is_unix) {
       int bytes = 2 * kTurnBytes;  // a unix socket's buffer does not grow by itself
       setsockopt(socket, SOL_SOCKET, SO_SNDBUF, &bytes, sizeof bytes);
-      if (admits_ == Admits::kOwnUser && is_own_user(socket)) key_.copy(greeting.key.data(), sizeof(Digest));
+      if (greeting.admits == Admits::kOwnUser && is_own_user(socket)) key_.copy(greeting.key.data(), sizeof(Digest));
     }
-    if (!send_whole(socket, bytes_of(greeting))) drop(socket);
+    if (!send_whole(socket, connection.handshake = bytes_of(greeting))) drop(socket);
   } catch (const std::exception&) {
     drop(socket);
   }
 }
 
 bool Server::read_hello(Connection& connection) {
-  ssize_t bytes = recv(connection.socket, buffer_.data(), sizeof(Hello) - connection.hello.size(), 0);
+  constexpr size_t kBoth = sizeof(Greeting) + sizeof(Hello);
+  ssize_t bytes = recv(connection.socket, buffer_.data(), kBoth - connection.handshake.size(), 0);
   if (bytes <= 0) return is_not_ready(bytes);
-  connection.hello.append(buffer_.data(), bytes);
-  if (connection.hello.size() < sizeof(Hello)) return true;
+  if (connection.handshake.append(buffer_.data(), bytes).size() < kBoth) return true;
 
   Hello hello;
-  std::memcpy(&hello, connection.hello.data(), sizeof hello);
-  std::string transcript(bytes_of(instance_));
-  transcript.append(bytes_of(connection.challenge)).append(connection.hello, 0, offsetof(Hello, proof));
-  if (!same_digest(hello.proof, hmac(key_, "store client" + transcript))) {
+  std::memcpy(&hello, connection.handshake.data() + sizeof(Greeting), sizeof hello);
+  std::string challenge = connection.handshake.substr(0, kBoth - sizeof(Digest)).erase(sizeof(Greeting), sizeof(Magic));
+  if (hello.magic != kMagic || !same_digest(hello.proof, hmac(key_, "dialer" + challenge))) {
     send_whole(connection.socket, bytes_of(Digest{}));  // so the client can tell a refusal from a dropped link
     return false;
   }
-  // A request still on its way over the lane's old connection must not be applied after its successors.
-  if (int old = service_->socket_of(hello.lane); old >= 0) drop(old);
-  connection.lane = &service_->attach(hello, connection.socket);
-  strangers_.erase({connection.hello_deadline, connection.socket});
-  return send_whole(connection.socket, bytes_of(hmac(key_, "store server" + transcript)));
+  // A request still on its way over the slot's old connection must not be applied after its successors.
+  if (int old = service_->socket_of(hello.slot); old >= 0) drop(old);
+  connection.slot = &service_->attach(hello, connection.socket);
+  unproven_.erase({connection.hello_deadline, connection.socket});
+  return send_whole(connection.socket, bytes_of(hmac(key_, "listener" + challenge)));
 }
 
 bool Server::read_request(Connection& connection) {
@@ -249,12 +248,12 @@ bool Server::read_request(Connection& connection) {
 
   Request request = connection.parser.take();
   if (request.header.op == Op::kLeave) {
-    service_->leave(*std::exchange(connection.lane, nullptr), request.header.number);
+    service_->leave(*std::exchange(connection.slot, nullptr), request.header.number);
     return false;
   }
-  if (retired_at_ != kNever && connection.lane->client->holds_host) last_call_ = Clock::now();
+  if (retired_at_ != kNever && connection.slot->client->is_member) last_call_ = Clock::now();
   connection.owed_reply = true;
-  service_->submit(*connection.lane, std::move(request));
+  service_->submit(*connection.slot, std::move(request));
   return true;
 }
 
@@ -290,8 +289,8 @@ void Server::send_answers() {
 void Server::drop(int socket) {
   if (auto found = connections_.find(socket); found != connections_.end()) {
     Connection& connection = found->second;
-    if (connection.lane) service_->detach(*connection.lane, connection.is_unix ? 0s : kTcpGrace);
-    strangers_.erase({connection.hello_deadline, socket});
+    if (connection.slot) service_->detach(*connection.slot, connection.is_unix ? 0s : kTcpGrace);
+    unproven_.erase({connection.hello_deadline, socket});
     connections_.erase(found);
   }
   epoll_ctl(epoll_, EPOLL_CTL_DEL, socket, nullptr);  // closing is not enough while a child has a copy

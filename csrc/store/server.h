@@ -1,5 +1,5 @@
-// One thread that serves a Service over TCP and a unix socket. It never takes the GIL and never blocks on a
-// connection: each gets a bounded turn.
+// The epoll thread that serves a Service over TCP and a unix socket. It never takes the GIL and never blocks on a
+// connection: each gets a bounded number of bytes per turn.
 #pragma once
 
 #include <condition_variable>
@@ -18,8 +18,7 @@ class Server : public std::enable_shared_from_this<Server> {
   void start();
   // Frees the TCP port. Connections stay, and so does the unix socket.
   void close_port();
-  // Stops the server once no other process needs it: when `expected` clients have come and all have gone, or
-  // when none has made a call for `patience_s`.
+  // Stops the server once `expected` members have come and all have gone, or none has called for `patience_s`.
   void retire(double patience_s, size_t expected);
   void stop();
   // Returns whether the server has stopped.
@@ -29,10 +28,9 @@ class Server : public std::enable_shared_from_this<Server> {
   struct Connection {
     int socket = -1;
     bool is_unix = false;
-    Id challenge{};
-    std::string hello;
+    std::string handshake;  // the Greeting, then as much of the Hello as has arrived
     Time hello_deadline;
-    Lane* lane = nullptr;  // null until it has proved the key
+    Slot* slot = nullptr;  // null until the handshake has succeeded
     Parser parser;
     bool owed_reply = false;
     std::optional<Reply> reply;
@@ -54,16 +52,15 @@ class Server : public std::enable_shared_from_this<Server> {
   void close_all();
   Time retirement() const;
 
-  const Id instance_;
-  const Admits admits_;
+  const Greeting greeting_;  // each connection gets a copy, with a fresh nonce
   const std::string key_;
 
-  std::mutex mutex_;  // guards all below; the thread lets go of it only while it sleeps
+  std::mutex mutex_;  // guards all below; the thread releases it only in epoll_wait
   std::condition_variable stopped_changed_;
   int epoll_ = -1, wakeup_ = -1, tcp_listener_ = -1, unix_listener_ = -1;
   std::unique_ptr<Service> service_ = std::make_unique<Service>();
   std::unordered_map<int, Connection> connections_;
-  std::set<std::pair<Time, int>> strangers_;  // connections that owe their Hello, by deadline
+  std::set<std::pair<Time, int>> unproven_;  // connections still in the handshake, by deadline
   std::vector<char> buffer_;
   Time listen_again_ = kNever;
   Time last_call_;

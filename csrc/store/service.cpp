@@ -1,4 +1,4 @@
-// Clients, lanes, and the calls that are answered at once. Those that block are in waits.cpp.
+// Clients, slots, and the calls that are answered at once. Those that block are in waits.cpp.
 #include "service.h"
 
 #include <charconv>
@@ -6,96 +6,96 @@
 namespace shoal::store {
 namespace {
 
-// Twice as long as a client goes on sending one change (RESEND_S in session.py).
-constexpr auto kLaneMemory = std::chrono::minutes(10);
+// Twice as long as a client keeps resending a write (RESEND_S in session.py).
+constexpr auto kSlotMemory = std::chrono::minutes(10);
 
 Value share(std::string text) { return std::make_shared<std::string>(std::move(text)); }
 
 }  // namespace
 
-int Service::socket_of(const Id& lane) const {
-  auto found = lanes_.find(lane);
-  return found == lanes_.end() ? -1 : found->second.socket;
+int Service::socket_of(const Id& slot) const {
+  auto found = slots_.find(slot);
+  return found == slots_.end() ? -1 : found->second.socket;
 }
 
-Lane& Service::attach(const Hello& hello, int socket) {
+Slot& Service::attach(const Hello& hello, int socket) {
   auto [place, is_new] = clients_.try_emplace(hello.client);
   Client& client = place->second;
   if (is_new) {
     client.id = hello.client;
-    client.holds_host = hello.holds_host;
-    holders_ += client.holds_host;
-    holders_ever_ += client.holds_host;
+    client.is_member = hello.is_member;
+    members_ += client.is_member;
+    members_ever_ += client.is_member;
   }
   client_expiries_.erase({client.expiry, &client});
   ++client.connections;
 
-  Lane& lane = lanes_[hello.lane];
-  lane.id = hello.lane;
-  lane.client = &client;
-  lane.socket = socket;
-  set_deadline(lane, kNever);
-  return lane;
+  Slot& slot = slots_[hello.slot];
+  slot.id = hello.slot;
+  slot.client = &client;
+  slot.socket = socket;
+  set_deadline(slot, kNever);
+  return slot;
 }
 
-void Service::detach(Lane& lane, Clock::duration grace) {
-  unblock(lane);
-  Client& client = *lane.client;
-  lane.client = nullptr;
-  lane.socket = -1;
+void Service::detach(Slot& slot, Clock::duration grace) {
+  unblock(slot);
+  Client& client = *slot.client;
+  slot.client = nullptr;
+  slot.socket = -1;
   Time now = Clock::now();
-  set_deadline(lane, now + kLaneMemory);
+  set_deadline(slot, now + kSlotMemory);
   if (--client.connections == 0) {
     client.expiry = now + grace;
     client_expiries_.emplace(client.expiry, &client);
   }
 }
 
-void Service::leave(Lane& lane, bool whole_client) {
-  Client& client = *lane.client;
-  detach(lane, {});
-  set_deadline(lane, Clock::now());
-  if (whole_client) bury(client);
+void Service::leave(Slot& slot, bool whole_client) {
+  Client& client = *slot.client;
+  detach(slot, {});
+  set_deadline(slot, Clock::now());
+  if (whole_client) end_client(client);
   resume_woken();
 }
 
-void Service::bury(Client& client) {
+void Service::end_client(Client& client) {
   while (!client.ephemeral_keys.empty()) erase(std::string(*client.ephemeral_keys.begin()));
-  holders_ -= client.holds_host;
-  client.holds_host = false;
+  members_ -= client.is_member;
+  client.is_member = false;
 }
 
 void Service::expire(Time now) {
-  while (!lane_deadlines_.empty() && lane_deadlines_.begin()->first <= now) {
-    Lane& lane = *lane_deadlines_.begin()->second;
-    if (lane.blocked) {
-      finish(lane, timed_out(*lane.blocked));
+  while (!slot_deadlines_.empty() && slot_deadlines_.begin()->first <= now) {
+    Slot& slot = *slot_deadlines_.begin()->second;
+    if (slot.blocked) {
+      finish(slot, timed_out(*slot.blocked));
     } else {
-      set_deadline(lane, kNever);
-      end_watch(lane);
-      lanes_.erase(Id(lane.id));
+      set_deadline(slot, kNever);
+      end_watch(slot);
+      slots_.erase(Id(slot.id));
     }
   }
   while (!client_expiries_.empty() && client_expiries_.begin()->first <= now) {
     Client& client = *client_expiries_.extract(client_expiries_.begin()).value().second;
-    bury(client);
+    end_client(client);
     clients_.erase(Id(client.id));
   }
   resume_woken();
 }
 
 Time Service::next_deadline() const {
-  return std::min(lane_deadlines_.empty() ? kNever : lane_deadlines_.begin()->first,
+  return std::min(slot_deadlines_.empty() ? kNever : slot_deadlines_.begin()->first,
                   client_expiries_.empty() ? kNever : client_expiries_.begin()->first);
 }
 
-void Service::set_deadline(Lane& lane, Time deadline) {
-  if (lane.deadline != kNever) lane_deadlines_.erase({lane.deadline, &lane});
-  lane.deadline = deadline;
-  if (deadline != kNever) lane_deadlines_.emplace(deadline, &lane);
+void Service::set_deadline(Slot& slot, Time deadline) {
+  if (slot.deadline != kNever) slot_deadlines_.erase({slot.deadline, &slot});
+  slot.deadline = deadline;
+  if (deadline != kNever) slot_deadlines_.emplace(deadline, &slot);
 }
 
-void Service::submit(Lane& lane, Request request) {
+void Service::submit(Slot& slot, Request request) {
   constexpr int64_t kCenturyMs = int64_t{100} * 365 * 24 * 3600 * 1000;  // much more would overflow a Time
   const RequestHeader header = request.header;
   switch (header.op) {
@@ -105,25 +105,25 @@ void Service::submit(Lane& lane, Request request) {
     case Op::kWaitItem:
     case Op::kEvents:
     case Op::kHold:
-      lane.blocked = std::move(request);
-      lane.cursor = 0;
-      resume(lane);
-      if (lane.blocked && header.timeout_ms >= 0 && header.timeout_ms < kCenturyMs) {
-        set_deadline(lane, Clock::now() + std::chrono::milliseconds(header.timeout_ms));
+      slot.blocked = std::move(request);
+      slot.cursor = 0;
+      resume(slot);
+      if (slot.blocked && header.timeout_ms >= 0 && header.timeout_ms < kCenturyMs) {
+        set_deadline(slot, Clock::now() + std::chrono::milliseconds(header.timeout_ms));
       }
       break;
     case Op::kCheck:
     case Op::kCount:
     case Op::kList:
     case Op::kLength:
-      answers.push_back({lane.socket, read(request)});
+      answers.push_back({slot.socket, read(request)});
       break;
     default:
-      if (header.sequence > lane.changed_at) {
-        lane.change_reply = change(lane, request);
-        lane.changed_at = header.sequence;
+      if (header.sequence > slot.changed_at) {
+        slot.change_reply = change(slot, request);
+        slot.changed_at = header.sequence;
       }
-      answers.push_back({lane.socket, lane.change_reply});
+      answers.push_back({slot.socket, slot.change_reply});
       resume_woken();
   }
 }
@@ -151,13 +151,13 @@ Reply Service::read(const Request& request) const {
   }
 }
 
-Reply Service::change(Lane& lane, Request& request) {
+Reply Service::change(Slot& slot, Request& request) {
   std::vector<std::string>& parts = request.parts;
   Reply reply;
   switch (request.header.op) {
     case Op::kSet:
       for (size_t i = 0; i < parts.size(); i += 2) {
-        put(parts[i], share(std::move(parts[i + 1])), request.header.number ? lane.client : nullptr);
+        put(parts[i], share(std::move(parts[i + 1])), request.header.number ? slot.client : nullptr);
       }
       return reply;
     case Op::kAdd: {
@@ -172,7 +172,7 @@ Reply Service::change(Lane& lane, Request& request) {
       auto found = entries_.find(parts[0]);
       bool exists = found != entries_.end();
       if (exists ? *found->second.value == parts[1] : parts[1].empty()) {
-        put(parts[0], share(std::move(parts[2])), request.header.number ? lane.client : owner_of(parts[0]));
+        put(parts[0], share(std::move(parts[2])), request.header.number ? slot.client : owner_of(parts[0]));
         return Reply(Status::kOk, true);
       }
       if (exists) reply.add(found->second.value);
@@ -206,7 +206,7 @@ Reply Service::change(Lane& lane, Request& request) {
       return reply;
     }
     default:
-      start_watch(lane, parts[0]);
+      start_watch(slot, parts[0]);
       return reply;
   }
 }

@@ -1,8 +1,8 @@
-// The store itself: its keys, and who waits for them. There is no I/O here.
+// The store's state machine: its keys, and who waits for them. There is no I/O here.
 //
-// A *client* is one store object in some process. It has a *lane* for each call that it has under way at once.
-// A lane outlives its connection and keeps the reply to its last change, so a call that is sent again over a
-// new connection is answered again and not applied again.
+// A *client* is one store object in some process. It has a *slot*, with a connection of its own, for each call in
+// flight. A slot outlives its connection and caches the reply to its last write, so a write that is resent after a
+// reconnect gets the same reply and is applied only once.
 #pragma once
 
 #include <chrono>
@@ -23,7 +23,7 @@ constexpr Time kNever = Time::max();
 
 struct Client {
   Id id;
-  bool holds_host = false;
+  bool is_member = false;
   size_t connections = 0;
   Time expiry = kNever;
   std::unordered_set<std::string> ephemeral_keys;
@@ -41,16 +41,16 @@ struct Watch {
   size_t backlog_limit_bytes = 0;
 };
 
-struct Lane;
-using Waiters = std::multimap<int64_t, Lane*>;  // by the value that a key must reach to be of interest
+struct Slot;
+using Waiters = std::multimap<int64_t, Slot*>;  // by the count that the key must reach to wake the slot
 
-struct Lane {
+struct Slot {
   Id id;
   Client* client = nullptr;  // null while there is no connection
   int socket = -1;
   uint64_t changed_at = 0;  // the sequence number of its last change
   Reply change_reply;
-  Time deadline = kNever;  // of the blocked request or, with no connection, of the lane
+  Time deadline = kNever;  // of the blocked request or, with no connection, of the slot
 
   std::optional<Request> blocked;
   size_t cursor = 0;  // the index of the key that `blocked` waits for
@@ -65,19 +65,19 @@ class Service {
     Reply reply;
   };
 
-  // The connection that the lane has now, or -1. It must be detached before another takes its place.
-  int socket_of(const Id& lane) const;
-  Lane& attach(const Hello& hello, int socket);
+  // The connection that the slot has now, or -1. It must be detached before another takes its place.
+  int socket_of(const Id& slot) const;
+  Slot& attach(const Hello& hello, int socket);
   // If this was the client's last connection, it counts as dead unless it is back within `grace`.
-  void detach(Lane& lane, Clock::duration grace);
-  void leave(Lane& lane, bool whole_client);
+  void detach(Slot& slot, Clock::duration grace);
+  void leave(Slot& slot, bool whole_client);
 
-  void submit(Lane& lane, Request request);
+  void submit(Slot& slot, Request request);
   void expire(Time now);
   Time next_deadline() const;
 
-  size_t holders() const { return holders_; }
-  size_t holders_ever() const { return holders_ever_; }
+  size_t members() const { return members_; }
+  size_t members_ever() const { return members_ever_; }
 
   std::vector<Answer> answers;  // for the server to send and remove
 
@@ -87,41 +87,41 @@ class Service {
     Client* owner = nullptr;
   };
 
-  Reply change(Lane& lane, Request& request);
+  Reply change(Slot& slot, Request& request);
   Reply read(const Request& request) const;
   void put(const std::string& key, Value value, Client* owner);
   bool erase(const std::string& key);
   Client* owner_of(const std::string& key) const;
   std::optional<int64_t> number_at(const std::string& key) const;
   bool has(const std::string& key, Op op) const;
-  void bury(Client& client);
+  void end_client(Client& client);
 
-  void resume(Lane& lane);
-  std::optional<Reply> try_keys(Lane& lane);
+  void resume(Slot& slot);
+  std::optional<Reply> try_keys(Slot& slot);
   Reply timed_out(const Request& request) const;
-  void finish(Lane& lane, Reply reply);
-  void unblock(Lane& lane);
+  void finish(Slot& slot, Reply reply);
+  void unblock(Slot& slot);
   void wake(const std::string& key);
   void resume_woken();
-  void set_deadline(Lane& lane, Time deadline);
+  void set_deadline(Slot& slot, Time deadline);
 
-  void start_watch(Lane& lane, const std::string& prefix);
-  void end_watch(Lane& lane);
+  void start_watch(Slot& slot, const std::string& prefix);
+  void end_watch(Slot& slot);
   void publish(const std::string& key, const Value& value);
-  std::optional<Reply> try_events(Lane& lane);
+  std::optional<Reply> try_events(Slot& slot);
 
   std::unordered_map<std::string, Entry> entries_;
   std::unordered_map<std::string, std::deque<Value>> queues_;  // none is empty
   std::unordered_map<std::string, Waiters> waiters_;
-  std::map<std::string, std::set<Lane*>> watchers_;  // by prefix
-  std::vector<Lane*> woken_;
+  std::map<std::string, std::set<Slot*>> watchers_;  // by prefix
+  std::vector<Slot*> woken_;
 
-  std::map<Id, Lane> lanes_;
+  std::map<Id, Slot> slots_;
   std::map<Id, Client> clients_;
-  std::set<std::pair<Time, Lane*>> lane_deadlines_;
+  std::set<std::pair<Time, Slot*>> slot_deadlines_;
   std::set<std::pair<Time, Client*>> client_expiries_;
-  size_t holders_ = 0;
-  size_t holders_ever_ = 0;
+  size_t members_ = 0;
+  size_t members_ever_ = 0;
 };
 
 // Keys that start with a byte that UTF-8 never uses are shoal's own, and are neither listed nor watched.

@@ -19,40 +19,40 @@ size_t weight(const Watch::Event& event) {
 
 }  // namespace
 
-void Service::resume(Lane& lane) {
-  const RequestHeader& header = lane.blocked->header;
+void Service::resume(Slot& slot) {
+  const RequestHeader& header = slot.blocked->header;
   std::optional<Reply> reply;
   int64_t threshold = kAnyValue;
   switch (header.op) {
     case Op::kHold:
       return;
     case Op::kEvents:
-      if ((reply = try_events(lane))) finish(lane, std::move(*reply));
+      if ((reply = try_events(slot))) finish(slot, std::move(*reply));
       return;
     case Op::kWaitCount:
       threshold = header.number;
-      if (number_at(lane.blocked->parts[0]).value_or(kAnyValue) >= threshold) reply = Reply();
+      if (number_at(slot.blocked->parts[0]).value_or(kAnyValue) >= threshold) reply = Reply();
       break;
     case Op::kWaitItem:
-      if (queues_.contains(lane.blocked->parts[0])) reply = Reply();
+      if (queues_.contains(slot.blocked->parts[0])) reply = Reply();
       break;
     default:
-      reply = try_keys(lane);
+      reply = try_keys(slot);
   }
-  if (reply) return finish(lane, std::move(*reply));
-  lane.place = waiters_[lane.blocked->parts[lane.cursor]].emplace(threshold, &lane);
+  if (reply) return finish(slot, std::move(*reply));
+  slot.place = waiters_[slot.blocked->parts[slot.cursor]].emplace(threshold, &slot);
 }
 
 // Goes once round the keys from the one that was missing, so that keys which arrive in order cost one look each.
-std::optional<Reply> Service::try_keys(Lane& lane) {
-  const std::vector<std::string>& keys = lane.blocked->parts;
-  Op op = lane.blocked->header.op;
+std::optional<Reply> Service::try_keys(Slot& slot) {
+  const std::vector<std::string>& keys = slot.blocked->parts;
+  Op op = slot.blocked->header.op;
   std::vector<const Value*> values(op == Op::kGet ? keys.size() : 0);
   for (size_t left = keys.size(); left; --left) {
-    auto found = entries_.find(keys[lane.cursor]);
-    if (found == entries_.end() && !has(keys[lane.cursor], op)) return {};
-    if (op == Op::kGet) values[lane.cursor] = &found->second.value;
-    if (++lane.cursor == keys.size()) lane.cursor = 0;
+    auto found = entries_.find(keys[slot.cursor]);
+    if (found == entries_.end() && !has(keys[slot.cursor], op)) return {};
+    if (op == Op::kGet) values[slot.cursor] = &found->second.value;
+    if (++slot.cursor == keys.size()) slot.cursor = 0;
   }
   Reply reply;
   size_t bytes = 0;
@@ -73,20 +73,20 @@ Reply Service::timed_out(const Request& request) const {
   return reply;
 }
 
-void Service::finish(Lane& lane, Reply reply) {
-  unblock(lane);
-  answers.push_back({lane.socket, std::move(reply)});
+void Service::finish(Slot& slot, Reply reply) {
+  unblock(slot);
+  answers.push_back({slot.socket, std::move(reply)});
 }
 
-void Service::unblock(Lane& lane) {
-  if (lane.place) {
-    auto waiters = waiters_.find(lane.blocked->parts[lane.cursor]);
-    waiters->second.erase(*lane.place);
+void Service::unblock(Slot& slot) {
+  if (slot.place) {
+    auto waiters = waiters_.find(slot.blocked->parts[slot.cursor]);
+    waiters->second.erase(*slot.place);
     if (waiters->second.empty()) waiters_.erase(waiters);
-    lane.place.reset();
+    slot.place.reset();
   }
-  lane.blocked.reset();
-  set_deadline(lane, kNever);
+  slot.blocked.reset();
+  set_deadline(slot, kNever);
 }
 
 void Service::wake(const std::string& key) {
@@ -95,9 +95,9 @@ void Service::wake(const std::string& key) {
   Waiters& waiters = found->second;
   int64_t reached = number_at(key).value_or(kAnyValue);
   while (!waiters.empty() && waiters.begin()->first <= reached) {
-    Lane* lane = waiters.begin()->second;
-    woken_.push_back(lane);
-    lane->place.reset();
+    Slot* slot = waiters.begin()->second;
+    woken_.push_back(slot);
+    slot->place.reset();
     waiters.erase(waiters.begin());
   }
   if (waiters.empty()) waiters_.erase(found);
@@ -107,14 +107,14 @@ void Service::wake(const std::string& key) {
 // a key that is soon deleted.
 void Service::resume_woken() {
   while (!woken_.empty()) {
-    Lane* lane = woken_.back();
+    Slot* slot = woken_.back();
     woken_.pop_back();
-    if (lane->blocked && !lane->place) resume(*lane);
+    if (slot->blocked && !slot->place) resume(*slot);
   }
 }
 
-void Service::start_watch(Lane& lane, const std::string& prefix) {
-  end_watch(lane);
+void Service::start_watch(Slot& slot, const std::string& prefix) {
+  end_watch(slot);
   Watch watch;
   watch.prefix = prefix;
   for (const auto& [key, entry] : entries_) {
@@ -123,39 +123,39 @@ void Service::start_watch(Lane& lane, const std::string& prefix) {
   }
   std::ranges::sort(watch.events, {}, &Watch::Event::key);
   watch.backlog_limit_bytes = watch.backlog_bytes + kWatchBacklogBytes;
-  watchers_[prefix].insert(&lane);
-  lane.watch = std::move(watch);
+  watchers_[prefix].insert(&slot);
+  slot.watch = std::move(watch);
 }
 
-void Service::end_watch(Lane& lane) {
-  if (!lane.watch) return;
-  auto watchers = watchers_.find(lane.watch->prefix);
-  watchers->second.erase(&lane);
+void Service::end_watch(Slot& slot) {
+  if (!slot.watch) return;
+  auto watchers = watchers_.find(slot.watch->prefix);
+  watchers->second.erase(&slot);
   if (watchers->second.empty()) watchers_.erase(watchers);
-  lane.watch.reset();
+  slot.watch.reset();
 }
 
 void Service::publish(const std::string& key, const Value& value) {
   if (is_hidden(key)) return;
-  std::vector<Lane*> overrun;
-  for (const auto& [prefix, lanes] : watchers_) {
+  std::vector<Slot*> overrun;
+  for (const auto& [prefix, slots] : watchers_) {
     if (!key.starts_with(prefix)) continue;
-    for (Lane* lane : lanes) {
-      Watch& watch = *lane->watch;
-      if (lane->blocked && watch.events.empty()) woken_.push_back(lane);
+    for (Slot* slot : slots) {
+      Watch& watch = *slot->watch;
+      if (slot->blocked && watch.events.empty()) woken_.push_back(slot);
       watch.backlog_bytes += weight(watch.events.emplace_back(Watch::Event{key, value}));
-      if (watch.backlog_bytes > watch.backlog_limit_bytes) overrun.push_back(lane);
+      if (watch.backlog_bytes > watch.backlog_limit_bytes) overrun.push_back(slot);
     }
   }
-  for (Lane* lane : overrun) end_watch(*lane);
+  for (Slot* slot : overrun) end_watch(*slot);
 }
 
 // An event is two parts: its key after a byte that says whether the key exists, and its value. It is kept until
 // the client's next request shows that it arrived.
-std::optional<Reply> Service::try_events(Lane& lane) {
-  if (!lane.watch) return Reply(Status::kWatchLost);
-  Watch& watch = *lane.watch;
-  for (; watch.delivered < lane.blocked->header.number && !watch.events.empty(); ++watch.delivered) {
+std::optional<Reply> Service::try_events(Slot& slot) {
+  if (!slot.watch) return Reply(Status::kWatchLost);
+  Watch& watch = *slot.watch;
+  for (; watch.delivered < slot.blocked->header.number && !watch.events.empty(); ++watch.delivered) {
     watch.backlog_bytes -= weight(watch.events.front());
     watch.events.pop_front();
   }

@@ -1,8 +1,8 @@
-// What a store's client and server say to each other. shoal/_store/wire.py is the Python side of this file.
+// The store's wire protocol. shoal/_store/wire.py is the Python side of this file.
 //
-// A connection opens with Greeting, Hello and the server's proof, all of fixed size. After that the client
-// sends one request and reads its reply before it sends the next. Each is a header and then `count` parts,
-// and a part is a 32-bit length and that many bytes.
+// A connection opens with the handshake of shoal/_net/handshake.py: Greeting, Hello, and the server's proof. Then the
+// client sends one request at a time, and reads its reply. Each is a header and `count` parts, and a part is a 32-bit
+// length and that many bytes.
 #pragma once
 
 #include <array>
@@ -12,7 +12,7 @@
 
 namespace shoal::store {
 
-static_assert(std::endian::native == std::endian::little, "numbers go on the wire as they lie in memory");
+static_assert(std::endian::native == std::endian::little, "structs go on the wire as they are in memory");
 
 constexpr size_t kMaxKeyBytes = 8 << 10;
 constexpr size_t kMaxValueBytes = 128 << 20;
@@ -21,30 +21,31 @@ constexpr size_t kMaxCallKeys = 128 << 10;
 
 using Id = std::array<char, 16>;
 using Digest = std::array<char, 32>;
+using Magic = std::array<char, 8>;
 
-constexpr std::array<char, 8> kMagic = {'s', 'h', 'o', 'a', 'l', 'k', 'v', 1};  // the last byte is the version
+constexpr Magic kMagic = {'s', 'h', 'o', 'a', 'l', 'k', 'v', 2};  // the last byte is the version
 
 // Whom a server admits. It decides the key of the HMAC: the secret, a random one, or an empty one.
 enum class Admits : uint8_t { kSecret, kOwnUser, kAnyone };
 
 struct Greeting {
-  std::array<char, 8> magic;
-  Admits admits;
+  Magic magic;
   Id instance;  // names the server's unix socket, and tells a restarted server from the first
-  Id challenge;
-  Digest key;  // the random key of kOwnUser if the kernel vouches for the client; otherwise zeros
+  Digest nonce;
+  Admits admits;
+  Digest key;  // under kOwnUser, the random key if this is a unix socket of the same user; otherwise zeros
 };
 
 struct Hello {
-  Id lane;
-  Id client;
-  Id challenge;
-  uint8_t holds_host;  // whether a host that is done should stay for this client
+  Magic magic;
+  Digest nonce;
+  Id slot, client;
+  uint8_t is_member;  // false for a guest, for which a host that has finished does not wait
   Digest proof;
 };
 
 enum class Op : uint32_t {
-  kSet,         // key, value, key, value...; number 1 ties the keys to the client's life
+  kSet,         // key, value, key, value...; number 1 makes the keys ephemeral
   kGet,         // keys; blocks
   kAdd,         // key; number is the amount
   kCompareSet,  // key, expected, desired
@@ -60,9 +61,9 @@ enum class Op : uint32_t {
   kPop,     // key
   kLength,  // key
   kWatch,   // prefix
-  kEvents,  // number is how many events the client has had; blocks
+  kEvents,  // number is how many events the client has received; blocks
   kHold,    // blocks for ever, which keeps a connection open and shows when it drops
-  kLeave,   // ends the lane, and with number 1 the client; has no reply
+  kLeave,   // ends the slot, and with number 1 the client; has no reply
 };
 
 enum class Status : uint32_t {
@@ -76,7 +77,7 @@ enum class Status : uint32_t {
 struct RequestHeader {
   Op op;
   uint32_t count;
-  uint64_t sequence;  // grows with each call of a lane, and stays the same when a call is sent again
+  uint64_t sequence;  // grows with each call of a slot, and stays the same when a call is sent again
   int64_t number;
   int64_t timeout_ms;  // negative for none
 };
@@ -87,7 +88,7 @@ struct ReplyHeader {
   int64_t number;
 };
 
-static_assert(sizeof(Greeting) == 73 && sizeof(Hello) == 81);
+static_assert(sizeof(Greeting) == 89 && sizeof(Hello) == 105);
 static_assert(sizeof(RequestHeader) == 32 && sizeof(ReplyHeader) == 16);
 
 }  // namespace shoal::store

@@ -15,15 +15,15 @@ def greeted(port):
     return connection, wire.GREETING.unpack(connection.recv(wire.GREETING.size, socket.MSG_WAITALL))
 
 
-def hello(greeting, secret=SECRET, lane=None):
-    body = wire.HELLO.pack(lane or os.urandom(16), os.urandom(16), os.urandom(16), True)
-    return body + hmac.digest(secret, b"store client" + greeting[2] + greeting[3] + body, "sha256")
+def hello(greeting, secret=SECRET, slot=None):
+    fields = os.urandom(32) + (slot or os.urandom(16)) + os.urandom(16) + b"\1"
+    return wire.MAGIC + fields + hmac.digest(secret, b"dialer" + wire.GREETING.pack(*greeting) + fields, "sha256")
 
 
-def admitted(port, secret=SECRET, lane=None):
+def admitted(port, secret=SECRET, slot=None):
     connection, greeting = greeted(port)
-    connection.sendall(hello(greeting, secret, lane))
-    assert any(connection.recv(wire.PROOF_BYTES))
+    connection.sendall(hello(greeting, secret, slot))
+    assert any(connection.recv(32))
     return connection
 
 

@@ -6,10 +6,12 @@ import random
 import resource
 import socket
 import struct
+import threading
 
 import psutil
 import pytest
 
+from shoal._net import handshake
 from shoal._store import base, errors, wire
 from shoal._store.client import Client
 from shoal._store.server import Server
@@ -93,13 +95,45 @@ def test_a_malformed_request_ends_its_connection_and_changes_nothing(server, cli
 def test_nothing_is_parsed_before_the_proof(server, client):
     recorded, greeting = raw.greeted(server.port)
     with recorded:
-        hellos = [raw.hello(greeting), bytes(81), b""]  # a replay, a guess, and none
+        hellos = [raw.hello(greeting), bytes(105), b""]  # a replay, a guess, and none
     for hello in hellos:
         connection, _ = raw.greeted(server.port)
         with connection:
             connection.sendall(hello + raw.request(wire.SET, b"k", b"v" * 100))
             assert not any(raw.rest(connection))
     assert client.num_keys() == 0
+
+
+def test_a_proof_covers_every_byte_of_the_hello(server):
+    for at in range(105):
+        connection, greeting = raw.greeted(server.port)
+        with connection:
+            hello = bytearray(raw.hello(greeting))
+            hello[at] ^= 1
+            connection.sendall(hello)
+            assert raw.rest(connection) == bytes(32)
+
+
+def test_a_proof_that_was_made_for_another_service_is_refused(server):
+    connection, greeting = raw.greeted(server.port)
+    with connection:
+        answer = handshake.Answer(wire.GREETING.pack(b"shoal\0\0\1", *greeting[1:]), raw.SECRET, bytes(33))
+        connection.sendall(wire.MAGIC + answer.data[8:])
+        assert raw.rest(connection) == bytes(32)
+
+
+@pytest.mark.parametrize(("magic", "what"), [(b"shoalkv\1", "another version"), (b"SSH-2.0-", "something else")])
+def test_a_client_says_what_answers_in_place_of_its_store(magic, what):
+    def greet():
+        with listener.accept()[0] as connection:
+            connection.sendall(magic + bytes(65))
+            raw.rest(connection)
+
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        (greeter := threading.Thread(target=greet)).start()
+        with pytest.raises(errors.Refused, match=what):
+            Client(*listener.getsockname(), 10)
+        greeter.join()
 
 
 @pytest.mark.parametrize("length", [1, 55, 56, 63, 64, 65, 119, 120, 1000])
@@ -112,17 +146,17 @@ def test_the_servers_hmac_agrees_with_pythons_for_any_length_of_secret(length):
 
 
 def test_a_request_that_lingers_on_a_replaced_connection_is_never_applied(server, client):
-    lane = os.urandom(16)
+    slot = os.urandom(16)
     late = raw.request(wire.SET, b"k", b"stale", sequence=1)
-    with raw.admitted(server.port, lane=lane) as old:
+    with raw.admitted(server.port, slot=slot) as old:
         old.sendall(late[:-1])
-        with raw.admitted(server.port, lane=lane), contextlib.suppress(OSError):
+        with raw.admitted(server.port, slot=slot), contextlib.suppress(OSError):
             old.sendall(late[-1:])
             raw.rest(old)
     assert not client.check(["k"])
 
 
-def test_strangers_that_take_every_descriptor_do_not_lock_the_job_out():
+def test_unproven_that_take_every_descriptor_do_not_lock_the_job_out():
     port = free_port()
 
     def host(rank):
@@ -168,26 +202,26 @@ def random_request(rng, sequence):
 def test_the_server_survives_seeded_random_and_damaged_requests(server, client, count):
     rng = random.Random(count)
     client.set("the canary", "sings")
-    lanes = [rng.randbytes(16) for _ in range(8)]
+    slots = [rng.randbytes(16) for _ in range(8)]
     connections = {}
     answered = 0
     for sequence in range(count):
         if sequence % 50 == 0:
-            lanes = [*lanes[1:], rng.randbytes(16)]
-            if stale := connections.pop(next(iter(connections.keys() - set(lanes)), None), None):
+            slots = [*slots[1:], rng.randbytes(16)]
+            if stale := connections.pop(next(iter(connections.keys() - set(slots)), None), None):
                 stale.close()
-        lane = rng.choice(lanes)
-        if lane not in connections:
-            connections[lane] = raw.admitted(server.port, lane=lane)
-            connections[lane].setblocking(False)
+        slot = rng.choice(slots)
+        if slot not in connections:
+            connections[slot] = raw.admitted(server.port, slot=slot)
+            connections[slot].setblocking(False)
         try:
             with contextlib.suppress(BlockingIOError):
-                if not connections[lane].recv(1 << 20):
+                if not connections[slot].recv(1 << 20):
                     raise ConnectionResetError
                 answered += 1
-            connections[lane].send(random_request(rng, sequence))
+            connections[slot].send(random_request(rng, sequence))
         except OSError:
-            connections.pop(lane).close()
+            connections.pop(slot).close()
         assert client.get("the canary") == b"sings"
     for connection in connections.values():
         connection.close()

@@ -350,7 +350,7 @@ def test_with_no_secret_a_loopback_store_admits_its_own_user_alone():
         with pytest.raises(dist.DistNetworkError, match="admits only the user who runs it"):
             shoal.TCPStore(HOST, port)
         with socket.socket(socket.AF_UNIX) as unix:
-            unix.connect(raw.wire.unix_address(raw.greeted(port)[1][2]))
+            unix.connect(raw.wire.unix_address(raw.greeted(port)[1][1]))
             key = raw.wire.GREETING.unpack(unix.recv(100))[4]
         os.seteuid(0)
         return key

@@ -16,7 +16,7 @@ _FIRST_TRY_S = 0.1
 def host(peers: Sequence[Peer], secret: bytes | None) -> Server:
     """Listens beyond loopback only if the world spans hosts, and then asks for the secret of its links."""
     server = Server("0.0.0.0", secret=secret) if _spans_hosts(peers) else Server("localhost")
-    server.outstay_clients(OUTSTAY_S, len(peers))
+    server.linger_at_exit(OUTSTAY_S, len(peers))
     return server
 
 

@@ -40,8 +40,8 @@ class Store(ABC):
     def __init__(self, url: str, timeout_s: Duration) -> None:
         self.url = url
         self.timeout_s = seconds(timeout_s)
-        self._family = {id(self)}  # this store and its clones, while they are open
-        self._released = threading.Lock()  # taken for good by the one that closes the client
+        self._clones = {id(self)}  # this store and its clones, while they are open
+        self._released = threading.Lock()  # acquired once, by the last clone to close
         self._closed = False
 
     def set(self, key: Key, value: Data, *, ephemeral: bool = False) -> None:
@@ -160,13 +160,13 @@ class Store(ABC):
         """The same client with a timeout of its own. The client is closed when all its clones are."""
         self._check_open()
         twin = copy.copy(self)
-        self._family.add(id(twin))
+        self._clones.add(id(twin))
         return twin
 
     def close(self) -> None:
         self._closed = True
-        self._family.discard(id(self))
-        if not self._family and self._released.acquire(blocking=False):
+        self._clones.discard(id(self))
+        if not self._clones and self._released.acquire(blocking=False):
             self._release()
 
     def __enter__(self) -> Self:

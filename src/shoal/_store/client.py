@@ -18,8 +18,8 @@ _JOINED = b"\xffjoined"  # hidden from lists and watches, but counted by num_key
 class Client(Store):
     """Connects within `timeout_s`, also to a server that has yet to start.
 
-    `secret` is SHOAL_SECRET by default. `nearby` lists addresses to try before `host` is looked up. A host
-    that is done does not stay for a `guest`. `tcp_only` does what SHOAL_TRANSPORT=tcp does.
+    `secret` is SHOAL_SECRET by default. `nearby` lists addresses to try before `host` is looked up. A host that
+    has finished does not wait for a `guest`. `tcp_only` does what SHOAL_TRANSPORT=tcp does.
     """
 
     def __init__(
@@ -49,7 +49,7 @@ class Client(Store):
         return cls(server.host, server.port, timeout_s, secret, nearby=nearby)
 
     def join(self, awaited: int = 0) -> None:
-        """Counts this client in, and waits until `awaited` have been."""
+        """Counts this client as a worker, and waits until `awaited` workers have joined."""
         if self._add(_JOINED, 1) < awaited and not self._wait_count(_JOINED, awaited, self.timeout_s):
             raise errors.StoreTimeout(
                 f"Timed out after {self.timeout_s:g} seconds waiting for clients. "
@@ -126,17 +126,17 @@ class Client(Store):
 
 
 class _ServerWatch(Watch):
-    """The server keeps the events in the watch's lane, so a dropped connection loses none."""
+    """The server keeps the events in the watch's slot, so a dropped connection loses none."""
 
     def __init__(self, session: Session, prefix: bytes, timeout_s: float) -> None:
         self._session = session
         self._received = 0
-        self._lane = session.new_lane()
+        self._slot = session.new_slot()
         super().__init__(prefix)
-        session.call_on(self._lane, wire.WATCH, 0, [prefix], timeout_s)
+        session.call_on(self._slot, wire.WATCH, 0, [prefix], timeout_s)
 
     def _fetch(self, timeout_s: float) -> list[tuple[bytes, bytes | None]]:
-        status, _, parts = self._session.call_on(self._lane, wire.EVENTS, self._received, [], timeout_s)
+        status, _, parts = self._session.call_on(self._slot, wire.EVENTS, self._received, [], timeout_s)
         if status == wire.WATCH_LOST:
             raise errors.watch_lost(self._prefix)
         self._received += len(parts) // 2
@@ -144,4 +144,4 @@ class _ServerWatch(Watch):
         return [(key[1:], value if key.startswith(b"+") else None) for key, value in pairs]
 
     def _release(self) -> None:
-        self._session.end_lane(self._lane)
+        self._session.end_slot(self._slot)

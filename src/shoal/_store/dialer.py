@@ -1,6 +1,6 @@
-"""Makes connections to one server: finds it, prefers its unix socket, and trades proofs."""
+"""Connects to one store server: finds it by TCP, moves to its unix socket if it is local, and authenticates."""
 
-import hmac
+import contextlib
 import os
 import socket
 import struct
@@ -10,19 +10,19 @@ from typing import NamedTuple
 
 from shoal import _settings
 from shoal._lifecycle import forks
-from shoal._net import addresses, names, sockets
+from shoal._net import addresses, handshake, names, sockets
 from shoal._store import process, wire
 from shoal._store.errors import Refused
 
 _CONNECT_S = 3.0  # for one address, so that a dead end leaves time for the others
-_TICK = struct.pack("ll", 0, 100_000)  # after which a blocked call turns to a wait that it can time
+_TICK = struct.pack("ll", 0, 100_000)  # after this long, `exchange` moves from a blocking recv to a timed poll
 
 
 class _Greeting(NamedTuple):
     magic: bytes
-    admits: int
     instance: bytes
-    challenge: bytes
+    nonce: bytes
+    admits: int
     key: bytes
 
 
@@ -40,7 +40,7 @@ class Dialer:
         self._is_local = False
         self._key = secret
 
-    def dial(self, lane: bytes, client: bytes, deadline: float) -> socket.socket:
+    def dial(self, slot: bytes, client: bytes, deadline: float) -> socket.socket:
         """One attempt. Raises OSError if another might succeed."""
         if self._is_local and not self._tcp_only:
             connection, greeting = self._greeted(socket.AF_UNIX, wire.unix_address(self.instance), deadline)
@@ -49,7 +49,7 @@ class Dialer:
         else:
             connection, greeting = self._find(deadline)
         try:
-            self._prove(connection, greeting, lane, client)
+            self._prove(connection, greeting, slot, client)
             connection.settimeout(None)
             connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, _TICK)
             connection.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, _TICK)
@@ -59,7 +59,7 @@ class Dialer:
         return connection
 
     def forget(self) -> None:
-        """Makes the next attempt a first one, which takes any server at the address."""
+        """Lets the next attempt accept any server at the address, not only the one that was found before."""
         self.address, self.instance, self._is_local, self._key = "", b"", False, self._secret
 
     def _find(self, deadline: float) -> tuple[socket.socket, _Greeting]:
@@ -68,20 +68,14 @@ class Dialer:
         except OSError as error:
             process.raise_if_from_signal_handler(error)
             tcp, greeting = self._over_tcp(names.resolve(self._host, _left(deadline)), deadline)
-        unix = None
-        try:
-            address = tcp.getpeername()[0]
-            try:
+        with contextlib.ExitStack() as on_failure:
+            on_failure.enter_context(tcp)
+            address, unix, local = tcp.getpeername()[0], None, greeting
+            with contextlib.suppress(ConnectionRefusedError):  # the server is on another host
                 unix, local = self._greeted(socket.AF_UNIX, wire.unix_address(greeting.instance), deadline)
-            except ConnectionRefusedError:
-                local = greeting
-            is_own = unix is not None and sockets.credentials(unix).user == os.geteuid()
-            self._key = self._choose_key(local, is_own)
-        except BaseException:
-            tcp.close()
-            if unix:
-                unix.close()
-            raise
+                on_failure.enter_context(unix)
+            self._key = self._choose_key(local, unix is not None and sockets.credentials(unix).user == os.geteuid())
+            on_failure.pop_all()
         self.address, self.instance, self._is_local = address, greeting.instance, unix is not None
         if unix and not self._tcp_only:
             tcp.close()
@@ -145,20 +139,20 @@ class Dialer:
             connection.close()
             raise
 
-    def _prove(self, connection: socket.socket, greeting: _Greeting, lane: bytes, client: bytes) -> None:
+    def _prove(self, connection: socket.socket, greeting: _Greeting, slot: bytes, client: bytes) -> None:
         if greeting.instance != self.instance:
             raise Refused(f"{self.url} has been restarted, and the keys that it had are gone. Open it anew.")
-        holds_host = not self._guest and not process.is_exiting
-        hello = wire.HELLO.pack(lane, client, os.urandom(16), holds_host)
-        transcript = greeting.instance + greeting.challenge + hello
-        connection.sendall(hello + hmac.digest(self._key, b"store client" + transcript, "sha256"))
-        proof = _receive(connection, wire.PROOF_BYTES)
-        if not hmac.compare_digest(proof, hmac.digest(self._key, b"store server" + transcript, "sha256")):
-            raise Refused(f"{self.url} has another secret. Set SHOAL_SECRET to the same value on every host.")
+        fields = wire.HELLO_FIELDS.pack(slot, client, not self._guest and not process.is_exiting)
+        answer = handshake.Answer(wire.GREETING.pack(*greeting), self._key, fields)
+        connection.sendall(answer.data)
+        try:
+            answer.verify(_receive(connection, handshake.PROOF_BYTES))
+        except handshake.WrongSecret:
+            raise Refused(f"{self.url} has another secret. Set SHOAL_SECRET to the same value on every host.") from None
 
 
 def _left(deadline: float) -> float:
-    """Never so little that a healthy server could not answer."""
+    """The time left, but at least enough for a healthy server to answer."""
     return max(deadline - time.monotonic(), 0.25)
 
 

@@ -1,8 +1,8 @@
 """file://, a store for processes that share a file system with locks.
 
-The file is a header and then frames, each the records of one call. A client replays the frames that it has
-not seen, and appends its own, while it holds the lock on byte 0. For as long as it lives it also holds the
-lock on a byte of its own, which the kernel frees at its death: that is how the others know.
+The file is a header and then an append-only log of frames, each with the records of one call. Holding the lock on
+byte 0, a client replays the frames that it has not seen and appends its own. Each client also locks a byte of its own
+while it is open. The kernel frees that lock when the process dies, which is how the others detect a crash.
 """
 
 import contextlib
@@ -44,7 +44,8 @@ class FileJournal:
         self._descriptor = -1
         self._is_open = True
         self._table, self._offset, self._client = Table(), 0, 0
-        process.enrol(self)
+        process.in_child(self._after_fork)
+        process.at_exit(self._sign_out)
         with self.locked(timeout_s):
             pass
 
@@ -73,34 +74,31 @@ class FileJournal:
         return self._table
 
     def wake(self) -> None:
-        """No pause is long."""
+        """Nothing to do: `pause` polls."""
 
     def close(self) -> None:
-        self.at_exit(exits.exception_in_flight() is not None)
+        self._sign_out()
         self._is_open = False
 
-    def at_exit(self, failed: bool) -> None:
-        """A member that fails does not sign out, so the next job finds a crashed one's file."""
+    def _sign_out(self) -> None:
+        """A member that is failing writes no LEAVE, so the next job sees that this one crashed and resets the file."""
         with self._mutex:
             if self._descriptor < 0:
                 return
             try:
-                if not failed or self._guest:
-                    with (
-                        contextlib.suppress(errors.StoreError),
-                        self.locked(min(self._timeout_s, 10)) as table,
-                    ):
+                if self._guest or exits.exception_in_flight() is None:
+                    with contextlib.suppress(errors.StoreError), self.locked(min(self._timeout_s, 10)) as table:
                         self.commit(Record(Kind.LEAVE))
                         if self._world_size and not table.members and table.members_gone >= self._world_size:
                             os.unlink(self._path)
             finally:
-                self._let_go()
+                self._detach()
 
-    def after_fork(self) -> None:
+    def _after_fork(self) -> None:
         self._mutex = threading.Condition()
-        self._let_go()
+        self._detach()
 
-    def _let_go(self) -> None:
+    def _detach(self) -> None:
         """If the journal is used again, by a forked child or a late exit handler, it joins as a guest."""
         self._close_file()
         self._guest = True
@@ -118,7 +116,7 @@ class FileJournal:
             try:
                 self._join()
             except BaseException:
-                self._let_go()
+                self._detach()
                 raise
             return
         self._lock()

@@ -15,7 +15,7 @@ T = TypeVar("T")
 
 
 class Journal(Protocol):
-    """One client's way to a Table that others share."""
+    """One client's access to a Table that it shares with others."""
 
     def locked(self, timeout_s: float) -> AbstractContextManager[Table]:
         """The table, up to date, and this thread's alone."""
@@ -24,7 +24,7 @@ class Journal(Protocol):
         """Applies all the records or none. The table must be locked."""
 
     def pause(self, waited_s: float, left_s: float) -> Table:
-        """Lets go of the locked table until it may have changed, for `left_s` at most. Returns it, or its heir."""
+        """Unlocks the table until it may have changed, for `left_s` at most. Returns it locked; it may be a new one."""
 
     def wake(self) -> None:
         """Ends every pause soon."""
@@ -45,7 +45,7 @@ class LocalStore(Store):
         started = time.monotonic()
         with self._table() as table:
             while True:
-                if not self._family:
+                if not self._clones:
                     raise errors.closed(self.url)
                 waited_s = time.monotonic() - started
                 is_last = waited_s >= timeout_s
@@ -58,15 +58,20 @@ class LocalStore(Store):
         with self._table():
             self._journal.commit(*(Record(kind, *pair) for pair in zip(keys, values, strict=True)))
 
-    def _get(self, keys: list[bytes], timeout_s: float) -> list[bytes]:
+    def _wait_for(self, keys: list[bytes], has: Callable[[Table, bytes], bool], timeout_s: float) -> list[bytes]:
+        """Waits until the table `has` every key, and returns their values at that moment."""
+
         def attempt(table: Table, is_last: bool) -> list[bytes] | None:
-            if all(key in table.values for key in keys):
-                return [table.values[key] for key in keys]
+            if all(has(table, key) for key in keys):
+                return [table.values.get(key, b"") for key in keys]
             if is_last:
-                raise errors.Missing([key for key in keys if key not in table.values])
+                raise errors.Missing([key for key in keys if not has(table, key)])
             return None
 
-        values = self._until(attempt, timeout_s) or []
+        return self._until(attempt, timeout_s) or []
+
+    def _get(self, keys: list[bytes], timeout_s: float) -> list[bytes]:
+        values = self._wait_for(keys, lambda table, key: key in table.values, timeout_s)
         if sum(map(len, values)) > MAX_CALL_BYTES:
             raise errors.too_much(MAX_CALL_BYTES)
         return values
@@ -100,20 +105,10 @@ class LocalStore(Store):
             return all(map(table.has, keys))
 
     def _wait(self, keys: list[bytes], timeout_s: float) -> None:
-        def attempt(table: Table, is_last: bool) -> bool | None:
-            if all(map(table.has, keys)):
-                return True
-            if is_last:
-                raise errors.Missing([key for key in keys if not table.has(key)])
-            return None
-
-        self._until(attempt, timeout_s)
+        self._wait_for(keys, Table.has, timeout_s)
 
     def _wait_count(self, key: bytes, count: int, timeout_s: float) -> bool:
-        def attempt(table: Table, _: bool) -> bool | None:
-            return (number(table.values.get(key)) or 0) >= count or None
-
-        return bool(self._until(attempt, timeout_s))
+        return bool(self._until(lambda table, _: (number(table.values.get(key)) or 0) >= count or None, timeout_s))
 
     def _wait_item(self, key: bytes, timeout_s: float) -> bool:
         return bool(self._until(lambda table, _: key in table.queues or None, timeout_s))

@@ -14,13 +14,10 @@ class _Shared:
     def __init__(self) -> None:
         self.table = Table()
         self.changed = threading.Condition()
-        process.enrol(self)
+        process.in_child(self._after_fork)
 
-    def after_fork(self) -> None:
+    def _after_fork(self) -> None:
         self.changed = threading.Condition()  # another thread may have held it
-
-    def at_exit(self, failed: bool) -> None:
-        pass
 
 
 _named: weakref.WeakValueDictionary[str, _Shared] = weakref.WeakValueDictionary()

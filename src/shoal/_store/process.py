@@ -1,24 +1,29 @@
-"""What stores do when their process forks, is signalled or ends."""
+"""What an open store does when its process forks, exits or gets a signal. No hook keeps its object alive."""
 
 import weakref
-from typing import Protocol
+from collections.abc import Callable
+from typing import Any
 
 from shoal._lifecycle import exits, forks
 
-
-class Resident(Protocol):
-    def after_fork(self) -> None:
-        """In the child: lets go of what belongs to the parent, without touching the parent's use of it."""
-
-    def at_exit(self, failed: bool) -> None: ...
-
-
-_residents: weakref.WeakSet[Resident] = weakref.WeakSet()
 is_exiting = False
+
+_Hooks = weakref.WeakKeyDictionary[Any, Callable[[Any], None]]
+_fork_hooks, _exit_hooks = _Hooks(), _Hooks()
+
+
+def in_child(method: Any) -> None:
+    """Has a forked child call this bound method, to drop what belongs to the parent."""
+    _fork_hooks[method.__self__] = method.__func__
+
+
+def at_exit(method: Any) -> None:
+    _exit_hooks[method.__self__] = method.__func__
+    exits.at_exit(exits.Stage.STORES, _on_exit)
 
 
 def raise_if_from_signal_handler(error: OSError) -> None:
-    """A handler's `raise TimeoutError` is the user's way to end a wait, and no fault of a connection."""
+    """A TimeoutError from the user's signal handler must end the call, and not be retried as a network error."""
     trace = error.__traceback__
     while trace and trace.tb_next:
         trace = trace.tb_next
@@ -27,20 +32,15 @@ def raise_if_from_signal_handler(error: OSError) -> None:
         raise error
 
 
-def enrol(resident: Resident) -> None:
-    _residents.add(resident)
-    exits.at_exit(exits.Stage.STORES, _at_exit)
+def _run(hooks: _Hooks) -> None:
+    for owner, hook in list(hooks.items()):
+        hook(owner)
 
 
-def _at_exit() -> None:
+def _on_exit() -> None:
     global is_exiting
     is_exiting = True
-    failed = exits.exception_in_flight() is not None
-    for resident in list(_residents):
-        resident.at_exit(failed)
+    _run(_exit_hooks)
 
 
-@forks.in_child
-def _after_fork() -> None:
-    for resident in list(_residents):
-        resident.after_fork()
+forks.in_child(lambda: _run(_fork_hooks))

@@ -1,4 +1,4 @@
-"""Adds shoal:// and etcd:// to torch's init methods. It runs within `import torch`, so imports little."""
+"""Adds shoal:// and etcd:// to torch's init methods. It runs within `import torch`, so it imports little."""
 
 import contextlib
 from collections.abc import Iterator

@@ -10,10 +10,11 @@ from shoal import _settings
 from shoal._core import store as native
 from shoal._lifecycle import exits, forks
 from shoal._net import addresses, sockets
-from shoal._store import process, wire
+from shoal._store import wire
 from shoal._store.errors import StoreUnreachable
 
 _running: dict[bytes, "Server"] = {}  # by instance
+forks.in_child(_running.clear)
 _warned = False
 
 
@@ -68,8 +69,7 @@ class Server:
                 listener.listen(1 << 16)
             self._native = native.Server(tcp.fileno(), unix.fileno(), self.instance, admits, key)
         _running[self.instance] = self
-        process.enrol(self)
-        exits.at_exit(exits.Stage.SERVERS, _outstay_clients)
+        exits.at_exit(exits.Stage.SERVERS, _wait_for_clients)
 
     def close(self) -> None:
         """Stops at once, whoever is connected."""
@@ -79,16 +79,16 @@ class Server:
     def close_port(self) -> None:
         self._native.close_port()
 
-    def outstay_clients(self, patience_s: float, expected: int = 0) -> None:
-        """From now on a process that ends well first waits for the clients to leave.
+    def linger_at_exit(self, patience_s: float, expected: int = 0) -> None:
+        """Makes a successful exit wait until `expected` clients have come and all have left.
 
-        It also waits for `expected` of them to have come. It gives up when none has called for `patience_s`.
+        It gives up when none has called for `patience_s`.
         """
         self._patience_s, self._expected = patience_s, expected
         self._native.retire_at_exit(patience_s, expected)
 
     def retire(self) -> None:
-        """Stops when the clients have left, on the terms of `outstay_clients`. It does not wait for that."""
+        """Has the server stop in the background, under the conditions given to `linger_at_exit`."""
         self.yields_port = True
         self._native.retire(self._patience_s or 0, self._expected)
 
@@ -101,12 +101,6 @@ class Server:
 
     def __exit__(self, *_: object) -> None:
         self.close()
-
-    def after_fork(self) -> None:
-        _running.pop(self.instance, None)
-
-    def at_exit(self, failed: bool) -> None:
-        """The native side has an exit handler of its own, which runs later and knows the exit status."""
 
 
 def _bind(host: str, port: int) -> socket.socket:
@@ -149,11 +143,11 @@ def _warn_once(port: int) -> None:
         )
 
 
-def will_outstay_clients() -> bool:
+def will_linger() -> bool:
     return any(server._patience_s is not None and not server.wait(0) for server in _running.values())
 
 
-def _outstay_clients() -> None:
+def _wait_for_clients() -> None:
     servers = [server for server in _running.values() if server._patience_s is not None]
     for server in servers:
         server.retire()

@@ -1,7 +1,7 @@
 """A client's calls to a server, carried over connections that may drop.
 
-Each call under way has a *lane* to itself, so a blocked one holds up no other. The server remembers a lane's
-last change, so the call can be sent again over a new connection and is still applied once.
+Each call in flight has a *slot* with its own connection, so a blocked call holds up no other. The server caches the
+reply to a slot's last write, so a write can be resent after a reconnect and is still applied once.
 """
 
 import contextlib
@@ -18,14 +18,14 @@ from shoal._store import process, wire
 from shoal._store.dialer import Dialer
 from shoal._store.errors import ConnectTimeout, StoreError, StoreUnreachable, closed
 
-RESEND_S = 300.0  # half as long as the server remembers a lane
+RESEND_S = 300.0  # half as long as the server remembers a slot
 _REFUSED_S = 1.0  # a closed port means that the server is gone, unless a proxy in between is restarting
 _SLACK_S = 2.0  # how late a server may be with its answer before it counts as silent
 
 Reply = tuple[int, int, list[bytes]]
 
 
-class Lane:
+class Slot:
     def __init__(self) -> None:
         self.id = os.urandom(16)
         self.sequence = 0
@@ -36,18 +36,19 @@ class Lane:
 
 
 class Session:
-    _keeper: threading.Thread | None
+    _keepalive: threading.Thread | None
 
     def __init__(self, dialer: Dialer, timeout_s: float) -> None:
         self.dialer = dialer
         self._start()
-        process.enrol(self)
-        lane = self.new_lane()
+        process.in_child(self._after_fork)
+        process.at_exit(self._at_exit)
+        slot = self.new_slot()
         deadline = time.monotonic() + timeout_s
         pause_s = 0.002
         while True:
             try:
-                self._connect(lane, deadline)
+                self._connect(slot, deadline)
                 break
             except OSError as error:
                 process.raise_if_from_signal_handler(error)
@@ -59,163 +60,163 @@ class Session:
                     ) from error
                 time.sleep(min(pause_s, left_s))
                 pause_s = min(pause_s * 1.5, 0.25)
-        self._idle.append(lane)
+        self._idle.append(slot)
 
     def call(self, op: int, number: int, parts: list[bytes], timeout_s: float) -> Reply:
         idle = self._idle
         try:
-            lane = idle.pop()
+            slot = idle.pop()
         except IndexError:
-            lane = self.new_lane()
+            slot = self.new_slot()
         try:
-            return self.call_on(lane, op, number, parts, timeout_s)
+            return self.call_on(slot, op, number, parts, timeout_s)
         finally:
-            idle.append(lane)
+            idle.append(slot)
 
-    def call_on(self, lane: Lane, op: int, number: int, parts: list[bytes], timeout_s: float) -> Reply:
-        lane.sequence += 1
-        lane.busy = True
-        # A call that is interrupted leaves its connection in mid-sentence, so only a whole one restores this.
-        descriptor, lane.descriptor = lane.descriptor, -1
+    def call_on(self, slot: Slot, op: int, number: int, parts: list[bytes], timeout_s: float) -> Reply:
+        slot.sequence += 1
+        slot.busy = True
+        # An interrupted call leaves half a message on the connection, so only a completed call restores this.
+        descriptor, slot.descriptor = slot.descriptor, -1
         started = time.monotonic()
         try:
-            if descriptor >= 0 and not lane.ended:
+            if descriptor >= 0 and not slot.ended:
                 try:
-                    reply = exchange(descriptor, op, lane.sequence, number, parts, timeout_s, timeout_s + _SLACK_S)
-                    lane.descriptor = descriptor
+                    reply = exchange(descriptor, op, slot.sequence, number, parts, timeout_s, timeout_s + _SLACK_S)
+                    slot.descriptor = descriptor
                     return reply
                 except OSError as error:
-                    self._judge(error, op, timeout_s)
-            return self._call_anew(lane, op, number, parts, timeout_s, started)
+                    self._raise_if_final(error, op, timeout_s)
+            return self._reconnect_and_call(slot, op, number, parts, timeout_s, started)
         finally:
-            lane.busy = False
-            if lane.ended:
-                self.end_lane(lane)
+            slot.busy = False
+            if slot.ended:
+                self.end_slot(slot)
 
-    def new_lane(self) -> Lane:
-        lane = Lane()
+    def new_slot(self) -> Slot:
+        slot = Slot()
         with self._lock:
             if self._closed:
                 raise closed(self.dialer.url)
-            self._lanes.add(lane)
-        return lane
+            self._slots.add(slot)
+        return slot
 
-    def end_lane(self, lane: Lane, whole_client: bool = False) -> bool:
+    def end_slot(self, slot: Slot, whole_client: bool = False) -> bool:
         """Returns whether the server could be told."""
         with self._lock:
-            lane.ended = True
-            self._lanes.discard(lane)
-            if lane.socket is None:
+            slot.ended = True
+            self._slots.discard(slot)
+            if slot.socket is None:
                 return False
-            if lane.busy:
-                sockets.hang_up(lane.socket)
+            if slot.busy:
+                sockets.hang_up(slot.socket)
                 return False
-            connection, lane.socket = lane.socket, None
+            connection, slot.socket = slot.socket, None
         with connection, contextlib.suppress(OSError):
-            if lane.descriptor >= 0:
+            if slot.descriptor >= 0:
                 connection.send(wire.REQUEST.pack(wire.LEAVE, 0, 0, whole_client, 0), socket.MSG_NOSIGNAL)
-                if whole_client and self._keeper:
+                if whole_client and self._keepalive:
                     connection.settimeout(_SLACK_S)
-                    connection.recv(1)  # the server's hanging up shows that the ephemeral keys are gone
+                    connection.recv(1)  # the server closes once it has deleted the ephemeral keys
                 return True
         return False
 
     def keep_alive(self) -> None:
         """Has a thread reconnect at once after a drop, so that an idle client keeps its ephemeral keys."""
         with self._lock:
-            if self._keeper is None:
-                self._keeper = threading.Thread(target=self._hold, name="shoal-store-keeper", daemon=True)
-                self._keeper.start()
+            if self._keepalive is None:
+                self._keepalive = threading.Thread(target=self._hold, name="shoal-store-keeper", daemon=True)
+                self._keepalive.start()
 
     def close(self) -> None:
         self._closed = True
-        for lane in self._say_goodbye():
-            self.end_lane(lane)
+        for slot in self._sign_out():
+            self.end_slot(slot)
 
-    def after_fork(self) -> None:
+    def _after_fork(self) -> None:
         """The child is a new client."""
-        for lane in self._lanes:
-            lane.socket, lane.descriptor, lane.ended = None, -1, True
+        for slot in self._slots:
+            slot.socket, slot.descriptor, slot.ended = None, -1, True
         self._start(self._closed)
 
-    def at_exit(self, failed: bool) -> None:
+    def _at_exit(self) -> None:
         """Leaves daemon threads in their calls, and the session usable for exit handlers that run later."""
         if not self._closed:
-            self._say_goodbye()
+            self._sign_out()
             self._start()
 
-    def _say_goodbye(self) -> list[Lane]:
-        """Tells the server that this client has gone. Returns the lanes that are in a call."""
+    def _sign_out(self) -> list[Slot]:
+        """Tells the server that this client has gone. Returns the slots that are in a call."""
         with self._lock:
-            busy = [lane for lane in self._lanes if lane.busy]
-            idle = self._lanes.difference(busy)
-        if not sum(self.end_lane(lane, whole_client=True) for lane in idle) and (busy or idle):
+            busy = [slot for slot in self._slots if slot.busy]
+            idle = self._slots.difference(busy)
+        if not sum(self.end_slot(slot, whole_client=True) for slot in idle) and (busy or idle):
             with contextlib.suppress(OSError, StoreError):
-                self._connect(extra := Lane(), time.monotonic())
-                self.end_lane(extra, whole_client=True)
+                self._connect(extra := Slot(), time.monotonic())
+                self.end_slot(extra, whole_client=True)
         return busy
 
     def _start(self, is_closed: bool = False) -> None:
         self._id = os.urandom(16)
         self._lock = threading.RLock()  # a signal handler or a finalizer may come in while it is held
-        self._lanes: set[Lane] = set()
-        self._idle: list[Lane] = []
-        self._keeper = None
+        self._slots: set[Slot] = set()
+        self._idle: list[Slot] = []
+        self._keepalive = None
         self._closed = is_closed
 
     def _hold(self) -> None:
         with contextlib.suppress(StoreError):  # the client's own next call reports it
-            self.call_on(self.new_lane(), wire.HOLD, 0, [], math.inf)
-        self._keeper = None
+            self.call_on(self.new_slot(), wire.HOLD, 0, [], math.inf)
+        self._keepalive = None
 
-    def _connect(self, lane: Lane, deadline: float) -> int:
-        # The old connection closes last, or the server would take the gap for this client's death.
-        connection = self.dialer.dial(lane.id, self._id, deadline)
+    def _connect(self, slot: Slot, deadline: float) -> int:
+        # Close the old connection last: the server treats a client with no connection as dead.
+        connection = self.dialer.dial(slot.id, self._id, deadline)
         with self._lock:
-            old, lane.socket = lane.socket, connection
+            old, slot.socket = slot.socket, connection
         if old:
             old.close()
-        lane.descriptor = connection.fileno()
-        return lane.descriptor
+        slot.descriptor = connection.fileno()
+        return slot.descriptor
 
-    def _call_anew(
-        self, lane: Lane, op: int, number: int, parts: list[bytes], timeout_s: float, started: float
+    def _reconnect_and_call(
+        self, slot: Slot, op: int, number: int, parts: list[bytes], timeout_s: float, started: float
     ) -> Reply:
-        deadline = started + (min(timeout_s, RESEND_S) if op in wire.CHANGES else timeout_s)
+        deadline = started + (min(timeout_s, RESEND_S) if op in wire.WRITES else timeout_s)
         connected = time.monotonic()
         pause_s = 0.0
-        while not lane.ended:
+        while not slot.ended:
             try:
-                descriptor = self._connect(lane, deadline)
-                lane.descriptor = -1
-                if lane.ended or (op in wire.CHANGES and time.monotonic() - started > 1.5 * RESEND_S):
+                descriptor = self._connect(slot, deadline)
+                slot.descriptor = -1
+                if slot.ended or (op in wire.WRITES and time.monotonic() - started > 1.5 * RESEND_S):
                     raise TimeoutError("this process was stopped for too long")
                 try:
                     left_s = max(started + timeout_s - time.monotonic(), 0)
-                    reply = exchange(descriptor, op, lane.sequence, number, parts, left_s, left_s + _SLACK_S)
+                    reply = exchange(descriptor, op, slot.sequence, number, parts, left_s, left_s + _SLACK_S)
                 finally:
                     connected = time.monotonic()
-                lane.descriptor = descriptor
+                slot.descriptor = descriptor
                 return reply
             except OSError as error:
-                self._judge(error, op, timeout_s)
+                self._raise_if_final(error, op, timeout_s)
                 now = time.monotonic()
                 is_gone = isinstance(error, ConnectionRefusedError) and now > min(connected + _REFUSED_S, deadline)
                 if is_gone or now > deadline + _SLACK_S:
                     cure = "The process that hosted it has ended" if is_gone else "Check its host and the network"
                     raise (StoreUnreachable if is_gone else ConnectTimeout)(
-                        f"Lost {self.dialer.url}: {_reason(error)}. {cure}.{_doubt(op)}"
+                        f"Lost {self.dialer.url}: {_reason(error)}. {cure}.{_maybe_applied(op)}"
                     ) from error
             time.sleep(pause_s)
             pause_s = min(pause_s * 2 + 0.001, 0.2)
         raise closed(self.dialer.url)
 
-    def _judge(self, error: OSError, op: int, timeout_s: float) -> None:
+    def _raise_if_final(self, error: OSError, op: int, timeout_s: float) -> None:
         """Raises unless the error is one that a new connection could cure."""
         if error.errno == errno.ETIME:
             raise ConnectTimeout(
                 f"Timeout after {timeout_s:g} s: {self.dialer.url} does not answer. "
-                f"Its process may be stopped, or its host cut off.{_doubt(op)}"
+                f"Its process may be stopped, or its host cut off.{_maybe_applied(op)}"
             ) from None
         process.raise_if_from_signal_handler(error)
 
@@ -224,5 +225,5 @@ def _reason(error: OSError) -> str:
     return error.strerror.lower() if error.strerror else str(error)
 
 
-def _doubt(op: int) -> str:
-    return " This call may or may not have been applied." if op in wire.CHANGES else ""
+def _maybe_applied(op: int) -> str:
+    return " This call may or may not have been applied." if op in wire.WRITES else ""

@@ -62,7 +62,7 @@ class _Translating:
 
 translating = _Translating()
 
-# torch's C++ calls a Python store without keeping it alive, so a dropped one waits here for its close.
+# torch's C++ calls a Python store without keeping it alive, so an unreferenced one is kept here until closed.
 _dropped: set["TorchStore"] = set()
 
 
@@ -293,7 +293,7 @@ def open_store(url: str, timeout: Duration = _DEFAULT_TIMEOUT) -> TorchStore:
 
 
 def _leave_groups() -> None:
-    """A forked child never finalizes Python, so gloo's peers would wait for a rank that only hosts."""
-    if server.will_outstay_clients() and dist.is_initialized() and dist.get_backend() == "gloo":
+    """A forked child skips finalization, so gloo's peers would not see it leave while it stays to serve its store."""
+    if server.will_linger() and dist.is_initialized() and dist.get_backend() == "gloo":
         dist.destroy_process_group()
         gc.collect()

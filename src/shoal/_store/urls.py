@@ -10,7 +10,7 @@ _FORMS = "shoal://host:port, etcd://host:port/name, file:///path or memory://"
 def open_url(
     url: str, timeout_s: Duration = DEFAULT_TIMEOUT_S, secret: bytes | None = None, *, guest: bool = False
 ) -> Store:
-    """`secret` is for shoal:// alone, and SHOAL_SECRET by default. A `guest` is no part of the job."""
+    """`secret` is for shoal:// alone, and SHOAL_SECRET by default. A `guest` is not a member of the job."""
     if not isinstance(url, str):
         raise TypeError(f"A store's URL is a str, not {type(url).__name__}. Write {_FORMS}.")
     scheme, authority, path, options = split(url)

@@ -2,17 +2,16 @@
 
 import struct
 
-MAGIC = b"shoalkv\x01"
-GREETING = struct.Struct("<8sB16s16s32s")
-HELLO = struct.Struct("<16s16s16s?")  # the proof follows
-PROOF_BYTES = 32
+MAGIC = b"shoalkv\x02"
+GREETING = struct.Struct("<8s16s32sB32s")
+HELLO_FIELDS = struct.Struct("<16s16s?")  # between the nonce and the proof
 REQUEST = struct.Struct("<IIQqq")
 
 ADMITS_SECRET, ADMITS_OWN_USER, ADMITS_ANYONE = range(3)
 
 SET, GET, ADD, COMPARE_SET, APPEND, DELETE, CHECK, WAIT, WAIT_COUNT, WAIT_ITEM = range(10)
 COUNT, LIST, PUSH, POP, LENGTH, WATCH, EVENTS, HOLD, LEAVE = range(10, 19)
-CHANGES = frozenset({SET, ADD, COMPARE_SET, APPEND, DELETE, PUSH, POP})
+WRITES = frozenset({SET, ADD, COMPARE_SET, APPEND, DELETE, PUSH, POP})
 
 OK, MISSING, NOT_A_NUMBER, TOO_LARGE, WATCH_LOST = range(5)
 

@@ -41,7 +41,7 @@ class Cluster:
         self._context = _tls_context(tls)
         self._idle: list[tuple[int, http.client.HTTPConnection]] = []
         self.closed = False
-        process.enrol(self)
+        process.in_child(self._after_fork)
 
     def request(self, path: str, body: Json, timeout_s: float) -> Json:
         """Tries the members in turn, so the request must be safe to repeat."""
@@ -105,11 +105,8 @@ class Cluster:
         while self._idle:
             self._idle.pop()[1].close()
 
-    def after_fork(self) -> None:
+    def _after_fork(self) -> None:
         self._idle = []
-
-    def at_exit(self, failed: bool) -> None:
-        pass
 
     def _send(self, member: int, path: str, payload: bytes, timeout_s: float) -> Json:
         connection = self._borrow(member, timeout_s)

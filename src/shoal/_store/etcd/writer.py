@@ -1,8 +1,8 @@
-"""Changes to etcd that are applied once, however often they are sent.
+"""Writes to etcd that are applied once, however often they are sent.
 
-A change whose answer is lost, as when the leader dies, must be sent again. So each *lane* (one for each
-change under way) has a marker key that holds the number and the outcome of its last change. A transaction
-applies only if the marker is behind it, and moves the marker on.
+A write whose reply is lost, as when the leader dies, must be resent. So each *slot* (one for each write in flight)
+has a marker key with the sequence number and outcome of its last write. A transaction applies only if the marker
+holds a lower number, and it advances the marker.
 """
 
 import contextlib
@@ -15,10 +15,10 @@ from shoal._store.etcd import messages
 from shoal._store.etcd.cluster import Cluster, Json, LeaseGone
 
 _RESEND_S = 300.0
-_MARKER_TTL_S = 1200  # a lane is used for half of it, so its marker outlives every resend
+_MARKER_TTL_S = 1200  # a slot is used for half of it, so its marker outlives every resend
 
 
-class _Lane:
+class _Slot:
     def __init__(self, marker: bytes, lease: int) -> None:
         self.marker, self.lease = marker, lease
         self.sequence = 0
@@ -33,29 +33,30 @@ class Writer:
 
     def __init__(self, cluster: Cluster, markers: bytes, ttl_s: int) -> None:
         self._cluster, self._markers, self._ttl_s = cluster, markers, ttl_s
-        self.after_fork()
-        process.enrol(self)
+        self._reset()
+        process.in_child(self._reset)
+        process.at_exit(self.close)
 
     def commit(self, conditions: list[Json], changes: list[Json], timeout_s: float) -> bool:
         """Applies the changes if the conditions hold, and returns whether they did."""
         timeout_s = min(timeout_s, _RESEND_S)
-        lane = self._take_lane(timeout_s)
-        lane.sequence += 1
-        number = b"%020d" % lane.sequence
+        slot = self._take_slot(timeout_s)
+        slot.sequence += 1
+        number = b"%020d" % slot.sequence
         attempt = {
             "compare": conditions,
-            "success": [*changes, messages.put(lane.marker, number + b"+", lane.lease)],
-            "failure": [messages.put(lane.marker, number + b"-", lane.lease)],
+            "success": [*changes, messages.put(slot.marker, number + b"+", slot.lease)],
+            "failure": [messages.put(slot.marker, number + b"-", slot.lease)],
         }
         transaction = {
-            "compare": [messages.is_less(lane.marker, number)],
+            "compare": [messages.is_less(slot.marker, number)],
             "success": [{"request_txn": attempt}],
-            "failure": [messages.read(lane.marker)],
+            "failure": [messages.read(slot.marker)],
         }
         try:
             reply = self._cluster.request("kv/txn", transaction, timeout_s)
         finally:
-            self._idle.append(lane)
+            self._idle.append(slot)
         (response,) = reply["responses"]
         if reply.get("succeeded"):
             return bool(response["response_txn"].get("succeeded"))
@@ -77,35 +78,32 @@ class Writer:
             return self._lease
 
     def close(self) -> None:
-        leases = [self._lease, *(lane.lease for lane in self._idle)]
-        self.after_fork()
+        leases = [self._lease, *(slot.lease for slot in self._idle)]
+        self._reset()
         with contextlib.suppress(errors.StoreError):  # they expire anyway
             for lease in filter(None, leases):
                 with contextlib.suppress(LeaseGone):
                     self._cluster.request("lease/revoke", {"ID": str(lease)}, 2)
 
-    def at_exit(self, failed: bool) -> None:
-        self.close()
-
-    def after_fork(self) -> None:
+    def _reset(self) -> None:
         self._lock = threading.Lock()
-        self._idle: list[_Lane] = []
+        self._idle: list[_Slot] = []
         self._lease = 0
         self._renewed = 0.0
 
-    def _take_lane(self, timeout_s: float) -> _Lane:
+    def _take_slot(self, timeout_s: float) -> _Slot:
         with contextlib.suppress(IndexError):
-            while time.monotonic() - (lane := self._idle.pop()).born > _MARKER_TTL_S / 2:
+            while time.monotonic() - (slot := self._idle.pop()).born > _MARKER_TTL_S / 2:
                 pass
-            return lane
-        lane = _Lane(self._markers + os.urandom(16).hex().encode(), self._grant(_MARKER_TTL_S, timeout_s))
+            return slot
+        slot = _Slot(self._markers + os.urandom(16).hex().encode(), self._grant(_MARKER_TTL_S, timeout_s))
         # Conditional, or a late copy of this request would turn the marker back.
         creation = {
-            "compare": [messages.unchanged(lane.marker, None)],
-            "success": [messages.put(lane.marker, b"0", lane.lease)],
+            "compare": [messages.unchanged(slot.marker, None)],
+            "success": [messages.put(slot.marker, b"0", slot.lease)],
         }
         self._cluster.request("kv/txn", creation, timeout_s)
-        return lane
+        return slot
 
     def _grant(self, ttl_s: int, timeout_s: float) -> int:
         return int(self._cluster.request("lease/grant", {"TTL": str(ttl_s)}, timeout_s)["ID"])
