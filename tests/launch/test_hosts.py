@@ -3,12 +3,16 @@
 import argparse
 import signal
 import socket
+import time
 from types import SimpleNamespace
 
 import pytest
 
 from shoal._cli import run
-from shoal._launch.roster import Host, Roster, terms
+from shoal._launch.failures import Failure
+from shoal._launch.hub_state import Host, HubState, terms
+from shoal._launch.messages import Failed, Join
+from shoal._net import records
 from tests.launch.launchers import is_alive
 from tests.support.ranks import free_port
 
@@ -81,7 +85,7 @@ def test_host_0_says_that_a_caller_has_another_version(host):
     first = host("--nnodes 2 --node-rank 0")
     first.expect("1 of 2")
     with socket.create_connection(("127.0.0.1", host.port)) as caller:
-        caller.sendall(b"shoal 1\n")
+        caller.sendall(b"shoal 2\n")
         first.expect("refused a launcher: 127.0.0.1 has another version of shoal")
 
 
@@ -158,14 +162,20 @@ def test_a_late_host_makes_the_job_start_again_only_if_that_stopped_a_rank(stopp
     parser = argparse.ArgumentParser()
     run.add_arguments(parser)
     spec = run.to_spec(parser.parse_args(["--nnodes=1:2", __file__]))
-    messages = {}
-    line = SimpleNamespace(
-        own_address="::1", peer_address="::1", send=lambda kind, **sent: messages.update({kind: sent})
-    )
-    first, late = (Host(line, "name", index, 1, 0, terms(spec)) for index in (0, None))
-    roster = Roster(spec, "::1", 1)
-    assert roster.join(first)
-    roster.start()
-    assert not roster.join(late)
-    roster.finish(first, stopped=stopped)
-    assert (messages["end"]["code"], messages["end"]["grows"]) == (0, stopped)
+    sent = []
+    control = SimpleNamespace(own_address="::1", peer_address="::1", send=sent.append)
+    first, late = (Host(control, Join("name", index, 1, 0, terms(spec))) for index in (0, None))
+    state = HubState(spec, "::1", 1)
+    assert state.join(first)
+    state.start()
+    assert not state.join(late)
+    state.finish(first, stopped=stopped)
+    assert (sent[-1].code, sent[-1].grows) == (0, stopped)
+
+
+def test_a_failure_keeps_its_age_and_its_text_on_a_host_with_another_clock():
+    sent = Failed(Failure("raised OSError", at=1e9 - 100, detail="no file \udcff"), sent_at=1e9)
+    before = time.monotonic()
+    received = records.decode(records.encode(sent), Failed).on_local_clock()
+    assert before <= received.at + 100 <= time.monotonic()
+    assert received.detail == "no file \udcff"

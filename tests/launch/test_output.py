@@ -6,7 +6,7 @@ import subprocess
 from hypothesis import given
 from hypothesis import strategies as st
 
-from shoal._launch.pane import MAX_LINE_BYTES, Pane
+from shoal._launch.line_buffer import MAX_LINE_BYTES, LineBuffer
 from tests.support.ranks import wait_until
 
 UP = b"\x1b[A"
@@ -108,11 +108,11 @@ def test_a_debugger_takes_its_commands_from_a_pipe(launchers):
 
 
 def fed(*pieces):
-    pane, lines = Pane(), []
+    buffer, lines = LineBuffer(), []
     for piece in pieces:
-        pane.feed(piece)
-        lines += pane.take_lines()
-    return pane, lines
+        buffer.feed(piece)
+        lines += buffer.take_lines()
+    return buffer, lines
 
 
 @given(
@@ -126,19 +126,19 @@ def test_lines_do_not_depend_on_where_the_bytes_were_cut(words, data):
 
 
 @given(st.lists(st.binary(max_size=8) | st.sampled_from([UP, b"\x1b[9B", b"\x1b[999999999999A", b"\x1b[J", b"\n"])))
-def test_any_bytes_leave_a_pane_able_to_print_the_next_line(pieces):
-    pane, lines = fed(*pieces, b" \n\r\x1b[Jlast\n")
-    pane.finish()
-    assert b"last" in lines + pane.take_lines()
+def test_any_bytes_leave_a_line_buffer_able_to_print_the_next_line(pieces):
+    buffer, lines = fed(*pieces, b" \n\r\x1b[Jlast\n")
+    buffer.finish()
+    assert b"last" in lines + buffer.take_lines()
 
 
 def test_nested_bars_stay_live_and_become_lines_when_they_end():
     steps = [b"\n\rinner %d" % step + UP + b"\router %d" % step for step in range(5)]
-    pane, lines = fed(b"\router" + steps[0], *steps[1:])
-    assert (lines, pane.live_rows()) == ([], [b"outer 4", b"inner 4"])
-    pane.feed(b"\n\r       " + UP + b"\router done\n")
-    pane.settle()
-    assert (pane.take_lines(), pane.live_rows()) == ([b"outer done"], [])
+    buffer, lines = fed(b"\router" + steps[0], *steps[1:])
+    assert (lines, buffer.live_rows()) == ([], [b"outer 4", b"inner 4"])
+    buffer.feed(b"\n\r       " + UP + b"\router done\n")
+    buffer.settle()
+    assert (buffer.take_lines(), buffer.live_rows()) == ([b"outer done"], [])
 
 
 def test_an_endless_line_is_passed_on_in_parts():

@@ -103,11 +103,11 @@ def test_the_job_survives_second_kills_that_strike_while_a_replacement_starts_an
     for _ in range(15):
         first = psutil.Process(chance.choice(wait_until(full_world, 60)))
         supervisor = first.parent()
-        spares = [child for child in supervisor.children() if "spare_main" in str(child.cmdline())]
-        spare = min(spares, key=psutil.Process.create_time).pid  # the others are its forks
+        fork_servers = [child for child in supervisor.children() if "fork_server_main" in str(child.cmdline())]
+        fork_server = min(fork_servers, key=psutil.Process.create_time).pid  # the others are its forks
         first.kill()
         time.sleep(chance.uniform(0, 0.3))
-        second = chance.choice([p for p in supervisor.children() if p.pid not in (spare, first.pid)])
+        second = chance.choice([p for p in supervisor.children() if p.pid not in (fork_server, first.pid)])
         second.kill()
         psutil.wait_procs([first, second])
     wait_until(full_world, 60)

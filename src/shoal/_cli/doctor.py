@@ -43,7 +43,7 @@ def main(args: argparse.Namespace) -> int:
         raise ValueError(f"--timeout is {args.timeout}. Give a positive number of seconds.")
     if args.listen is not None and not 0 <= args.listen <= 65535:
         raise ValueError(f"--listen is {args.listen}. Give a port from 0 to 65535.")
-    peer = network.split_endpoint(args.peer, link_check.PORT) if args.peer else None
+    peer = addresses.split_endpoint(args.peer, link_check.PORT) if args.peer else None
     return asyncio.run(_examine(peer, args.listen, args.timeout))
 
 

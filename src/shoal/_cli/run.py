@@ -11,10 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from shoal import _host, _settings
-from shoal._launch import network
-from shoal._launch.job import launch
 from shoal._launch.spec import Spec
-from shoal._net.addresses import LOOPBACK_V4
+from shoal._net.addresses import LOOPBACK_V4, split_endpoint
 
 MAX_RANKS_PER_HOST = 4096
 
@@ -81,6 +79,10 @@ def main(args: argparse.Namespace) -> int:
             # The script starts its own ranks, which a launcher's RANK and store would mislead.
             command = [spec.python, *spec.command] if spec.python else spec.command
             os.execvp(command[0], command)
+    # asyncio imports ssl if it can, which is nearly a tenth of the launcher's start. The launcher has no use for it.
+    sys.modules.setdefault("ssl", None)  # type: ignore[arg-type]
+    from shoal._launch.job import launch
+
     return launch(spec)
 
 
@@ -104,7 +106,7 @@ def to_spec(args: argparse.Namespace) -> Spec:
         host_index=host_index,
         address=address,
         port=port,
-        port_is_a_wish=max_hosts == 1 and bool(args.rdzv_endpoint),
+        port_may_change=max_hosts == 1 and bool(args.rdzv_endpoint),
         run_id=args.rdzv_id,
         role=args.role,
         max_restarts=args.max_restarts,
@@ -136,7 +138,7 @@ def _hub(args: argparse.Namespace, *, one_host: bool) -> tuple[str, int]:
     if args.standalone:
         return LOOPBACK_V4, 0
     if args.rdzv_endpoint:
-        address, port = network.split_endpoint(args.rdzv_endpoint, _RENDEZVOUS_PORT)
+        address, port = split_endpoint(args.rdzv_endpoint, _RENDEZVOUS_PORT)
     else:
         address = args.master_addr and args.master_addr.strip("[]")
         port = args.master_port if args.master_port is not None else 0 if one_host else _MASTER_PORT

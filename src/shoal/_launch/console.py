@@ -1,11 +1,11 @@
-"""The launcher's output: the ranks' lines, each with its rank, and on a terminal their bars below."""
+"""The launcher's output: the ranks' lines, each with its rank, and on a terminal their progress bars below."""
 
 import asyncio
 import os
 import time
 from collections.abc import Callable
 
-from shoal._launch.pane import Pane
+from shoal._launch.line_buffer import LineBuffer
 from shoal._launch.writer import Writer
 
 STDOUT, STDERR = 1, 2
@@ -23,7 +23,7 @@ class Source:
     def __init__(self, prefix: bytes, stream: int) -> None:
         self.prefix = prefix
         self.stream = stream
-        self.pane = Pane()
+        self.buffer = LineBuffer()
         self.fed_at = 0.0
         self.bar_shown_at = -float(_BAR_IN_A_FILE_EVERY_S)
 
@@ -49,20 +49,20 @@ class Console:
         return self._sources[-1]
 
     def feed(self, source: Source, data: bytes) -> None:
-        source.pane.feed(data)
+        source.buffer.feed(data)
         source.fed_at = now = time.monotonic()
-        lines = source.pane.take_lines()
+        lines = source.buffer.take_lines()
         due = now - source.bar_shown_at >= _BAR_IN_A_FILE_EVERY_S
-        if source.pane.redrawn and due and not self._on_screen(source):
+        if source.buffer.redrawn and due and not self._on_screen(source):
             source.bar_shown_at = now
-            lines += source.pane.live_rows()
+            lines += source.buffer.live_rows()
         self._print(source, lines)
         self._tick_soon()
 
     def finish(self, source: Source) -> None:
         """Prints the source's unfinished rows as lines."""
-        source.pane.finish()
-        self._print(source, source.pane.take_lines())
+        source.buffer.finish()
+        self._print(source, source.buffer.take_lines())
 
     def remove(self, source: Source) -> None:
         self.finish(source)
@@ -124,16 +124,16 @@ class Console:
         self._timer = None
         for source in self._sources:
             if time.monotonic() - source.fed_at >= _SETTLE_S:
-                source.pane.settle()
-                self._print(source, source.pane.take_lines())
-            elif source.pane.redrawn:
+                source.buffer.settle()
+                self._print(source, source.buffer.take_lines())
+            elif source.buffer.redrawn:
                 self._tick_soon()
         if self._screen is not None and not self._lent and self._focus is None:
             self._paint(self._screen)
 
     def _paint(self, screen: int) -> None:
         shown = [source for source in self._sources if self._on_screen(source)]
-        rows = [source.prefix + row[:4096] + _NO_COLOUR for source in shown for row in source.pane.live_rows()]
+        rows = [source.prefix + row[:4096] + _NO_COLOUR for source in shown for row in source.buffer.live_rows()]
         rows = rows[: max(1, terminal_size(screen).lines - 1)]
         if not rows or self.writer.behind:
             self._erase()

@@ -1,16 +1,14 @@
 """The variables that a rank starts with: torchrun's, and defaults that the user's own settings override."""
 
 import os
-import secrets
 from pathlib import Path
 
 from shoal import _host, _settings
-from shoal._launch.spec import Placement, Spec
+from shoal._launch.spec import Assignment, Spec
 from shoal._net import addresses
-from shoal._net.addresses import is_loopback
 
 
-def job_variables(spec: Spec, place: Placement, run_id: str) -> dict[str, str]:
+def job_variables(spec: Spec, place: Assignment) -> dict[str, str]:
     """What all the ranks of this host share."""
     defaults = {"OMP_NUM_THREADS": max(1, _host.real_cores() // spec.ranks), "TORCH_NCCL_ASYNC_ERROR_HANDLING": 1}
     variables = {
@@ -24,31 +22,26 @@ def job_variables(spec: Spec, place: Placement, run_id: str) -> dict[str, str]:
         "MASTER_PORT": place.port,
         "TORCHELASTIC_RESTART_COUNT": place.restarts,
         "TORCHELASTIC_MAX_RESTARTS": spec.max_restarts,
-        "TORCHELASTIC_RUN_ID": run_id,
+        "TORCHELASTIC_RUN_ID": spec.run_id,
         "TORCHELASTIC_USE_AGENT_STORE": True,
     }
     if spec.one_host and not _settings.secret():
-        variables["SHOAL_SECRET"] = secrets.token_hex(32)
+        variables["SHOAL_SECRET"] = os.urandom(32).hex()
     if spec.one_host:
         variables["SHOAL_RUN_PORT"] = place.port
     merged = {**defaults, **_interfaces(spec, place), **os.environ, **variables}
     return {name: str(value) for name, value in merged.items()}
 
 
-def rank_variables(place: Placement, local_rank: int, folder: Path) -> dict[str, str]:
+def rank_variables(place: Assignment, local_rank: int, folder: Path) -> dict[str, str]:
     rank = str(place.first_rank + local_rank)
     error_file = str(folder / "error.json")
-    return {
-        "RANK": rank,
-        "ROLE_RANK": rank,
-        "LOCAL_RANK": str(local_rank),
-        "TORCHELASTIC_ERROR_FILE": error_file,
-    }
+    return {"RANK": rank, "ROLE_RANK": rank, "LOCAL_RANK": str(local_rank), "TORCHELASTIC_ERROR_FILE": error_file}
 
 
-def _interfaces(spec: Spec, place: Placement) -> dict[str, str]:
+def _interfaces(spec: Spec, place: Assignment) -> dict[str, str]:
     """Left to themselves, gloo and torch's RPC listen wherever the host's name resolves to."""
-    if spec.one_host and is_loopback(place.address):
+    if spec.one_host and addresses.is_loopback(place.address):
         return dict.fromkeys(("GLOO_SOCKET_IFNAME", "TP_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), "lo")
     name = addresses.interface_name(_settings.interface() or place.own_address)
     return dict.fromkeys(("GLOO_SOCKET_IFNAME", "TP_SOCKET_IFNAME"), name) if name else {}

@@ -1,23 +1,25 @@
-"""Finds the first cause among the failures of an attempt, and words it."""
+"""Finds the first cause among the failures of an attempt, and writes the summary."""
 
 import signal
+import time
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+
+import msgspec
 
 from shoal import _wording
+from shoal._net.records import Message
 
 # A killed process closes its links before its parent hears of the death, so a peer's exit can be seen first.
 _SUDDEN_DEATH_HEAD_START_S = 0.1
 _SUDDEN_DEATHS = {128 + number for number in (signal.SIGKILL, signal.SIGSEGV, signal.SIGBUS)}
 
 
-@dataclass
-class Failure:
-    rank: int | None  # None for what happened to a launcher
-    what: str  # "raised ValueError", after the rank; or a launcher's whole sentence
-    code: int
-    at: float  # by this host's monotonic clock
+class Failure(Message):
+    what: str  # for a rank, a predicate such as "raised ValueError"; for a launcher, a whole sentence
+    code: int = 1
+    at: float = msgspec.field(default_factory=time.monotonic)
+    rank: int | None = None  # None for what happened to a launcher
     where: str = ""
     message: str = ""
     detail: str = ""  # the traceback
@@ -26,10 +28,9 @@ class Failure:
     signal: int = 0  # for a launcher that was signalled: what every rank of the job is to get
 
 
-@dataclass(frozen=True)
-class Verdict:
+class Outcome(Message):
     code: int = 0
-    report: str = ""
+    summary: str = ""
     grows: bool = False  # the attempt ended only to let another host in
 
 
@@ -41,22 +42,22 @@ def first_cause(failures: Sequence[Failure]) -> Failure:
     return min(failures, key=order)
 
 
-def judge(failures: Sequence[Failure]) -> Verdict:
+def summarize(failures: Sequence[Failure]) -> Outcome:
     """The first cause in full and last, after one line for each other way in which ranks failed."""
     if not failures:
-        return Verdict()
+        return Outcome()
     cause = first_cause(failures)
     others = [failure for failure in failures if failure is not cause and failure.rank is not None]
     if cause.rank is not None:
         closing = in_full(cause, " first" if others else "")
     else:
         closing = f"shoal: {cause.what}\n"
-        # Where Ctrl-C found the job is worth one traceback. An error while saving is worth more.
+        # Show one traceback: preferably an error raised while stopping, or else where Ctrl-C interrupted a rank.
         if traced := [failure for failure in others if failure.detail and not failure.consequence]:
             shown = min(traced, key=lambda failure: (failure.code == 128 + signal.SIGINT, failure.rank))
             others.remove(shown)
             closing = in_full(shown) + closing
-    return Verdict(cause.code, _in_brief(others, cause) + closing, grows=cause.code == 0)
+    return Outcome(cause.code, _in_brief(others, cause) + closing, grows=cause.code == 0)
 
 
 def signal_name(number: int) -> str:
@@ -75,9 +76,9 @@ def in_full(failure: Failure, order: str = "") -> str:
 def _in_brief(failures: Sequence[Failure], cause: Failure) -> str:
     alike = defaultdict(list)
     for failure in failures:
-        news = not failure.consequence and failure.message not in ("", cause.message)
+        is_new = not failure.consequence and failure.message not in ("", cause.message)
         if failure.rank is not None:
-            alike[f"{failure.what}: {failure.message}" if news else failure.what].append(failure.rank)
+            alike[f"{failure.what}: {failure.message}" if is_new else failure.what].append(failure.rank)
     lines = []
     for what, ranks in sorted(alike.items(), key=lambda item: min(item[1])):
         verb = what.replace("was ", "were ", 1) if len(ranks) > 1 and what.startswith("was ") else what

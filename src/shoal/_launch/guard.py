@@ -1,8 +1,8 @@
-"""Sees to it that no process of the job outlives the launcher.
+"""Ensures that no process of the job outlives the launcher.
 
 The launcher is two processes. The one that the user started only passes signals on. Its child, the
 supervisor, works in a session of its own, out of reach of a signal to the launcher's process group. Both
-adopt orphans, so whichever survives the other finds every descendant and kills it.
+adopt orphans (as subreapers), so whichever survives the other finds every descendant and kills it.
 """
 
 import contextlib
@@ -10,6 +10,7 @@ import ctypes
 import os
 import shutil
 import signal
+import subprocess
 import sys
 import tempfile
 import termios
@@ -28,13 +29,13 @@ _PR_SET_CHILD_SUBREAPER = 36
 
 
 def run_guarded(supervise: Callable[[int, Path], int]) -> int:
-    """Runs `supervise(lifeline, scratch_folder)` in the supervisor, and returns its exit code.
+    """Runs `supervise(signal_pipe, scratch_folder)` in the supervisor, and returns its exit code.
 
-    The lifeline is a pipe with a byte for each signal that the launcher gets. It ends with the launcher.
+    The pipe carries a byte for each signal that the launcher gets, and closes when the launcher dies.
     """
-    strangers = _children()  # such as the `tee` of `shoal run ... > >(tee log)`
+    inherited = _children()  # such as the `tee` of `shoal run ... > >(tee log)`
     scratch = Path(tempfile.mkdtemp(prefix="shoal-run-"))
-    lifeline, signals = os.pipe()
+    signal_pipe, signals = os.pipe()
     _adopt_orphans()
     relayed = [number for number in _RELAYED if signal.getsignal(number) != signal.SIG_IGN]  # as under nohup
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, relayed)
@@ -46,7 +47,7 @@ def run_guarded(supervise: Callable[[int, Path], int]) -> int:
         os.close(signals)
         os.setsid()
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-        os._exit(_as_supervisor(lambda: supervise(lifeline, scratch), scratch))
+        os._exit(_as_supervisor(lambda: supervise(signal_pipe, scratch), scratch))
     os.set_blocking(signals, False)
     signal.set_wakeup_fd(signals, warn_on_full_buffer=False)
     if signal.SIGTSTP in relayed:
@@ -55,10 +56,17 @@ def run_guarded(supervise: Callable[[int, Path], int]) -> int:
     code = os.waitstatus_to_exitcode(os.waitpid(supervisor, 0)[1])
     if code >= 0:
         return code
-    _kill_all(lambda: {pid for pid in _children() - strangers if os.getsid(pid) != os.getsid(0)})
+    kill_descendants(lambda: {pid for pid in _children() - inherited if os.getsid(pid) != os.getsid(0)})
     shutil.rmtree(scratch, ignore_errors=True)
     print(f"shoal: the launcher was killed by {signal_name(-code)}, and its ranks with it", file=sys.stderr)
     return 128 - code
+
+
+def spawn(command: list[str], variables: dict[str, str], out: int, err: int, passed: list[int]) -> int:
+    """Starts a child in a process group of its own, and returns its pid."""
+    process = subprocess.Popen(command, env=variables, stdout=out, stderr=err, pass_fds=passed, process_group=0)
+    process.returncode = 0  # the launcher reaps its children itself, and Popen must not
+    return process.pid
 
 
 def has_children() -> bool:
@@ -73,10 +81,6 @@ def signal_children(number: int) -> None:
     for pid in _children():
         with contextlib.suppress(PermissionError):
             os.kill(pid, number)
-
-
-def kill_descendants() -> None:
-    _kill_all(_children)
 
 
 @contextlib.contextmanager
@@ -120,12 +124,12 @@ def _children() -> set[int]:
     return {child.pid for child in psutil.Process().children()}
 
 
-def _kill_all(find: Callable[[], set[int]], patience_s: float = 10) -> None:
+def kill_descendants(find: Callable[[], set[int]] = _children, timeout_s: float = 10) -> None:
     """Kills generation after generation, since the children of each become this process's own.
 
-    Only a child's pid is safe from reuse. The patience is for a process that is stuck in the kernel.
+    Only a child's pid is safe from reuse. The timeout is for a process that is stuck in the kernel.
     """
-    deadline = time.monotonic() + patience_s
+    deadline = time.monotonic() + timeout_s
     while (children := find()) and time.monotonic() < deadline:
         for pid in children:
             with contextlib.suppress(PermissionError):

@@ -1,4 +1,4 @@
-"""A launcher's life: one attempt after another, until one succeeds or none is left."""
+"""A launcher's main loop: one attempt after another, until one succeeds or none is left."""
 
 import asyncio
 import contextlib
@@ -9,36 +9,36 @@ import signal
 import tempfile
 from pathlib import Path
 
+import msgspec
+
 from shoal._errors import Error
 from shoal._launch import guard
 from shoal._launch.attempt import Attempt
-from shoal._launch.channel import Channel
 from shoal._launch.console import Console
-from shoal._launch.meeting import Meeting
-from shoal._launch.spec import Placement, Spec
+from shoal._launch.control import ControlConnection
+from shoal._launch.hub_client import HubClient
+from shoal._launch.spec import Assignment, Spec
 
 
 def launch(spec: Spec) -> int:
     """Runs the job, and returns the launcher's exit code."""
     _open_standard_streams()
     _allow_open_files()
-    return guard.run_guarded(lambda lifeline, scratch: _supervise(spec, lifeline, scratch))
+    return guard.run_guarded(lambda signal_pipe, scratch: _supervise(spec, signal_pipe, scratch))
 
 
-def _supervise(spec: Spec, lifeline: int, scratch: Path) -> int:
+def _supervise(spec: Spec, signal_pipe: int, scratch: Path) -> int:
     async def run() -> int:
-        return await _Job(spec, lifeline, scratch).run()
+        return await _Job(spec, signal_pipe, scratch).run()
 
     # Not asyncio.run: the supervisor ends at once, and does not wind down the tasks that are pending.
-    loop = asyncio.new_event_loop()
-    asyncio.set_event_loop(loop)
-    return loop.run_until_complete(run())
+    return asyncio.new_event_loop().run_until_complete(run())
 
 
 class _Job:
-    def __init__(self, spec: Spec, lifeline: int, scratch: Path) -> None:
+    def __init__(self, spec: Spec, signal_pipe: int, scratch: Path) -> None:
         self._spec = spec
-        self._lifeline = lifeline
+        self._signal_pipe = signal_pipe
         self._scratch = scratch
         self._loop = asyncio.get_running_loop()
         self._console = Console(on_reader_gone=lambda: self._on_signal(signal.SIGPIPE))
@@ -47,9 +47,9 @@ class _Job:
         self._abandoned: asyncio.Future[int] = self._loop.create_future()  # the code to leave with, at once
 
     async def run(self) -> int:
-        self._loop.add_reader(self._lifeline, self._read_lifeline)
+        self._loop.add_reader(self._signal_pipe, self._read_signal_pipe)
         self._loop.add_signal_handler(signal.SIGCHLD, self._reap)
-        if signal.getsignal(signal.SIGTERM) != signal.SIG_IGN:  # from a rank, which knows only this process
+        if signal.getsignal(signal.SIGTERM) != signal.SIG_IGN:  # a rank may signal its parent, which is this process
             self._loop.add_signal_handler(signal.SIGTERM, self._on_signal, signal.SIGTERM)
         self._work = work = asyncio.create_task(self._run_and_flush())  # kept, so that it is never collected
         finished, _ = await asyncio.wait([work, self._abandoned], return_when=asyncio.FIRST_COMPLETED)
@@ -66,41 +66,40 @@ class _Job:
         return code
 
     async def _run_attempts(self) -> int:
-        spec = self._spec
-        run_id = spec.run_id or (os.urandom(8).hex() if spec.one_host else "none")
+        hub_client = HubClient(self._spec, self._console.say)
+        run_id = self._spec.run_id or (os.urandom(8).hex() if self._spec.one_host else "none")
+        spec = msgspec.structs.replace(self._spec, run_id=run_id)
         logs = self._make_log_folder(run_id)
-        meeting = Meeting(spec, self._console.say)
         restarts = attempts = 0
         while True:
-            hub, place = await meeting.join(restarts)
+            hub, place = await hub_client.join(restarts)
             folder = (logs or self._scratch) / f"attempt_{attempts}"
-            self._attempt = self._new_attempt(place, hub, run_id, folder)
+            self._attempt = self._new_attempt(spec, place, hub, folder)
             try:
-                verdict = await self._attempt.run()
+                outcome = await self._attempt.run()
             finally:
                 self._attempt = None
-            if logs and verdict.code:
+            if logs and outcome.code:
                 self._console.say(f"each rank's output is in {folder}")
-            self._console.report(verdict.report)
+            self._console.report(outcome.summary)
             attempts += 1
-            if verdict.grows and not self._signalled:
+            if outcome.grows and not self._signalled:
                 continue
             restarts = place.restarts + 1
-            final = verdict.code in (0, 128 + signal.SIGINT) or self._signalled
+            final = outcome.code in (0, 128 + signal.SIGINT) or self._signalled
             if final or restarts > spec.max_restarts:
-                await meeting.leave()
-                return verdict.code or int(verdict.grows)
+                await hub_client.leave()
+                return outcome.code or int(outcome.grows)
             self._console.say(f"restart {restarts} of {spec.max_restarts}")
 
-    def _new_attempt(self, place: Placement, hub: Channel, run_id: str, folder: Path) -> Attempt:
-        least = self._spec.min_ranks
-        if least > place.world_size:
+    def _new_attempt(self, spec: Spec, place: Assignment, hub: ControlConnection, folder: Path) -> Attempt:
+        if (least := spec.min_ranks) > place.world_size:
             raise Error(f"--min-ranks is {least}, but the job has only {place.world_size} ranks. Lower it.")
         if not least:
-            return Attempt(self._spec, place, hub, self._console, run_id, folder)
+            return Attempt(spec, place, hub, self._console, folder)
         from shoal._launch.elastic import ElasticAttempt  # here, to keep it out of every other start
 
-        return ElasticAttempt(self._spec, place, hub, self._console, run_id, folder, self._scratch)
+        return ElasticAttempt(spec, place, hub, self._console, folder, self._scratch)
 
     def _make_log_folder(self, run_id: str) -> Path | None:
         root = self._spec.log_dir
@@ -112,8 +111,8 @@ class _Job:
         except OSError as error:
             raise Error(f"cannot make a folder in --log-dir {root}: {error.strerror}") from None
 
-    def _read_lifeline(self) -> None:
-        numbers = os.read(self._lifeline, 256)
+    def _read_signal_pipe(self) -> None:
+        numbers = os.read(self._signal_pipe, 256)
         for number in numbers:
             self._on_signal(number)
         if not numbers:
@@ -137,7 +136,7 @@ class _Job:
 
 
 def _open_standard_streams() -> None:
-    """Where one was closed, the next file to be opened would take its place."""
+    """Opens /dev/null on any of descriptors 0-2 that is closed, or the next file opened would get that number."""
     while (fd := os.open(os.devnull, os.O_RDWR)) <= 2:
         os.set_inheritable(fd, True)
     os.close(fd)

@@ -9,19 +9,6 @@ from shoal._net import addresses, dialing
 from shoal._net.addresses import endpoint
 
 
-def split_endpoint(text: str, default_port: int) -> tuple[str, int]:
-    """The parts of "host", "host:port", "[v6]:port" or a bare IPv6 address."""
-    host, port = text, str(default_port)
-    if text.startswith("[") and "]" in text:
-        host, _, rest = text[1:].partition("]")
-        port = rest.removeprefix(":") if rest else port
-    elif text.count(":") == 1:
-        host, port = text.split(":")
-    if not host or "/" in text or not port.isdecimal() or int(port) > 65535:
-        raise ValueError(f"{text!r} is not HOST or HOST:PORT, such as node1:29400 or [fd00::1]:29400")
-    return host, int(port)
-
-
 def listen(address: str | None, port: int) -> socket.socket:
     """A listening socket; with no address, on every address of both families."""
     if address is None and socket.has_dualstack_ipv6():

@@ -1,4 +1,4 @@
-"""The line that begins "waiting for"."""
+"""The launcher's "waiting for ..." lines."""
 
 import asyncio
 from collections.abc import Callable
@@ -6,8 +6,8 @@ from collections.abc import Callable
 _FIRST_NOTICE_S, _NOTICE_EVERY_S = 1, 30
 
 
-class Notice:
-    """Says what the launcher waits for: soon after that changes, and then now and again."""
+class WaitNotice:
+    """Says what the launcher waits for: soon after that changes, and then at intervals."""
 
     def __init__(self, say: Callable[[str], None]) -> None:
         self._say = say

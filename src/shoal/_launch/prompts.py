@@ -7,8 +7,8 @@ from shoal._launch.console import Console
 from shoal._launch.guard import terminal_modes_kept
 from shoal._launch.rank import Rank
 
-# A debugger that is back within this time keeps the terminal. One whose command blocks, as a step over a
-# collective does, makes way for the next rank.
+# A debugger that prompts again within this time keeps the terminal. If its command blocks, as a step over a
+# collective does, the next rank gets the terminal.
 _KEEP_S = 0.5
 
 

@@ -3,44 +3,45 @@
 import asyncio
 import contextlib
 import fcntl
-import json
 import os
 import signal
 import socket
-import subprocess
-import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 from shoal._errors import Error
+from shoal._launch import guard
 from shoal._launch.console import STDERR, STDOUT, Console
 from shoal._launch.failures import Failure, signal_name
+from shoal._launch.fork_server import ForkServer
 from shoal._launch.relay import Relay
-from shoal._launch.spare import Spare
-from shoal._launch.spec import Placement, Spec
+from shoal._launch.spec import Assignment, Spec
+from shoal._net import records
 
 _RANK_MAIN = str(Path(__file__).with_name("rank_main.py"))
 _KILLED_HINT = "If nobody killed it, the host or its container ran out of memory: see `dmesg`."
 
 
-class Rank:
-    """Starts the process. `on_report(rank, kind, fields)` gets what rank_main.py reports, and the failure."""
+class PromptStarts(records.Message):
+    debugger: bool
 
-    def __init__(
-        self,
-        spec: Spec,
-        place: Placement,
-        local_rank: int,
-        console: Console,
-        on_report: Callable[["Rank", str, Any], None],
-    ) -> None:
+
+class PromptEnds(records.Message):
+    pass
+
+
+RankEvent = Failure | PromptStarts | PromptEnds  # what rank_main.py sends
+OnEvent = Callable[["Rank", RankEvent], None]
+
+
+class Rank:
+    def __init__(self, spec: Spec, place: Assignment, local_rank: int, console: Console, on_event: OnEvent) -> None:
         self.number = place.first_rank + local_rank
         self.running = False
         self.failed = False
         self._spec = spec
         self._console = console
-        self._on_report = on_report
+        self._on_event = on_event
         self.prefix = f"[{self.number}]".ljust(len(f"[{place.world_size - 1}]")).encode() + b" "
         self._shown = spec.shown_ranks is None or local_rank in spec.shown_ranks
         self._signals_sent: set[int] = set()
@@ -49,8 +50,8 @@ class Rank:
         self._relays: list[Relay] = []
         self._files = contextlib.ExitStack()
 
-    def start(self, variables: dict[str, str], logs: Path | None, spare: Spare | None) -> None:
-        # One channel for both streams keeps the order in which the rank wrote to them.
+    def start(self, variables: dict[str, str], logs: Path | None, fork_server: ForkServer | None) -> None:
+        # One pipe for both streams keeps the order in which the rank wrote to them.
         names = {STDOUT: "stdout.log", STDERR: "stderr.log"}
         streams = [STDOUT] if self._console.streams_are_one and not logs else [STDOUT, STDERR]
         with contextlib.ExitStack() as theirs:
@@ -59,66 +60,64 @@ class Rank:
                 self._relays.append(relay)
                 self._files.callback(relay.close)
                 theirs.callback(os.close, relay.rank_end)
-            self._reports, reports = socket.socketpair()
-            self._files.enter_context(self._reports).setblocking(False)
-            tripwire, our_end = os.pipe()
+            self._events, events = socket.socketpair()
+            self._files.enter_context(self._events).setblocking(False)
+            kill_pipe, our_end = os.pipe()
             self._files.callback(os.close, our_end)
-            passed = [tripwire]
-            theirs.enter_context(reports)
-            theirs.callback(os.close, tripwire)
+            passed = [kill_pipe]
+            theirs.enter_context(events)
+            theirs.callback(os.close, kill_pipe)
             command = self._spec.command
             if self._spec.python:
                 terminal = os.dup(STDOUT)
                 theirs.callback(os.close, terminal)
-                passed += [reports.fileno(), terminal]
+                passed += [events.fileno(), terminal]
                 command = [self._spec.python, "-u", _RANK_MAIN, *map(str, passed[1:]), *command]
             out, err = self._relays[0].rank_end, self._relays[-1].rank_end
-            forked = spare.fork(variables, [out, err, *passed]) if spare else None
-            self.pid = forked or self._spawn(command, variables, out, err, passed)
+            forked = fork_server.fork(variables, [out, err, *passed]) if fork_server else None
+            try:
+                self.pid = forked or guard.spawn(command, variables, out, err, passed)
+            except OSError as error:
+                raise Error(f"cannot start {command[0]}: {error.strerror}") from None
             self.running = True
-            _kill_group_when_closed(tripwire, self.pid)
+            _kill_group_when_closed(kill_pipe, self.pid)
         loop = asyncio.get_running_loop()
-        loop.add_reader(self._reports, self._read_reports)
-        self._files.callback(loop.remove_reader, self._reports)
+        loop.add_reader(self._events, self._read_events)
+        self._files.callback(loop.remove_reader, self._events)
 
     @property
     def where(self) -> str:
         return f"pid {self.pid}" if self._spec.one_host else f"pid {self.pid} on {socket.gethostname()}"
 
     def signal(self, number: int) -> None:
-        """Only a script's own process gets a signal that asks it to save: it still needs its data loaders."""
+        """SIGTERM and SIGUSR go to the script's process alone, which may need its DataLoader workers to save."""
         alone = self._spec.python and number in (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
         if self.running:
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 os.kill(self.pid if alone else -self.pid, number)
 
     def stop(self, number: int) -> None:
-        """Signals the rank to end, so that its death by that signal is no failure of its own."""
+        """Signals the rank to end. Its death by that signal then does not count as a failure."""
         self._signals_sent.add(number)
         self.signal(number)
         self.signal(signal.SIGCONT)
 
     def on_exit(self, code: int) -> None:
         self.running = False
-        while self._read_reports():
+        while self._read_events():
             pass
         self.finish_lines()
         if code == 0 or self.failed or self._signals_sent & {-code, code - 128}:
             return
         if code > 0:
-            self._fail(what=f"exited with code {code}", code=code, at=time.monotonic())
+            self._fail(Failure(f"exited with code {code}", code))
         else:
             detail = self._crash_dump or (_KILLED_HINT if code == -signal.SIGKILL else "")
-            self._fail(
-                what=f"was killed by {signal_name(-code)}",
-                code=128 - code,
-                at=time.monotonic(),
-                detail=detail,
-            )
+            self._fail(Failure(f"was killed by {signal_name(-code)}", 128 - code, detail=detail))
 
     def let_prompt(self) -> None:
         with contextlib.suppress(OSError):
-            self._reports.send(b"!")
+            self._events.send(b"!")
 
     def finish_lines(self) -> None:
         for relay in self._relays:
@@ -131,43 +130,35 @@ class Rank:
     def close(self) -> None:
         self._files.close()
 
-    def _spawn(self, command: list[str], variables: dict[str, str], out: int, err: int, passed: list[int]) -> int:
+    def _read_events(self) -> bool:
         try:
-            process = subprocess.Popen(command, env=variables, stdout=out, stderr=err, pass_fds=passed, process_group=0)
-        except OSError as error:
-            raise Error(f"cannot start {command[0]}: {error.strerror}") from None
-        process.returncode = 0  # the launcher reaps its children itself, and Popen must not
-        return process.pid
-
-    def _read_reports(self) -> bool:
-        try:
-            data = self._reports.recv(1 << 16)
+            data = self._events.recv(1 << 16)
         except BlockingIOError:
             return False
         except OSError:
             data = b""
         if not data:
-            asyncio.get_running_loop().remove_reader(self._reports)
+            asyncio.get_running_loop().remove_reader(self._events)
         *lines, self._unread = (self._unread + data).split(b"\n")
         for line in lines:
             try:
-                [(kind, fields)] = json.loads(line).items()
-            except (ValueError, AttributeError):  # faulthandler writes here too
+                event = records.decode(line, RankEvent)
+            except ValueError:  # faulthandler writes here too
                 if _RANK_MAIN.encode() not in line:
                     self._crash_dump += line.decode(errors="replace") + "\n"
                 continue
-            if kind == "failed":
-                self._fail(**fields)
+            if isinstance(event, Failure):
+                self._fail(event)
             else:
-                self._on_report(self, kind, fields)
+                self._on_event(self, event)
         return bool(data)
 
-    def _fail(self, **fields: Any) -> None:
+    def _fail(self, failure: Failure) -> None:
         self.failed = True
-        failure = Failure(rank=self.number, where=self.where, late=bool(self._signals_sent), **fields)
+        failure.rank, failure.where, failure.late = self.number, self.where, bool(self._signals_sent)
         self._relays[-1].drain()
         self._relays[-1].log(failure.detail.encode(errors="backslashreplace"))
-        self._on_report(self, "failed", failure)
+        self._on_event(self, failure)
 
 
 def _kill_group_when_closed(pipe: int, group: int) -> None:

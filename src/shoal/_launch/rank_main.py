@@ -1,8 +1,9 @@
 """Runs a rank's script as `python script` would, and tells the launcher how it ends.
 
-The launcher runs this file by its path, as `rank_main.py REPORTS TERMINAL script args`. The first two are
-file descriptors: a socket to the launcher, and the launcher's own stdout. Each report is a line of JSON.
-Every rank pays for what is imported here, and its interpreter need not have shoal installed.
+The launcher runs this file by its path, as `rank_main.py EVENTS TERMINAL script args`. The first two are
+file descriptors: a socket to the launcher, and the launcher's own stdout. An event (`RankEvent` in rank.py) is a
+line of JSON and not a frame, because faulthandler writes its plain text to the same socket.
+Imports here slow down every rank's start, and must not include shoal: the rank's interpreter may not have it.
 """
 
 import _thread
@@ -28,23 +29,23 @@ _MAX_MESSAGE_CHARACTERS = 300
 
 
 class _Launcher:
-    """This rank's line to its launcher. A forked child inherits it, and does not use it."""
+    """This rank's connection to its launcher. A forked child inherits it, and does not use it."""
 
-    def __init__(self, reports: int, terminal: int) -> None:
-        self._reports = reports
+    def __init__(self, events: int, terminal: int) -> None:
+        self._events = events
         self._terminal = terminal
         self._pid = os.getpid()
         self._main_thread = _thread.get_ident()
         self._prefix = f"[{os.environ['RANK']}] "
         self._plain_input = builtins.input
         self._reported: BaseException | None = None
-        os.set_inheritable(reports, False)
+        os.set_inheritable(events, False)
         os.set_inheritable(terminal, False)
-        faulthandler.enable(reports, all_threads=False)
+        faulthandler.enable(events, all_threads=False)
         os.register_at_fork(after_in_child=self._dump_crashes_to_stderr)
 
     def report_end(self, error: BaseException) -> bool:
-        """Whether the launcher has taken it on itself to show this error."""
+        """Returns whether the launcher has the error, and so will print it."""
         at = time.monotonic()
         if isinstance(error, SystemExit):
             code = error.code or 0
@@ -61,7 +62,7 @@ class _Launcher:
         message = message.strip().partition("\n")[0]
         message = message if len(message) <= _MAX_MESSAGE_CHARACTERS else f"{message[:_MAX_MESSAGE_CHARACTERS]}..."
         failure = {"what": what, "code": code, "at": at, "message": message, "detail": detail}
-        if self._send(failed={**failure, "consequence": _follows_a_lost_peer(error)}):
+        if self._send("Failure", **failure, consequence=_follows_a_lost_peer(error)):
             self._reported = error
         return self._reported is error
 
@@ -70,16 +71,16 @@ class _Launcher:
             sys.__excepthook__(kind, error, trace)
 
     def input(self, prompt: object = "", /) -> str:
-        """`input`, on which every debugger's prompt rests, with the terminal lent to one rank at a time."""
+        """Replaces `input`, which pdb's prompt also calls, so that one rank at a time gets the terminal."""
         debugger = sys._getframe(1).f_globals.get("__name__") in ("cmd", "pdb")
         interactive = (bool(prompt) or os.isatty(0)) and _thread.get_ident() == self._main_thread
-        if not (debugger or interactive) or not self._send(asks={"debugger": debugger}):
+        if not (debugger or interactive) or not self._send("PromptStarts", debugger=debugger):
             return self._plain_input(prompt)
         try:
-            os.read(self._reports, 1)
+            os.read(self._events, 1)
             return self._input_on_the_terminal(f"{self._prefix}{prompt}")
         finally:
-            self._send(answered={})
+            self._send("PromptEnds")
 
     def _input_on_the_terminal(self, prompt: str) -> str:
         relayed = {stream: os.dup(stream) for stream in (1, 2)}
@@ -92,15 +93,15 @@ class _Launcher:
                 os.dup2(copy, stream)
                 os.close(copy)
 
-    def _send(self, **report: object) -> bool:
+    def _send(self, kind: str, **fields: object) -> bool:
         import json
 
         if os.getpid() != self._pid:
             return False
-        line = json.dumps(report).encode() + b"\n"
+        line = json.dumps({"type": kind, **fields}).encode() + b"\n"
         try:
             while line:
-                line = line[os.write(self._reports, line) :]
+                line = line[os.write(self._events, line) :]
         except OSError:
             return False
         return True

@@ -1,11 +1,13 @@
-"""What the command line asks for."""
+"""The parsed command line, and this host's place in the job."""
 
-from dataclasses import dataclass
 from pathlib import Path
 
+import msgspec
 
-@dataclass(frozen=True)
-class Spec:
+from shoal._net.records import Message
+
+
+class Spec(msgspec.Struct, frozen=True):
     command: list[str]  # a script, "-m" and a module, or a program; then its arguments
     python: str | None  # the interpreter, or None to run the command as it is
     ranks: int  # on this host
@@ -14,7 +16,7 @@ class Spec:
     host_index: int | None  # None lets the hub number this host
     address: str  # of the hub
     port: int  # 0 for any
-    port_is_a_wish: bool  # on one host, another port will do if this one is taken
+    port_may_change: bool  # on one host, another port will do if this one is taken
     run_id: str | None
     role: str
     max_restarts: int
@@ -30,8 +32,7 @@ class Spec:
         return self.max_hosts == 1
 
 
-@dataclass(frozen=True)
-class Placement:
+class Assignment(Message):
     """This host's place in one attempt, as the hub decided it."""
 
     host_index: int
@@ -39,6 +40,6 @@ class Placement:
     first_rank: int
     world_size: int
     restarts: int
-    address: str  # of the hub, as a number that works from this host
+    address: str  # the hub's numeric address, as this host reaches it
     port: int
     own_address: str  # this host's end of the route to the other hosts

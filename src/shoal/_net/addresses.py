@@ -20,6 +20,19 @@ def endpoint(host: str, port: int) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
+def split_endpoint(text: str, default_port: int) -> tuple[str, int]:
+    """The parts of "host", "host:port", "[v6]:port" or a bare IPv6 address."""
+    host, port = text, str(default_port)
+    if text.startswith("[") and "]" in text:
+        host, _, rest = text[1:].partition("]")
+        port = rest.removeprefix(":") if rest else port
+    elif text.count(":") == 1:
+        host, port = text.split(":")
+    if not host or "/" in text or not port.isdecimal() or int(port) > 65535:
+        raise ValueError(f"{text!r} is not HOST or HOST:PORT, such as node1:29400 or [fd00::1]:29400")
+    return host, int(port)
+
+
 def checked_port(port: int) -> int:
     if not 0 <= operator.index(port) < 1 << 16:
         raise ValueError(f"The port is {port}. It must be from 0 to 65535.")

@@ -1,4 +1,4 @@
-"""Keeps torch's store client from asking a name server about the launcher's store on this host.
+"""Patches `torch.distributed.rendezvous.TCPStore` to skip a reverse DNS lookup of the launcher's store.
 
 The client looks up the name of the address that it connects to, only for its messages. It writes 127.0.0.1 as
 ::ffff:127.0.0.1, which /etc/hosts does not list, so a slow name server costs each rank seconds. The address

@@ -1,19 +1,22 @@
 """The server side of torch's TCPStore protocol, for the store that a launcher offers at MASTER_PORT.
 
-Ranks reach it with torch's own client, as they reach torchrun's. This file does not import torch.
-A request is one byte that names it, then its arguments. Numbers are in the host's byte order, and a string
-follows its 64-bit length.
+Ranks reach it with torch's own client, as they reach the store of torchrun's agent. A request is one byte that names
+it, then its arguments. Numbers are in the host's byte order, and a string follows its 64-bit length.
 """
 
 import asyncio
 import struct
 from collections import defaultdict, deque
-from collections.abc import Awaitable, Callable
 
 FIRST_BYTE = b"\0"  # every client starts with the request "validate"
 MAX_STRING_BYTES = 64 << 20
 MAX_KEYS_PER_REQUEST = 1 << 20
 
+# By code, from 1, as in QueryType of torch's TCPStoreBackend.hpp.
+_REQUESTS = (
+    *("set", "compare_set", "get", "add", "check", "wait", "num_keys", "delete_key", "append", "multi_get"),
+    *("multi_set", "cancel_wait", "ping", "queue_push", "queue_pop", "queue_len", "list_keys", "barrier"),
+)
 _MAGIC = struct.pack("=I", 0x3C85F7CE)
 _NUMBER = struct.Struct("=q")
 _READY, _NOT_READY = b"\0", b"\1"
@@ -75,31 +78,11 @@ class _Client:
         self._awaited: set[bytes] = set()
 
     async def serve(self) -> None:
-        requests: dict[int, Callable[[], Awaitable[bytes | None]]] = {
-            1: self._set,
-            2: self._compare_set,
-            3: self._get,
-            4: self._add,
-            5: self._check,
-            6: self._wait,
-            7: self._num_keys,
-            8: self._delete_key,
-            9: self._append,
-            10: self._multi_get,
-            11: self._multi_set,
-            12: self._cancel_wait,
-            13: self._ping,
-            14: self._queue_push,
-            15: self._queue_pop,
-            16: self._queue_len,
-            17: self._list_keys,
-            18: self._barrier,
-        }
         while True:
             [code] = await self._read(1)
-            if code not in requests:
+            if not 1 <= code <= len(_REQUESTS):
                 raise BadRequest(f"request {code}, which this version of shoal does not know")
-            if reply := await requests[code]():
+            if reply := await self._handle(_REQUESTS[code - 1]):
                 self._writer.write(reply)
                 await self._writer.drain()
 
@@ -129,72 +112,64 @@ class _Client:
     async def _keys(self) -> list[bytes]:
         return [await self._string() for _ in range(await self._count(MAX_KEYS_PER_REQUEST, "keys"))]
 
-    async def _set(self) -> None:
-        self._store.set(await self._string(), await self._string())
+    async def _handle(self, request: str) -> bytes | None:
+        """Reads the request's arguments, and returns its reply if it has one now."""
+        store, values = self._store, self._store.values
+        match request:
+            case "set":
+                store.set(await self._string(), await self._string())
+            case "compare_set":
+                key, expected, desired = await self._string(), await self._string(), await self._string()
+                if values.get(key, b"") == expected:
+                    store.set(key, desired)
+                return _string(values.get(key, expected))
+            case "get":
+                return _string(values.get(await self._string(), b""))
+            case "add":
+                return _NUMBER.pack(store.add(await self._string(), await self._number()))
+            case "check":
+                return _READY if all(map(store.has, await self._keys())) else _NOT_READY
+            case "wait":
+                return self._wait(await self._keys())
+            case "num_keys":
+                return _NUMBER.pack(len(values))
+            case "delete_key":
+                return _NUMBER.pack(values.pop(await self._string(), None) is not None)
+            case "append":
+                key, more = await self._string(), await self._string()
+                store.set(key, values.get(key, b"") + more)
+            case "multi_get":
+                return b"".join(_string(values.get(key, b"")) for key in await self._keys())
+            case "multi_set":
+                count = await self._count(MAX_KEYS_PER_REQUEST, "keys")
+                for key, value in [(await self._string(), await self._string()) for _ in range(count)]:
+                    store.set(key, value)
+            case "cancel_wait":
+                self.stop_waiting()
+                return _WAIT_CANCELLED
+            case "ping":
+                return await self._read(4)
+            case "queue_push":
+                store.push(await self._string(), await self._string())
+            case "queue_pop":
+                queue = store.queues.get(await self._string())
+                return _NUMBER.pack(len(queue)) + _string(queue.popleft()) if queue else _NUMBER.pack(0)
+            case "queue_len":
+                return _NUMBER.pack(len(store.queues.get(await self._string(), ())))
+            case "list_keys":
+                return _NUMBER.pack(len(values)) + b"".join(map(_string, values))
+            case "barrier":
+                self._barrier(await self._string(), await self._number())
+        return None
 
-    async def _compare_set(self) -> bytes:
-        key, expected, desired = await self._string(), await self._string(), await self._string()
-        if self._store.values.get(key, b"") == expected:
-            self._store.set(key, desired)
-        return _string(self._store.values.get(key, expected))
-
-    async def _get(self) -> bytes:
-        return _string(self._store.values.get(await self._string(), b""))
-
-    async def _add(self) -> bytes:
-        return _NUMBER.pack(self._store.add(await self._string(), await self._number()))
-
-    async def _check(self) -> bytes:
-        return _READY if all(map(self._store.has, await self._keys())) else _NOT_READY
-
-    async def _wait(self) -> bytes | None:
-        keys = await self._keys()
+    def _wait(self, keys: list[bytes]) -> bytes | None:
         self.stop_waiting()
         self._awaited = {key for key in keys if not self._store.has(key)}
         for key in self._awaited:
             self._store.waiters[key][self] = None
         return None if self._awaited else _WAIT_OVER
 
-    async def _cancel_wait(self) -> bytes:
-        self.stop_waiting()
-        return _WAIT_CANCELLED
-
-    async def _num_keys(self) -> bytes:
-        return _NUMBER.pack(len(self._store.values))
-
-    async def _delete_key(self) -> bytes:
-        return _NUMBER.pack(self._store.values.pop(await self._string(), None) is not None)
-
-    async def _append(self) -> None:
-        key, more = await self._string(), await self._string()
-        self._store.set(key, self._store.values.get(key, b"") + more)
-
-    async def _multi_get(self) -> bytes:
-        return b"".join(_string(self._store.values.get(key, b"")) for key in await self._keys())
-
-    async def _multi_set(self) -> None:
-        count = await self._count(MAX_KEYS_PER_REQUEST, "keys")
-        for key, value in [(await self._string(), await self._string()) for _ in range(count)]:
-            self._store.set(key, value)
-
-    async def _ping(self) -> bytes:
-        return await self._read(4)
-
-    async def _queue_push(self) -> None:
-        self._store.push(await self._string(), await self._string())
-
-    async def _queue_pop(self) -> bytes:
-        queue = self._store.queues.get(await self._string())
-        return _NUMBER.pack(len(queue)) + _string(queue.popleft()) if queue else _NUMBER.pack(0)
-
-    async def _queue_len(self) -> bytes:
-        return _NUMBER.pack(len(self._store.queues.get(await self._string(), ())))
-
-    async def _list_keys(self) -> bytes:
-        return _NUMBER.pack(len(self._store.values)) + b"".join(map(_string, self._store.values))
-
-    async def _barrier(self) -> None:
-        key, size = await self._string(), await self._number()
+    def _barrier(self, key: bytes, size: int) -> None:
         self.stop_waiting()
         arrived = self._store.add(key, 1)
         self._awaited = {key}

@@ -1,26 +1,25 @@
-"""Messages between two `shoal` commands: lines of JSON, once each has proved that it knows the secret."""
+"""An authenticated connection between two `shoal` commands, which carries typed records (_net/records.py)."""
 
 import asyncio
-import json
 import socket
 from typing import Any
 
 from shoal import _settings
 from shoal._errors import Error
-from shoal._net import addresses, handshake, sockets
+from shoal._net import addresses, handshake, records, sockets
 
 MAX_MESSAGE_BYTES = 4 << 20
 
-_KNOCK = b"shoal 2\n"  # the caller speaks first, as the hub's port also serves torch's store
+_PREAMBLE = b"shoal 3\n"  # with the protocol's version; the caller speaks first, as the port also serves torch's store
 _NAME = b"shoal command".ljust(handshake.NAME_BYTES)
 _HANDSHAKE_TIMEOUT_S = 10
 
 
 class Refused(Error):
-    """The two commands differ in secret or version. Not an OSError, after which a launcher tries again."""
+    """The two commands differ in secret or version. It is not an OSError, so a launcher does not retry."""
 
 
-class Channel:
+class ControlConnection:
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         self.reader = reader
         self.writer = writer
@@ -32,12 +31,12 @@ class Channel:
             sockets.tune_tcp(writer.get_extra_info("socket"), _settings.peer_timeout_s())
 
     @classmethod
-    async def over(cls, connection: socket.socket) -> "Channel":
+    async def over(cls, connection: socket.socket) -> "ControlConnection":
         return cls(*await asyncio.open_connection(sock=connection, limit=MAX_MESSAGE_BYTES))
 
     async def introduce(self) -> None:
         """The caller's side of the handshake."""
-        self.writer.write(_KNOCK)
+        self.writer.write(_PREAMBLE)
         try:
             async with asyncio.timeout(_HANDSHAKE_TIMEOUT_S):
                 await handshake.introduce(self.reader.readexactly, self._write, _NAME, _settings.secret() or b"")
@@ -51,31 +50,28 @@ class Channel:
         """The listener's side."""
         try:
             async with asyncio.timeout(_HANDSHAKE_TIMEOUT_S):
-                knock = already_read + await self.reader.readexactly(len(_KNOCK) - len(already_read))
-                if not knock.startswith(b"shoal "):
+                preamble = already_read + await self.reader.readexactly(len(_PREAMBLE) - len(already_read))
+                if not preamble.startswith(b"shoal "):
                     raise ConnectionError("the caller is not shoal")
-                if knock != _KNOCK:
+                if preamble != _PREAMBLE:
                     raise Refused(f"{self.peer_address} has another version of shoal. Install the same on every host.")
                 await handshake.admit(self.reader.readexactly, self._write, _NAME, [_settings.secret() or b""])
         except handshake.WrongSecret:
             raise Refused(f"{self.peer_address} has another SHOAL_SECRET") from None
 
-    def send(self, kind: str, **fields: Any) -> None:
+    def send(self, message: object) -> None:
         if not self.writer.is_closing():
-            self.writer.write(json.dumps([kind, fields]).encode() + b"\n")
+            self.writer.write(records.frame(message))
 
-    async def receive(self) -> tuple[str, dict[str, Any]]:
-        """Raises ConnectionError when the peer is gone, or sends something that is no message."""
+    async def receive(self, kind: Any) -> Any:
+        """Raises ConnectionError when the peer is gone, or sends anything but a `kind`."""
         try:
-            kind, fields = json.loads(await self.reader.readuntil(b"\n"))
-            return kind, dict(fields)
-        except TimeoutError:
-            raise ConnectionError("it stopped answering") from None
+            return await records.read_frame(self.reader.readexactly, kind, MAX_MESSAGE_BYTES)
         except (OSError, EOFError) as error:
+            if type(error) is ConnectionError:  # from read_frame: a socket raises only its subclasses
+                raise ConnectionError("it sent something that is no message") from None
             closed = isinstance(error, EOFError | ConnectionError)
             raise ConnectionError("its connection closed" if closed else "it stopped answering") from None
-        except (ValueError, TypeError, RecursionError, asyncio.LimitOverrunError):
-            raise ConnectionError("it sent something that is no message") from None
 
     def close(self) -> None:
         self.writer.close()

@@ -1,4 +1,4 @@
-"""The launcher's side of spare_main.py."""
+"""The launcher's side of fork_server_main.py."""
 
 import json
 import select
@@ -7,11 +7,13 @@ import subprocess
 from collections.abc import Sequence
 from pathlib import Path
 
-_SPARE_MAIN = str(Path(__file__).with_name("spare_main.py"))
+from shoal._launch import guard
+
+_MAIN = str(Path(__file__).with_name("fork_server_main.py"))
 _ANSWER_S = 10.0
 
 
-class Spare:
+class ForkServer:
     """A process that has imported torch, so that a replacement need not."""
 
     def __init__(self, python: str, command: list[str], variables: dict[str, str]) -> None:
@@ -19,19 +21,12 @@ class Spare:
         self._is_ready = False
         self._socket, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         self._socket.settimeout(_ANSWER_S)
-        with theirs:
-            process = subprocess.Popen(
-                [python, "-u", _SPARE_MAIN, str(theirs.fileno()), *command],
-                env=variables,
-                stdout=subprocess.DEVNULL,
-                stderr=subprocess.DEVNULL,  # whatever is wrong here, the ranks say too
-                pass_fds=[theirs.fileno()],
-                process_group=0,
-            )
-        process.returncode = 0  # the launcher reaps its children itself, and Popen must not
+        with theirs:  # its output is dropped, as any import error also shows in the ranks
+            words = [python, "-u", _MAIN, str(theirs.fileno()), *command]
+            guard.spawn(words, variables, subprocess.DEVNULL, subprocess.DEVNULL, [theirs.fileno()])
 
     def fork(self, variables: dict[str, str], fds: Sequence[int]) -> int | None:
-        """The new rank's pid, or None if the spare is not ready or has gone."""
+        """The new rank's pid, or None if the server is not ready or has gone."""
         own = {name: value for name, value in variables.items() if self._variables.get(name) != value}
         try:
             if not self._is_ready:
@@ -47,6 +42,6 @@ class Spare:
             return None
 
     def close(self) -> None:
-        """The spare ends when it sees this, or with what the ranks left running."""
+        """The server exits when it sees this, or is killed with the ranks' leftover processes."""
         self._socket.close()
         self._is_ready = True  # so that the next request fails

@@ -1,6 +1,6 @@
-"""What the launcher's spare loads, so that a replacement need not."""
+"""What the launcher's fork server imports in advance, so that a replacement starts quickly."""
 
 
-def import_ahead() -> None:
+def preload() -> None:
     """Every optimizer imports this, and it takes as long as torch itself."""
     import torch._dynamo  # noqa: F401

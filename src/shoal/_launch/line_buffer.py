@@ -9,7 +9,7 @@ _CUT_OFF = re.compile(rb"(\r+|\x1b(\[[0-9;?]*)?)\Z")
 _MAX_ROWS = 200
 
 
-class Pane:
+class LineBuffer:
     """As much of a terminal as bars need: a return redraws a row, and cursor-up reaches earlier ones."""
 
     def __init__(self) -> None:

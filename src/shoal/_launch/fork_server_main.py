@@ -1,7 +1,7 @@
-"""The spare: imports torch once, and then forks a replacement each time that the launcher asks.
+"""The fork server: imports torch once, and then forks a replacement each time that the launcher asks.
 
-The launcher runs this file by its path, as `spare_main.py SOCKET script args`. A request holds a rank's own
-variables, and its stdout, stderr, tripwire and the two descriptors of rank_main.py. The answer is a pid.
+The launcher runs this file by its path, as `fork_server_main.py SOCKET script args`. A request holds a rank's own
+variables, and its stdout, stderr, kill pipe and the two descriptors of rank_main.py. The answer is a pid.
 """
 
 import json
@@ -13,7 +13,7 @@ _MAX_REQUEST_BYTES = 1 << 16
 
 
 def _serve(launcher: socket.socket) -> tuple[dict[str, str], list[int]]:
-    """Returns only in a replacement, which by a second fork has become the launcher's own child."""
+    """Returns only in a replacement. A double fork orphans it, so that the launcher adopts it."""
     launcher.send(b"ready")
     while True:
         request, fds, _, _ = socket.recv_fds(launcher, _MAX_REQUEST_BYTES, 5)
@@ -37,19 +37,19 @@ def _main() -> None:
 
     import shoal._regroup  # noqa: F401
     from shoal._launch import rank_main
-    from shoal._torch.spare import import_ahead
+    from shoal._torch.preload import preload
 
-    import_ahead()
+    preload()
     with socket.socket(fileno=int(sys.argv[1])) as launcher:
-        variables, (out, err, _, reports, terminal) = _serve(launcher)
+        variables, (out, err, _, events, terminal) = _serve(launcher)
     os.environ.update(variables)
     for fd, stream in ((out, 1), (err, 2)):
         os.dup2(fd, stream)
         os.close(fd)
-    numpy.random.seed()  # as in a fresh process; Python's own generator sees to itself
+    numpy.random.seed()  # as in a fresh process; `random` reseeds itself at a fork
     torch.seed()
     sys.path[:0] = own_folder
-    sys.argv[1:2] = [str(reports), str(terminal)]
+    sys.argv[1:2] = [str(events), str(terminal)]
     rank_main.main()
 
 

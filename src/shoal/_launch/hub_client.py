@@ -5,15 +5,17 @@ import contextlib
 import errno
 import socket
 from collections.abc import Callable
-from dataclasses import replace
+
+import msgspec
 
 from shoal._errors import Error
 from shoal._launch import network
-from shoal._launch.channel import Channel
+from shoal._launch.control import ControlConnection
 from shoal._launch.hub import Hub
-from shoal._launch.notice import Notice
-from shoal._launch.roster import terms
-from shoal._launch.spec import Placement, Spec
+from shoal._launch.hub_state import terms
+from shoal._launch.messages import Join, Rejected, Waiting
+from shoal._launch.notice import WaitNotice
+from shoal._launch.spec import Assignment, Spec
 from shoal._net import addresses, dialing
 from shoal._net.addresses import endpoint, is_loopback
 
@@ -21,16 +23,16 @@ _CONNECT_TIMEOUT_S = 2
 _RETRY_S = 0.2
 
 
-class Meeting:
+class HubClient:
     def __init__(self, spec: Spec, say: Callable[[str], None]) -> None:
         self._spec = spec
         self._say = say
         self._hub: Hub | None = None
         self._host_0 = f"host 0 at {endpoint(spec.address, spec.port)}"
 
-    async def join(self, restarts: int) -> tuple[Channel, Placement]:
+    async def join(self, restarts: int) -> tuple[ControlConnection, Assignment]:
         """Returns once the hub starts an attempt that includes this host."""
-        with contextlib.closing(Notice(self._say)) as notice:
+        with contextlib.closing(WaitNotice(self._say)) as notice:
             notice.update(f"{self._host_0} (no answer yet)")
             try:
                 async with asyncio.timeout(self._spec.join_timeout_s):
@@ -42,44 +44,41 @@ class Meeting:
 
     async def leave(self) -> None:
         if self._hub:
-            await self._hub.see_launchers_off()
+            await self._hub.wait_for_launchers()
 
-    async def _try_to_join(self, restarts: int, notice: Notice) -> tuple[Channel, Placement] | None:
+    async def _try_to_join(self, restarts: int, notice: WaitNotice) -> tuple[ControlConnection, Assignment] | None:
         spec = self._spec
         with contextlib.ExitStack() as on_failure:
             try:
-                channel = await self._reach_hub(on_failure)
+                control = await self._reach_hub(on_failure)
                 index = 0 if self._hub else spec.host_index
-                name = socket.gethostname()
-                channel.send("join", name=name, index=index, ranks=spec.ranks, restarts=restarts, terms=terms(spec))
-                while (message := await channel.receive())[0] == "waiting":
-                    notice.update(message[1]["text"])
+                control.send(Join(socket.gethostname(), index, spec.ranks, restarts, terms(spec)))
+                while isinstance(answer := await control.receive(Waiting | Rejected | Assignment), Waiting):
+                    notice.update(answer.text)
             except (OSError, EOFError) as error:
                 reason = str(error) if isinstance(error, OSError) else ""
                 notice.update(f"{self._host_0} ({reason or 'no `shoal run` answers there, or one of another version'})")
                 return None
-            kind, fields = message
-            if kind == "refused":
-                raise Error(fields["text"])
-            if kind == "busy":
-                notice.update(f"{self._host_0} ({fields['text']})")
+            if isinstance(answer, Rejected):
+                if not answer.retry:
+                    raise Error(answer.text)
+                notice.update(f"{self._host_0} ({answer.text})")
                 return None
             on_failure.pop_all()
-        place = Placement(**fields)
-        if not is_loopback(channel.peer_address):  # the route that has just proved to work
-            place = replace(place, address=channel.peer_address, own_address=channel.own_address)
-        return channel, place
+        if not is_loopback(control.peer_address):  # the ranks use the route that has just worked
+            answer = msgspec.structs.replace(answer, address=control.peer_address, own_address=control.own_address)
+        return control, answer
 
-    async def _reach_hub(self, on_failure: contextlib.ExitStack) -> Channel:
+    async def _reach_hub(self, on_failure: contextlib.ExitStack) -> ControlConnection:
         self._hub = self._hub or await self._open_hub_if_ours()
         if self._hub:
-            return on_failure.enter_context(contextlib.closing(await self._hub.own_channel()))
+            return on_failure.enter_context(contextlib.closing(await self._hub.connect_locally()))
         found = await dialing.resolve(self._spec.address)
         timeout_s = min(_CONNECT_TIMEOUT_S, self._spec.join_timeout_s / 2)
         connection = await network.connect(found, self._spec.port, timeout_s)
-        channel = on_failure.enter_context(contextlib.closing(await Channel.over(connection)))
-        await channel.introduce()
-        return channel
+        control = on_failure.enter_context(contextlib.closing(await ControlConnection.over(connection)))
+        await control.introduce()
+        return control
 
     async def _open_hub_if_ours(self) -> Hub | None:
         spec = self._spec
@@ -110,7 +109,7 @@ class Meeting:
                 return network.listen_on_loopback(port)
             return [network.listen(address, port)]
 
-        if self._spec.port_is_a_wish:
+        if self._spec.port_may_change:
             with contextlib.suppress(OSError):
                 return listen(self._spec.port)
             return listen(0)
@@ -134,7 +133,5 @@ async def _resolves_at_once(name: str) -> bool:
 
 
 async def _names_this_host(name: str) -> bool:
-    own_name = socket.gethostname()
-    if name in (own_name, own_name.partition(".")[0]):
-        return True
-    return any(map(addresses.is_own, await dialing.resolve(name)))
+    own = socket.gethostname()
+    return name in (own, own.partition(".")[0]) or any(map(addresses.is_own, await dialing.resolve(name)))
