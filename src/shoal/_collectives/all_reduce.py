@@ -1,8 +1,9 @@
 """all_reduce and barrier. Buffer 0 is reduced in place.
 
-Each delegate of a team reduces one slice of the team's data, has it reduced with the other teams' one level
-up, and hands it back to its team. Small data is not sliced, so that a team needs few messages. Sources are
-reduced in rank order, by one rank or in the same way by all: so every rank gets the same bits.
+The algorithm is hierarchical (topology.py defines teams and delegates): a reduce-scatter onto each team's
+delegates, an all_reduce of each slice between the teams, and an all-gather within the team. Small data is not
+sliced, which saves messages. Sources are reduced in rank order, by one rank or identically by all, so every rank
+gets the same bits.
 """
 
 from collections.abc import Sequence
@@ -11,7 +12,7 @@ from dataclasses import dataclass
 from shoal._collectives.plan import Builder, Place, Plan, buffer, peer
 from shoal._collectives.topology import PASS_BYTES, SMALL_BYTES, Teams, Topology, form_teams, team_of
 
-_EXCHANGING_RANKS = 4  # up to so many, it is quicker for each to reduce all of something small
+_EXCHANGING_RANKS = 4  # in a team up to this size, each rank reduces the whole of a small tensor itself
 
 
 def all_reduce(topology: Topology, rank: int, nbytes: int, divisor: int = 1) -> Plan:
@@ -27,7 +28,7 @@ def all_reduce(topology: Topology, rank: int, nbytes: int, divisor: int = 1) -> 
     most = min(chunk * (1 if topology.size == 2 else topology.size), PASS_BYTES)
     stride = _share(nbytes, -(-nbytes // most))
     _Reduction(builder, rank, nbytes, chunk, divisor, sliced=True).add(topology.hosts, 0, stride)
-    # Two ranks on a host swap slots in step. A second lane would only push the first one's out of the cache.
+    # Two ranks on one host swap shared-memory slots in lockstep. A second lane would only evict them from the cache.
     return builder.plan(stride, 1 if (topology.size, len(topology.hosts)) == (2, 1) else topology.lanes)
 
 
@@ -74,8 +75,8 @@ class _Reduction:
         delegates = min(map(len, teams)) if self.sliced else 1
         share = _share(width, delegates) if self.sliced else width
         slices = {
-            delegate: (start + seat * share, max(0, min(share, width - seat * share)))
-            for seat, delegate in enumerate(team[:delegates])
+            delegate: (start + index * share, max(0, min(share, width - index * share)))
+            for index, delegate in enumerate(team[:delegates])
         }
         own = slices.pop(self.rank, None)
         for delegate, theirs in slices.items():
@@ -103,7 +104,7 @@ class _Reduction:
                 self.builder.step(place, sources, nbytes, piece, divisor)
 
     def _pieces(self, start: int, width: int) -> list[tuple[Place, int, int]]:
-        """A slice in steps that each fit a chunk. An empty slice is a token."""
+        """Splits a slice into (place, nbytes, width) for steps that each fit a chunk. An empty slice is a token."""
         if width == 0:
             return [(buffer(0), 0, 0)]
         offsets = range(start, start + width, self.chunk)
@@ -111,5 +112,5 @@ class _Reduction:
 
 
 def _share(nbytes: int, parts: int) -> int:
-    """Whole cache lines, and so whole elements."""
+    """The size of one part, rounded up to whole cache lines, and so to whole elements."""
     return -(-nbytes // (64 * parts)) * 64

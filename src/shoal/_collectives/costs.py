@@ -68,7 +68,7 @@ def examples(size: int) -> dict[str, Call]:
 
 
 class _Traffic(NamedTuple):
-    """What is kept of a plan, which in a large job is large."""
+    """A summary of one rank's plan, which is too large to keep in a large job."""
 
     opening_stages: int
     sent: Counter[int]
@@ -96,7 +96,7 @@ class _Sample:
         return self.ranks[rank]
 
     def _count_rounds(self, rank: int, stages: int) -> int:
-        """The longest chain of messages that leads to the end of so many of this rank's stages."""
+        """The longest chain of messages that leads to the end of this rank's first `stages` stages."""
         if not stages:
             return 0
         traffic = self._traffic(rank)

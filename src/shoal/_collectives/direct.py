@@ -22,7 +22,7 @@ def scatter(topology: Topology, rank: int, nbytes: int, root: int) -> Plan:
     """Buffer 0 is the output. On the root, buffer 1 + r is the input for rank r."""
     builder, chunk = open_with_barrier(topology, rank), topology.chunk_bytes(1)
     if rank == root:
-        for other in _from_next(topology, rank):
+        for other in _rotated_ranks(topology, rank):
             builder.step(buffer(0) if other == root else peer(other), [buffer(1 + other)], nbytes, chunk)
     else:
         builder.step(buffer(0), [peer(root)], nbytes, chunk)
@@ -36,15 +36,15 @@ def all_to_all(topology: Topology, rank: int, sent: Sequence[int], received: Seq
     compare them, and a barrier then keeps the other ranks from returning before all pairs have.
     """
     builder, chunk, size = Builder(), topology.chunk_bytes(topology.size), topology.size
-    for other in _from_next(topology, rank):
+    for other in _rotated_ranks(topology, rank):
         builder.step(buffer(size + rank) if other == rank else peer(other), [buffer(other)], sent[other], chunk)
-    for other in _from_next(topology, rank)[:-1]:
+    for other in _rotated_ranks(topology, rank)[:-1]:
         builder.step(buffer(size + other), [peer(other)], received[other], chunk)
     if size > 2:
         add_barrier(builder, topology, rank)
     return builder.plan(chunk, topology.lanes, paced=True)
 
 
-def _from_next(topology: Topology, rank: int) -> list[int]:
-    """All ranks, ending with this one, so that not everybody turns to the same peer first."""
+def _rotated_ranks(topology: Topology, rank: int) -> list[int]:
+    """All ranks, ending with this one, so that the ranks do not all send to the same peer first."""
     return [(rank + 1 + turn) % topology.size for turn in range(topology.size)]

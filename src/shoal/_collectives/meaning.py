@@ -1,4 +1,4 @@
-"""What each collective must do to its buffers, stated without any plan. The simulator holds plans to it."""
+"""The specification of each collective: its buffers before and after. The simulator checks plans against it."""
 
 from typing import NamedTuple
 

@@ -4,17 +4,17 @@
   reduced, in the order given. The n-th message that a rank sends to a peer is the n-th that the peer receives
   from it.
 - A **stage** holds steps that do not depend on each other, and that run in any order. Stages run in order.
-- The **opening** runs once, first, and carries no data.
+- The **opening** runs once, first, and carries no data. It is a barrier, or empty.
 - The **body** runs once for each **pass**. In pass k a step handles a **chunk**: `width` bytes, k strides
-  into its buffers, cut off at `nbytes`. Scratch is not strided: each pass has its own. A step that is used up
-  is skipped, but every step takes part in pass 0.
-- A **lane** runs every `lanes`-th pass, so that many passes overlap.
+  into its buffers, cut off at `nbytes`. Scratch is not strided: each pass has its own. A step with no bytes
+  left is skipped, but every step takes part in pass 0.
+- A **lane** runs every `lanes`-th pass, one after another, so that `lanes` passes are in flight at once.
 - In a **paced** plan a chunk is sent only when its receiver has begun that pass, and has named the same
-  `nbytes`. A token (a step of width 0) is never paced.
+  `nbytes`. A **token** (a step of width 0, which only signals) is never paced.
 
-Every plan keeps two promises. No rank finishes before it has heard, directly or not, from all: so if any
-rank's signature differs, none returns. And no rank can be sent more than a few chunks that it has not asked
-for.
+Every plan has two properties. No rank finishes before it has heard from every rank, directly or through others,
+so if any rank's signature differs, none returns. And a rank is never sent more than a few chunks that it has not
+asked for, which bounds its memory.
 """
 
 from collections import Counter
@@ -49,7 +49,7 @@ class Plan:
     stride: int
     lanes: int
     paced: bool
-    held_bytes: int  # the most that one pass can leave waiting in this rank's memory
+    held_bytes: int  # the most received data that this rank may have to hold for one pass
 
 
 def buffer(number: int, offset: int = 0) -> Place:
@@ -82,12 +82,12 @@ class Builder:
             self._stages.append([])
 
     def end_opening(self) -> None:
-        self._opening, self._stages = _filled(self._stages), [[]]
+        self._opening, self._stages = _nonempty(self._stages), [[]]
 
     def plan(self, stride: int, lanes: int = 1, *, paced: bool = False) -> Plan:
-        body = _filled(self._stages)
+        body = _nonempty(self._stages)
         steps = [step for stage in body for step in stage]
-        # Without an opening a plan is either small, or takes each chunk as it comes.
+        # A plan without an opening holds little: it is either small, or uses each chunk as it arrives.
         held = sum(min(s.width, s.nbytes) for s in steps for p in s.sources if p.where == PEER and self._opening)
         return Plan(self._opening, body, stride, lanes, paced, held)
 
@@ -99,5 +99,5 @@ class Builder:
         return Place(PEER, place.number, counts[place.number] - 1)
 
 
-def _filled(stages: Sequence[Stage]) -> list[Stage]:
+def _nonempty(stages: Sequence[Stage]) -> list[Stage]:
     return [stage for stage in stages if stage]

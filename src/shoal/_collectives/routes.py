@@ -1,7 +1,7 @@
 """Collectives along trees: all_gather and broadcast outward, reduce_scatter and reduce inward.
 
-A route is one rank's hops, stage by stage, as each block spreads from its root. Run backward, it is a
-reduction.
+A block is one rank's share of the data. A route lists one rank's sends and receives, level by level, as each
+block spreads from its root. Run backward, the same route is a reduction.
 """
 
 from collections.abc import Mapping, Sequence
@@ -11,18 +11,18 @@ from shoal._collectives.all_reduce import open_with_barrier
 from shoal._collectives.plan import Builder, Place, Plan, buffer, peer, scratch
 from shoal._collectives.topology import SMALL_BYTES, Topology, form_teams, team_of
 
-_CHAINED_HOSTS = 8  # up to so many, large data passes from host to host, which loads each network link once
+_CHAINED_HOSTS = 8  # up to this many hosts, large data goes along a chain, which loads each network link once
 
 
 class Hop(NamedTuple):
     block: int
     peer: int
-    outward: bool  # whether this rank passes the block on, or gets it
+    outward: bool  # going forward, whether this rank sends the block or receives it
 
 
-class Leg(NamedTuple):
+class Level(NamedTuple):
     hops: list[Hop]
-    summit: bool = False  # going backward, the reductions of this stage are complete
+    final: bool = False  # going backward, this level's reductions give final results
 
 
 def all_gather(topology: Topology, rank: int, sizes: Sequence[int]) -> Plan:
@@ -30,13 +30,13 @@ def all_gather(topology: Topology, rank: int, sizes: Sequence[int]) -> Plan:
     builder, chunk, large = _begin_between_all(topology, rank, sizes)
     places = {block: buffer(0 if block == rank else 1 + block) for block in range(topology.size)}
     route = _route_between_all(topology, rank)
-    for index, leg in enumerate(route):
-        for block, other, outward in leg.hops:
+    for index, level in enumerate(route):
+        for block, other, outward in level.hops:
             if outward:
                 builder.step(peer(other), [places[block]], sizes[block], chunk)
         if index == 0:
             builder.step(buffer(1 + rank), [buffer(0)], sizes[rank], chunk)
-        for block, other, outward in leg.hops:
+        for block, other, outward in level.hops:
             if not outward:
                 target = scratch(0) if block == rank else places[block]  # its own block may come back
                 builder.step(target, [peer(other)], sizes[block], chunk)
@@ -55,8 +55,8 @@ def reduce_scatter(topology: Topology, rank: int, sizes: Sequence[int], divisor:
 def broadcast(topology: Topology, rank: int, nbytes: int, root: int) -> Plan:
     """Buffer 0 is the input on the root, and the output elsewhere."""
     builder, chunk = open_with_barrier(topology, rank), topology.chunk_bytes(1)
-    for leg in _route_from_root(topology, rank, root, nbytes):
-        for _, other, outward in leg.hops:
+    for level in _route_from_root(topology, rank, root, nbytes):
+        for _, other, outward in level.hops:
             target, source = (peer(other), buffer(0)) if outward else (buffer(0), peer(other))
             builder.step(target, [source], nbytes, chunk)
         builder.next_stage()
@@ -80,7 +80,7 @@ def _begin_between_all(topology: Topology, rank: int, sizes: Sequence[int]) -> t
 
 def _reduce_along(
     builder: Builder,
-    route: list[Leg],
+    route: list[Level],
     rank: int,
     inputs: Mapping[int, Place],
     sizes: Mapping[int, int],
@@ -89,52 +89,51 @@ def _reduce_along(
 ) -> None:
     """Leaves the block that has this rank's number in buffer 0."""
     partial = dict(inputs)  # what this rank holds of each block
-    slots: dict[int, Place] = {}
+    scratch_places: dict[int, Place] = {}
     used = 0
-    for leg in reversed(route):
+    for level in reversed(route):
         senders: dict[int, list[int]] = {}
-        for block, other, outward in leg.hops:
+        for block, other, outward in level.hops:
             if outward:
                 senders.setdefault(block, []).append(other)
             else:
                 builder.step(peer(other), [partial.pop(block)], sizes[block], chunk)
         for block, others in senders.items():
-            complete = leg.summit or block not in partial
-            if block not in slots and not (complete and block == rank):
-                slots[block] = scratch(used)
+            complete = level.final or block not in partial
+            if block not in scratch_places and not (complete and block == rank):
+                scratch_places[block] = scratch(used)
                 used += -(-min(chunk, sizes[block]) // 64) * 64
-            target = buffer(0) if complete and block == rank else slots[block]
+            target = buffer(0) if complete and block == rank else scratch_places[block]
             members = sorted([*others, rank]) if block in partial else others
             sources = [partial[block] if member == rank else peer(member) for member in members]
-            builder.step(target, sources, sizes[block], chunk, divisor if leg.summit else 1)
+            builder.step(target, sources, sizes[block], chunk, divisor if level.final else 1)
             partial[block] = target
         builder.next_stage()
     if partial.get(rank, buffer(0)) != buffer(0):  # a rank alone
         builder.step(buffer(0), [partial[rank]], sizes[rank], chunk)
 
 
-def _route_between_all(topology: Topology, rank: int) -> list[Leg]:
-    """Each block crosses to each host once: delegates trade blocks one level up, then share them.
+def _route_between_all(topology: Topology, rank: int) -> list[Level]:
+    """Each block crosses to each host once: delegates exchange blocks between teams, then share them in theirs.
 
-    The first members of a team, as many as the smallest team has, are its delegates. Each other member hands
-    its blocks to one of them first.
+    A member that is no delegate first sends its blocks to one that is.
     """
-    up: list[Leg] = []
-    down: list[Leg] = []
+    up: list[Level] = []
+    down: list[Level] = []
     teams: Sequence[Sequence[int]] = topology.hosts
     carried = {member: [member] for member in range(topology.size)}
     while True:
         team = team_of(teams, rank)
-        seat, delegates = team.index(rank), min(map(len, teams))
+        position, delegates = team.index(rank), min(map(len, teams))
         handed = [(member, team[at % delegates]) for at, member in enumerate(team) if at >= delegates]
-        up.append(Leg(_hops(rank, [(member, [delegate], carried[member]) for member, delegate in handed])))
+        up.append(Level(_hops(rank, [(member, [delegate], carried[member]) for member, delegate in handed])))
         loads = [[[b for m in other[at::delegates] for b in carried[m]] for other in teams] for at in range(delegates)]
         shared = [(team[at], team, [block for load in loads[at] for block in load]) for at in range(delegates)]
-        down.append(Leg(_hops(rank, shared), summit=len(teams) == 1))
-        if len(teams) == 1 or seat >= delegates:
-            legs = [leg for leg in (*up, *reversed(down)) if leg.hops]
-            return legs or [Leg([])]
-        carried = {other[seat]: load for other, load in zip(teams, loads[seat], strict=True)}
+        down.append(Level(_hops(rank, shared), final=len(teams) == 1))
+        if len(teams) == 1 or position >= delegates:
+            levels = [level for level in (*up, *reversed(down)) if level.hops]
+            return levels or [Level([])]
+        carried = {other[position]: load for other, load in zip(teams, loads[position], strict=True)}
         teams = form_teams(list(carried))
 
 
@@ -149,15 +148,15 @@ def _hops(rank: int, transfers: Sequence[tuple[int, Sequence[int], Sequence[int]
     return hops
 
 
-def _route_from_root(topology: Topology, rank: int, root: int, nbytes: int) -> list[Leg]:
+def _route_from_root(topology: Topology, rank: int, root: int, nbytes: int) -> list[Level]:
     """A tree over one leader on each host, and a star within the host."""
     host = team_of(topology.hosts, rank)
     leader = root if root in host else host[0]
     if rank != leader:
-        return [Leg([Hop(root, leader, False)])]
+        return [Level([Hop(root, leader, False)])]
     leaders = [root, *(other[0] for other in topology.hosts if root not in other)]
     fan = 8 if nbytes <= SMALL_BYTES // 8 else 1 if len(leaders) <= _CHAINED_HOSTS else 2
     at = leaders.index(rank)
     children = [*leaders[fan * at + 1 : fan * at + fan + 1], *(member for member in host if member != rank)]
     parent = [Hop(root, leaders[(at - 1) // fan], False)] if at else []
-    return [Leg(parent), Leg([Hop(root, child, True) for child in children], summit=rank == root)]
+    return [Level(parent), Level([Hop(root, child, True) for child in children], final=rank == root)]

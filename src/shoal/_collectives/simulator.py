@@ -34,10 +34,10 @@ class _Frame(NamedTuple):
 
 
 @dataclass(slots=True)
-class _Lane:
+class _Pass:
     rank: int
-    number: int  # of its pass
-    # As its stage began: whom it had heard from (a bit for each rank), and by how long a chain of messages.
+    number: int
+    # When its current stage began: the ranks it had heard from (a bit for each), and the longest chain of messages.
     heard: int
     rounds: int
     next_heard: int = 0
@@ -75,23 +75,23 @@ class _Simulation:
             self._share_block(rank)
         self._passes = [_count_passes(plan) for plan in plans]
         self._passes_left = list(self._passes)
-        self._mail: dict[_Address, _Frame] = {}
+        self._in_flight: dict[_Address, _Frame] = {}
         self._blocked: dict[_Address, Callable[[], None]] = {}
         self._tasks: tuple[deque[Callable[[], None]], ...] = deque(), deque()  # the slow rank's come second
-        self._heard, self._rounds, self._unasked = [0] * size, [0] * size, [0] * size
+        self._heard, self._rounds, self._unrequested = [0] * size, [0] * size, [0] * size
         self._sent: list[dict[int, int]] = [{} for _ in range(size)]
         self._peers: list[set[int]] = [set() for _ in range(size)]
 
     def run(self) -> list[costs.Cost]:
         for rank, plan in enumerate(self._plans):
             _check_steps(plan, self._memories[rank], self._call.itemsize or 1, self._passes[rank])
-            self._later(rank, functools.partial(self._next_stage, _Lane(rank, _OPENING, 1 << rank, 0)))
+            self._later(rank, functools.partial(self._next_stage, _Pass(rank, _OPENING, 1 << rank, 0)))
         while tasks := self._tasks[0] or self._tasks[1]:
             tasks.popleft()()
 
         if stuck := [rank for rank, left in enumerate(self._passes_left) if left]:
             raise Flaw(f"{_wording.ranks(stuck)} would wait for ever")
-        for kind, sender, receiver, *_ in self._mail:
+        for kind, sender, receiver, *_ in self._in_flight:
             raise Flaw(f"rank {receiver} never takes a {kind} from rank {sender}")
         for rank, heard in enumerate(self._heard):
             if heard.bit_count() < len(self._plans):
@@ -112,108 +112,108 @@ class _Simulation:
     def _later(self, rank: int, task: Callable[[], None]) -> None:
         self._tasks[rank == self._slow].append(task)
 
-    def _offset(self, lane: _Lane) -> int:
-        return max(lane.number, 0) * self._plans[lane.rank].stride
+    def _offset(self, pass_: _Pass) -> int:
+        return max(pass_.number, 0) * self._plans[pass_.rank].stride
 
-    def _next_stage(self, lane: _Lane) -> None:
-        plan, offset = self._plans[lane.rank], self._offset(lane)
-        stages = plan.opening if lane.number == _OPENING else plan.body
-        lane.heard |= lane.next_heard
-        lane.rounds = max(lane.rounds, lane.next_rounds)
-        while (stage := lane.stage + 1) < len(stages):
-            lane.stage = stage
+    def _next_stage(self, pass_: _Pass) -> None:
+        plan, offset = self._plans[pass_.rank], self._offset(pass_)
+        stages = plan.opening if pass_.number == _OPENING else plan.body
+        pass_.heard |= pass_.next_heard
+        pass_.rounds = max(pass_.rounds, pass_.next_rounds)
+        while (stage := pass_.stage + 1) < len(stages):
+            pass_.stage = stage
             if steps := [step for step in stages[stage] if _takes_part(step, offset)]:
-                lane.open_steps = len(steps)
+                pass_.open_steps = len(steps)
                 for step in steps:
-                    self._later(lane.rank, functools.partial(self._try_step, lane, step))
+                    self._later(pass_.rank, functools.partial(self._try_step, pass_, step))
                 return
-        self._end_pass(lane)
+        self._end_pass(pass_)
 
-    def _end_pass(self, lane: _Lane) -> None:
-        rank, lanes = lane.rank, self._plans[lane.rank].lanes
-        self._heard[rank] |= lane.heard
-        if lane.number == 0:
-            self._rounds[rank] = lane.rounds
-        self._passes_left[rank] -= lane.number != _OPENING
-        for number in range(lanes) if lane.number == _OPENING else [lane.number + lanes]:
+    def _end_pass(self, pass_: _Pass) -> None:
+        rank, lanes = pass_.rank, self._plans[pass_.rank].lanes
+        self._heard[rank] |= pass_.heard
+        if pass_.number == 0:
+            self._rounds[rank] = pass_.rounds
+        self._passes_left[rank] -= pass_.number != _OPENING
+        for number in range(lanes) if pass_.number == _OPENING else [pass_.number + lanes]:
             if number < self._passes[rank]:
-                self._later(rank, functools.partial(self._begin_pass, _Lane(rank, number, lane.heard, lane.rounds)))
+                self._later(rank, functools.partial(self._begin_pass, _Pass(rank, number, pass_.heard, pass_.rounds)))
 
-    def _begin_pass(self, lane: _Lane) -> None:
-        plan, offset = self._plans[lane.rank], self._offset(lane)
+    def _begin_pass(self, pass_: _Pass) -> None:
+        plan, offset = self._plans[pass_.rank], self._offset(pass_)
         for step in (step for stage in plan.body for step in stage) if plan.paced else ():
             for source in step.sources:
                 if source.where == PEER and step.width and _takes_part(step, offset):
-                    request = _Frame(step.nbytes, 0, [], lane.heard, lane.rounds + 1)
-                    self._post((_READY, lane.rank, source.number, source.position, offset), request)
-        self._next_stage(lane)
+                    request = _Frame(step.nbytes, 0, [], pass_.heard, pass_.rounds + 1)
+                    self._post((_READY, pass_.rank, source.number, source.position, offset), request)
+        self._next_stage(pass_)
 
-    def _try_step(self, lane: _Lane, step: Step) -> None:
-        rank, offset, target = lane.rank, self._offset(lane), step.target
+    def _try_step(self, pass_: _Pass, step: Step) -> None:
+        rank, offset, target = pass_.rank, self._offset(pass_), step.target
         nbytes = min(step.width, step.nbytes - offset)
         needed = [(_CHUNK, s.number, rank, s.position, offset) for s in step.sources if s.where == PEER]
         if target.where == PEER and step.width and self._plans[rank].paced:
             needed = [(_READY, target.number, rank, target.position, offset)]
         for address in needed:
-            frame = self._mail.get(address)
-            # The engine halts at a frame of another size, which to the other ranks is the same as waiting.
+            frame = self._in_flight.get(address)
+            # The engine stops an op at a frame of another size. To the other ranks that looks like waiting.
             if not frame or frame.total != step.nbytes or (address[0] == _CHUNK and frame.nbytes != nbytes):
-                self._blocked[address] = functools.partial(self._try_step, lane, step)
+                self._blocked[address] = functools.partial(self._try_step, pass_, step)
                 return
 
         frames = [self._take(address) for address in needed]
-        heard, rounds = lane.heard, lane.rounds
+        heard, rounds = pass_.heard, pass_.rounds
         for frame in frames:
             heard |= frame.heard
             rounds = max(rounds, frame.rounds)
-        runs = self._compute(lane, step, frames, nbytes) if nbytes else []
+        runs = self._compute(pass_, step, frames, nbytes) if nbytes else []
         if target.where == PEER:
             chunk = _Frame(step.nbytes, nbytes, runs, heard, rounds + 1)
             self._post((_CHUNK, rank, target.number, target.position, offset), chunk)
         elif nbytes:
-            memory, start = self._locate(lane, target)
+            memory, start = self._locate(pass_, target)
             memory.write(start, runs)
-        lane.next_heard |= heard
-        lane.next_rounds = max(lane.next_rounds, rounds)
-        lane.open_steps -= 1
-        if not lane.open_steps:
-            self._next_stage(lane)
+        pass_.next_heard |= heard
+        pass_.next_rounds = max(pass_.next_rounds, rounds)
+        pass_.open_steps -= 1
+        if not pass_.open_steps:
+            self._next_stage(pass_)
 
-    def _compute(self, lane: _Lane, step: Step, frames: list[_Frame], nbytes: int) -> list[Run]:
+    def _compute(self, pass_: _Pass, step: Step, frames: list[_Frame], nbytes: int) -> list[Run]:
         arrived, sources = iter(frames), []
         for source in step.sources:
             if source.where == PEER:
                 sources.append(next(arrived).runs)
             else:
-                memory, start = self._locate(lane, source)
+                memory, start = self._locate(pass_, source)
                 sources.append(memory.read(start, nbytes))
         return symbolic.reduce(sources, step.divisor) if len(sources) > 1 else sources[0]  # a copy does not divide
 
-    def _locate(self, lane: _Lane, place: Place) -> tuple[Memory, int]:
+    def _locate(self, pass_: _Pass, place: Place) -> tuple[Memory, int]:
         if place.where == BUFFER:
-            return self._memories[lane.rank][place.number], place.position + self._offset(lane)
-        lane.scratch = lane.scratch or Memory(1 << 62)
-        return lane.scratch, place.position
+            return self._memories[pass_.rank][place.number], place.position + self._offset(pass_)
+        pass_.scratch = pass_.scratch or Memory(1 << 62)
+        return pass_.scratch, place.position
 
     def _post(self, address: _Address, frame: _Frame) -> None:
         kind, sender, receiver, *_ = address
-        if address in self._mail:
+        if address in self._in_flight:
             raise Flaw(f"rank {sender} sends rank {receiver} the same {kind} twice")
-        self._mail[address] = frame
+        self._in_flight[address] = frame
         self._sent[sender][receiver] = self._sent[sender].get(receiver, 0) + frame.nbytes
         self._peers[sender].add(receiver)
         self._peers[receiver].add(sender)
         if not (plan := self._plans[receiver]).paced:
-            self._unasked[receiver] += frame.nbytes
+            self._unrequested[receiver] += frame.nbytes
             # A peer may be a pass ahead on each lane, and each level of teams may send something small.
-            if self._unasked[receiver] > 2 * plan.lanes * plan.held_bytes + 4 * SMALL_BYTES:
-                raise Flaw(f"rank {receiver} is sent {self._unasked[receiver]} bytes that it has not asked for")
+            if self._unrequested[receiver] > 2 * plan.lanes * plan.held_bytes + 4 * SMALL_BYTES:
+                raise Flaw(f"rank {receiver} is sent {self._unrequested[receiver]} bytes that it has not asked for")
         if task := self._blocked.pop(address, None):
             self._later(receiver, task)
 
     def _take(self, address: _Address) -> _Frame:
-        frame = self._mail.pop(address)
-        self._unasked[address[2]] -= frame.nbytes
+        frame = self._in_flight.pop(address)
+        self._unrequested[address[2]] -= frame.nbytes
         return frame
 
     def _check_result(self, rank: int) -> None:
@@ -255,7 +255,7 @@ def _check_steps(plan: Plan, memories: list[Memory], itemsize: int, passes: int)
 
 
 def _check_independence(stage: Stage, memories: list[Memory]) -> None:
-    """Pass 0 speaks for all, as no chunk of a later one is larger."""
+    """Checks pass 0, which covers the others: no chunk of a later pass is larger."""
     uses: list[tuple[int, int, int, bool, int]] = []  # memory, start, end, whether written, step
     for index, step in enumerate(stage):
         if nbytes := min(step.width, step.nbytes):

@@ -16,11 +16,13 @@ class Term(NamedTuple):
     block: int
     ranks: int  # a bit for each
     divisor: int = 1
-    roundings: int = 0  # the most that any rank's values have been through
-    recipe: int = 0  # equal where the same steps were taken in the same order
+    roundings: int = 0  # the most times that any rank's values have been rounded
+    order: int = 0  # a hash of the order of reduction: terms with the same one have the same bits
 
 
 class Run(NamedTuple):
+    """Consecutive bytes with the same provenance."""
+
     nbytes: int
     term: Term | None  # None where nothing has been written
     origin: int  # the offset in the block at which it starts
@@ -93,5 +95,5 @@ def _reduce_runs(runs: Sequence[Run], divisor: int) -> Run:
             raise Flaw("a step counts a rank twice")
         ranks |= term.ranks
     roundings = 1 + max(term.roundings for term in terms)
-    recipe = hash(tuple((term.ranks.bit_length(), term.recipe) for term in terms))
-    return runs[0]._replace(term=Term(first.block, ranks, first.divisor * divisor, roundings, recipe))
+    order = hash(tuple((term.ranks.bit_length(), term.order) for term in terms))
+    return runs[0]._replace(term=Term(first.block, ranks, first.divisor * divisor, roundings, order))

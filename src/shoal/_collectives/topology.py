@@ -1,4 +1,9 @@
-"""Where a group's ranks are, and the sizes that follow from it."""
+"""Where a group's ranks are, and the sizes that follow from it.
+
+A team is a set of ranks that all exchange data directly: the ranks of one host or, at each level above that, up to
+eight ranks of different hosts. Its delegates are the members that take part in the next level: its first ones, as
+many as the smallest team has members.
+"""
 
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
@@ -8,7 +13,7 @@ from shoal._core.engine import SHARED_CHUNK_BYTES
 
 Teams = Sequence[Sequence[int]]
 
-SMALL_BYTES = 128 << 10  # what a rank may send in all, before it knows that the others have entered the collective
+SMALL_BYTES = 128 << 10  # the most that a rank may send before it knows that the others have entered the collective
 _TEAM_HOSTS = 8
 PASS_BYTES = 4 << 20
 _MIN_CHUNK_BYTES = 4 << 10
@@ -38,9 +43,9 @@ class Topology:
 
     def chunk_bytes(self, chunks_per_pass: int) -> int:
         """Chunks are small enough to stay in cache, and a pass small enough to hold in memory."""
-        crowd = max(map(len, self.hosts))
-        # With no slot to fit a chunk may be larger. With many ranks on a host, a pass holds many chunks.
-        most = SHARED_CHUNK_BYTES * (4 if crowd == 1 else 2 if crowd <= 4 else 1) // 2
+        per_host = max(map(len, self.hosts))
+        # Over TCP alone a chunk need not fit a shared-memory slot. With many ranks on a host, a pass has many chunks.
+        most = SHARED_CHUNK_BYTES * (4 if per_host == 1 else 2 if per_host <= 4 else 1) // 2
         return max(_MIN_CHUNK_BYTES, min(most, PASS_BYTES // chunks_per_pass // 64 * 64))
 
 
@@ -49,6 +54,6 @@ def team_of(teams: Teams, rank: int) -> Sequence[int]:
 
 
 def form_teams(ranks: Sequence[int]) -> Teams:
-    """Splits ranks that are on different hosts into teams of nearly one size, whose members all talk directly."""
+    """Splits ranks that are on different hosts into teams of nearly equal size."""
     count = -(-len(ranks) // _TEAM_HOSTS)
     return [ranks[len(ranks) * team // count : len(ranks) * (team + 1) // count] for team in range(count)]
