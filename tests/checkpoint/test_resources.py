@@ -31,4 +31,4 @@ def test_one_large_tensor_is_never_copied_whole_save_for_a_snapshot(tmp_path):
 
 def test_the_benchmark_runs_each_case():
     rows = list(bench.run(Options(quick=True)))
-    assert len(rows) == 7 and all(row.seconds > 0 and min(row.peers.values()) > 0 for row in rows)
+    assert len(rows) == 11 and all(row.seconds > 0 and min(row.peers.values()) > 0 for row in rows)

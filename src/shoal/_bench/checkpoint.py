@@ -4,6 +4,7 @@ Both run on a gloo group and fsync what they write, to a new folder under TMPDIR
 so that a disk's changes of pace hit both. Loads read from the page cache. A time is that of the slower rank.
 """
 
+import importlib.util
 import os
 import shutil
 import statistics
@@ -53,6 +54,10 @@ class _Suite:
         yield from self._large(f"{mib} MiB in 48 tensors", mib * _MIB // 48 // 4)
         yield from self._small(count)
         yield from self._linear(count)
+        if importlib.util.find_spec("safetensors"):
+            yield from self._hugging_face()
+        elif self._wanted("Hugging Face"):
+            yield Row("Hugging Face", 0, {}, "not measured: the peers need shoal[bench]")
 
     def _large(self, name: str, elements: int) -> Iterator[Row]:
         saving, loading, stalling = (f"{verb} {name}" for verb in ("save", "load", "async_save stall,"))
@@ -91,6 +96,33 @@ class _Suite:
                     f"10 calls of {count:,}": self._in_calls(verb, tenths),
                 }
                 yield Row(name, *self._race(contenders, repeats=min(3, self._repeats)))
+
+    def _hugging_face(self) -> Iterator[Row]:
+        from shoal._bench import hugging_face
+
+        def load(case: str, dtype: torch.dtype) -> Row:
+            job = hugging_face.Load(hugging_face.model_like_smollm2(quick), dtype, self._mesh, self._folder / "hub")
+            peak = _peak(lambda: job.with_shoal(None))
+            job.check_and_clear()
+            return Row(case, *self._race({"shoal": job.with_shoal, "DCP": job.with_dcp}, job.check_and_clear), peak)
+
+        def export(case: str, state: Any) -> Row:
+            job, out = hugging_face.Export(state, self._folder / "trained"), self._folder / "exported"
+            peak = peak_growth_mib(lambda: job.with_shoal(out))
+            job.check(out)
+            contenders: dict[str, Contender] = {"shoal": job.with_shoal, "load+save_file": job.in_memory}
+            times = self._race(contenders, repeats=min(3, self._repeats))
+            return Row(case, *times, f"shoal's memory peaks {peak:.0f} MiB above where it was")
+
+        quick = self._options.quick
+        size, mib = ("a tiny model", 3) if quick else ("135M weights", 1024)
+        for name in ("bfloat16", "float32"):
+            if self._wanted(case := f"Hugging Face load, {size} into {name}"):
+                yield load(case, getattr(torch, name))
+        if self._wanted(case := f"Hugging Face export, {size}"):
+            yield export(case, hugging_face.sharded(hugging_face.model_like_smollm2(quick), torch.float32, self._mesh))
+        if self._wanted(case := f"Hugging Face export, one tensor of {mib} MiB"):
+            yield export(case, self._state(1, mib * _MIB // 4))
 
     def _in_calls(self, verb: str, states: list[State]) -> Contender:
         if verb == "save":

@@ -179,13 +179,3 @@ def _read_manifest(folder: Folder) -> Manifest | None:
     """The file of that name, with no regard to drafts and backups."""
     content = folder.read(_manifest.NAME)
     return None if content is None else _current.parse(folder, content)
-
-
-def commit(folder: Folder, save_id: str, shards: list[Shard], entries: list[Entry]) -> None:
-    """Commits shards that were written before their save had a claim on the folder."""
-    claim = Commit.__new__(Commit)
-    claim.id, claim._folder = save_id, folder
-    claim._marker, claim._draft = marker_name(save_id), draft_name(save_id)
-    claim._earlier = saves_in(folder.sizes()) - {save_id}
-    folder.touch(claim._marker)
-    claim.finish(shards, entries)

@@ -17,8 +17,9 @@ from torch.futures import Future
 from shoal.checkpoint import _commit, _manifest, _values
 from shoal.checkpoint._boxes import Box, slices, tile, whole
 from shoal.checkpoint._dcp_source import path_from_dcp
-from shoal.checkpoint._find import open_source, require
+from shoal.checkpoint._find import require
 from shoal.checkpoint._manifest import Entry, Piece, step_kind, step_text
+from shoal.checkpoint._open import open_source
 from shoal.checkpoint._pieces import piece_boxes
 from shoal.checkpoint._saved import Saved
 from shoal.checkpoint._shards import alignment_order, piece_name, write_shard

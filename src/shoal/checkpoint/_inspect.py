@@ -4,49 +4,77 @@ import json
 from collections.abc import Callable, Iterator
 
 from shoal._errors import CorruptCheckpoint, Error
-from shoal.checkpoint._find import Found, find, open_source
-from shoal.checkpoint._manifest import Entry, Manifest, save_id_of, size_of
+from shoal.checkpoint._current import saves_in
+from shoal.checkpoint._find import Checkpoint, find_any, holds_checkpoint
+from shoal.checkpoint._hugging_face import SHARD, Weights
+from shoal.checkpoint._manifest import PIECE_BYTES, Entry, Manifest, size_of
 from shoal.checkpoint._shards import ShardReader
 from shoal.checkpoint._storage import Folder
 
-Progress = Callable[[int], object]  # is told of each number of bytes that is done
+Progress = Callable[[int], object]  # called with the number of bytes done since the last call
 
 
-def checkpoints(root: Folder) -> Iterator[tuple[Folder, Found | Error | None]]:
-    """The root if it is a checkpoint, and otherwise those in it. None stands for an unfinished save."""
-    for folder in [root, *map(root.child, sorted(root.folders()))]:
-        try:
-            found: Found | Error | None = find(folder)
-            listed = bool(found) or any(map(save_id_of, folder.sizes()))
-        except Error as error:
-            found, listed = error, True
-        except PermissionError as error:  # such as lost+found, which must not hide the others
-            found, listed = Error(str(error)), True
-        if listed:
-            yield folder, found
-            if folder is root:
-                return
+def checkpoints(root: Folder) -> Iterator[tuple[Folder, Checkpoint | Error | None]]:
+    """The root if it is a checkpoint, and otherwise those in it. None stands for an unfinished save or export.
+
+    A run often ends with a Hugging Face model beside its steps, so such a root does not hide the folders in it.
+    """
+    yield from _listed(root)
+    if not (root.is_file() or holds_checkpoint(root)):
+        for folder in map(root.child, sorted(root.folders())):
+            yield from _listed(folder)
 
 
-def entries_of(folder: Folder, found: Found, allow_pickle: bool) -> list[Entry]:
+def _listed(place: Folder) -> Iterator[tuple[Folder, Checkpoint | Error | None]]:
+    try:
+        found = find_any(place)
+        if found or saves_in(sizes := place.sizes()) or any(map(SHARD.fullmatch, sizes)):
+            yield place, found
+    except Error as error:
+        yield place, error
+    except PermissionError as error:  # such as lost+found, which must not hide the others
+        yield place, Error(str(error))
+
+
+def entries_of(folder: Folder, found: Checkpoint, allow_pickle: bool) -> list[Entry]:
+    if isinstance(found, Weights):
+        return found.entries
     if not found.by_dcp:
         return found.manifest(folder).entries
-    return open_source(folder, found, allow_pickle).entries
+    from shoal.checkpoint._dcp_source import DcpSource
+
+    return DcpSource(folder, found.content, allow_pickle).entries
 
 
 def value_text(entry: Entry) -> str:
-    """A plain value of shoal's format as the manifest has it, cut to a line."""
+    """A plain value in its JSON form, cut to a line."""
     text = json.dumps(entry.value)
     return text if len(text) <= 60 else f"{text[:57]}..."
 
 
-def damage(folder: Folder, found: Found, progress: Progress, allow_pickle: bool) -> list[str]:
+def damage(folder: Folder, found: Checkpoint, progress: Progress, allow_pickle: bool) -> list[str]:
     """Reads every byte of a checkpoint, and returns all that is wrong with it."""
-    if found.by_dcp:
+    if isinstance(found, Weights):
+        problems = _weights_damage(folder, found, progress)
+    elif found.by_dcp:
         problems = _dcp_damage(folder, found.content, progress, allow_pickle)
     else:
         problems = _shoal_damage(folder, found.manifest(folder), progress)
     return list(dict.fromkeys(problems))
+
+
+def _weights_damage(place: Folder, weights: Weights, progress: Progress) -> Iterator[str]:
+    """The headers have been checked, and there are no checksums. This shows that the storage can deliver the rest."""
+    scratch = memoryview(bytearray(PIECE_BYTES))
+    with ShardReader(weights.folder(place), weights.files, readahead=False) as reader:
+        for index, file in enumerate(weights.files):
+            try:
+                for at in range(file.header_size, file.size, PIECE_BYTES):
+                    block = scratch[: file.size - at]
+                    reader.read_runs(None, index, [at], block)
+                    progress(len(block))
+            except CorruptCheckpoint as error:
+                yield str(error)
 
 
 def _dcp_damage(folder: Folder, metadata: bytes, progress: Progress, allow_pickle: bool) -> Iterator[str]:

@@ -9,10 +9,11 @@ import torch
 import torch.distributed as dist
 
 from shoal.checkpoint import _background, _collector
-from shoal.checkpoint._arguments import folder_from
-from shoal.checkpoint._find import Found, open_source, require
+from shoal.checkpoint._arguments import folder_from, is_hugging_face
+from shoal.checkpoint._find import Checkpoint, require
 from shoal.checkpoint._flatten import Keys, key_list
 from shoal.checkpoint._match import Match, Misfits
+from shoal.checkpoint._open import open_source
 from shoal.checkpoint._saved import OnResize, Saved, check_on_resize
 from shoal.checkpoint._storage import Folder, Location
 from shoal.checkpoint._team import Team, team_of
@@ -53,7 +54,8 @@ def load(
     loader = Load(strict, only, on_resize, allow_pickle)
     _background.wait()
     with team_of(process_group, no_dist) as team:
-        return loader.run(state_dict, folder, team.leader(lambda: require(folder)), team)
+        found = team.leader(lambda: require(folder, weights_only=is_hugging_face(storage_reader)))
+        return loader.run(state_dict, folder, found, team)
 
 
 @dataclass
@@ -70,7 +72,7 @@ class Load:
         check_on_resize(self.on_resize)
         self._only = None if self.only is None else key_list(self.only, "only")
 
-    def run(self, state: Any, folder: Folder, found: Found, team: Team) -> NotLoaded:
+    def run(self, state: Any, folder: Folder, found: Checkpoint, team: Team) -> NotLoaded:
         match: Match
 
         def compare() -> Misfits:

@@ -8,7 +8,7 @@ from typing import Any
 import torch.distributed as dist
 
 from shoal.checkpoint import _background, _collector, _manifest, _snapshot
-from shoal.checkpoint._arguments import folder_from
+from shoal.checkpoint._arguments import destination_from
 from shoal.checkpoint._commit import Commit
 from shoal.checkpoint._failures import CheckpointError
 from shoal.checkpoint._flatten import FlatState, Keys, flatten
@@ -34,8 +34,8 @@ def save(
     Every rank of the group calls this. Values that differ between ranks are refused, unless `per_rank` names
     their key or one above it. `storage_options` go to fsspec.
     """
-    folder = folder_from(checkpoint_id, storage_writer, planner, storage_options)
-    Save(folder, per_rank).now(state_dict, process_group, no_dist)
+    folder, publish = destination_from(checkpoint_id, storage_writer, planner, storage_options)
+    Save(folder, per_rank, publish).now(state_dict, process_group, no_dist)
 
 
 def async_save(
@@ -53,8 +53,8 @@ def async_save(
 
     The next save or load, and the exit of the process, wait for this one.
     """
-    folder = folder_from(checkpoint_id, storage_writer, planner, storage_options)
-    return Save(folder, per_rank).in_background(state_dict, process_group, no_dist)
+    folder, publish = destination_from(checkpoint_id, storage_writer, planner, storage_options)
+    return Save(folder, per_rank, publish).in_background(state_dict, process_group, no_dist)
 
 
 class Save:

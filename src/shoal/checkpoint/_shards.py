@@ -1,7 +1,5 @@
 """Writes and reads shards, which are safetensors files."""
 
-import json
-import struct
 from collections.abc import Iterable, Iterator, Sequence
 from typing import BinaryIO, Self
 
@@ -9,12 +7,12 @@ import xxhash
 
 from shoal._errors import CorruptCheckpoint
 from shoal.checkpoint._boxes import Box, Shape
-from shoal.checkpoint._manifest import DTYPES, Piece, Shard, checksum, size_of
+from shoal.checkpoint._manifest import DTYPES, Piece, Shard, checksum
+from shoal.checkpoint._runs import read_runs
+from shoal.checkpoint._safetensors import SHARD_CODES, Layout, make_header
 from shoal.checkpoint._storage import Bytes, Folder
 
 _BLOCK_BYTES = 1 << 20  # hashed while it is still in the CPU's cache
-
-Layout = tuple[str, str, Shape]  # a stored tensor's name, dtype and shape
 
 
 def piece_name(key: str, box: Box, shape: Shape) -> str:
@@ -24,31 +22,15 @@ def piece_name(key: str, box: Box, shape: Shape) -> str:
 
 
 def alignment_order(dtype: str) -> int:
-    """safetensors admits no padding, so wide elements go first to stay aligned."""
+    """A sort key. safetensors allows no padding, so wide elements go first to stay aligned."""
     return -DTYPES[dtype][0]
-
-
-def header(layouts: Iterable[Layout], metadata: dict[str, str]) -> tuple[bytes, list[int]]:
-    """The start of a safetensors file, and the offset in it of each tensor and of the end."""
-    table: dict[str, object] = {"__metadata__": metadata}
-    ends = [0]
-    for name, dtype, shape in layouts:
-        while name in table:
-            name += "~"
-        element_bytes, code = DTYPES[dtype]
-        ends.append(ends[-1] + size_of(dtype, shape))
-        stored_shape = shape if code else (*shape, element_bytes)
-        table[name] = {"dtype": code or "U8", "shape": stored_shape, "data_offsets": ends[-2:]}
-    text = json.dumps(table, separators=(",", ":"), check_circular=False).encode()
-    text += b" " * (-(8 + len(text)) % 64)
-    return struct.pack("<Q", len(text)) + text, [8 + len(text) + end for end in ends]
 
 
 def write_shard(
     folder: Folder, name: str, layouts: Sequence[Layout], contents: Iterable[memoryview]
 ) -> tuple[Shard, list[tuple[int, str]]]:
     """Writes one durable shard. Returns its record, and each piece's offset and checksum."""
-    head, offsets = header(layouts, {"format": "pt"})
+    head, offsets = make_header(layouts, {"format": "pt"}, SHARD_CODES)
     digests = []
 
     def blocks() -> Iterator[Bytes]:
@@ -68,9 +50,10 @@ def write_shard(
 class ShardReader:
     """Reads pieces and checks them. It holds one shard open at a time, so ask for them in order."""
 
-    def __init__(self, folder: Folder, shards: Sequence[Shard]) -> None:
+    def __init__(self, folder: Folder, shards: Sequence[Shard], readahead: bool = True) -> None:
         self._folder = folder
         self._shards = shards
+        self._readahead = readahead
         self._open: tuple[int, BinaryIO] | None = None
 
     def __enter__(self) -> Self:
@@ -91,6 +74,11 @@ class ShardReader:
         if digest.hexdigest() != piece.checksum:
             raise self._damage(piece.shard, key, f"fails its checksum in the piece at byte {piece.offset}")
 
+    def read_runs(self, key: str | None, index: int, offsets: Sequence[int], target: memoryview) -> None:
+        """Fills `target` from runs of equal length at these offsets of a shard, with no checksum."""
+        if not read_runs(self.file(index, key), offsets, target):
+            raise self._damage(index, key, "is cut short")
+
     def file(self, index: int, key: str | None = None) -> BinaryIO:
         """A shard, open, with its size and header checked."""
         if self._open and self._open[0] == index:
@@ -101,7 +89,7 @@ class ShardReader:
         if size != shard.size:
             raise self._damage(index, key, "is missing" if size is None else f"has {size} bytes, not {shard.size}")
         try:
-            file = self._folder.open(shard.name)
+            file = self._folder.open(shard.name, self._readahead)
         except FileNotFoundError:  # another job has just deleted it
             raise self._damage(index, key, "is missing") from None
         self._open = index, file

@@ -1,4 +1,4 @@
-"""A stored checkpoint to read tensors and values from, whoever wrote it."""
+"""`Source`, the interface through which every checkpoint format is read, and the one for shoal's own format."""
 
 import abc
 import contextlib
@@ -8,14 +8,16 @@ from typing import Any
 import torch
 
 from shoal.checkpoint import _values
-from shoal.checkpoint._boxes import Box, overlap, slices
+from shoal.checkpoint._boxes import Box, Shape, overlap, slices
+from shoal.checkpoint._casts import Casts
 from shoal.checkpoint._manifest import Entry, Manifest, Piece, size_of
 from shoal.checkpoint._shards import ShardReader
 from shoal.checkpoint._storage import Folder
 from shoal.checkpoint._tensors import bytes_of, dtype_of, is_dense_in_memory
 
 Request = tuple[Entry, Box, torch.Tensor]  # fill the tensor with this box of the entry
-# Reads and checks a piece. It may put it in the tensor that it is offered, which has its shape and dtype.
+# Reads and checks a piece, and returns its content. If it is given a tensor of the piece's shape and dtype, it may
+# read into that. Otherwise the content is valid only until its next call.
 PieceReader = Callable[[Entry, Piece, torch.Tensor | None], torch.Tensor]
 
 
@@ -24,12 +26,17 @@ class Source(abc.ABC):
     entries: list[Entry]
     world_size: int | None
     allow_pickle: bool
+    flat = False  # whether an entry's path may be just its key, which does not show how the state was nested
 
     @abc.abstractmethod
     def value(self, entry: Entry) -> Any: ...
 
     @abc.abstractmethod
     def piece_reader(self) -> contextlib.AbstractContextManager[PieceReader]: ...
+
+    def pieces(self, entry: Entry, box: Box) -> Iterable[Piece]:
+        """The units in which to read a box of the entry. Those that do not overlap it are skipped."""
+        return entry.pieces
 
     def read(self, entry: Entry, box: Box) -> torch.Tensor:
         tensor = torch.empty(box[1], dtype=dtype_of(entry.dtype), device="cpu")
@@ -41,13 +48,14 @@ class Source(abc.ABC):
 
         With `check_first` it reads them twice, so that damage is found before any tensor changes.
         """
-        wanted: dict[tuple[int, int, int, int], tuple[Entry, Piece, list[tuple[Box, Box, torch.Tensor]]]] = {}
+        wanted: dict[tuple[int, int, int, Box], tuple[Entry, Piece, list[tuple[Box, Box, torch.Tensor]]]] = {}
         for entry, box, target in requests:
-            for number, piece in enumerate(entry.pieces):
+            for piece in self.pieces(entry, box):
                 if shared := box if piece.box == box else overlap(piece.box, box):
-                    place = piece.shard, piece.offset, id(entry), number
+                    place = piece.shard, piece.offset, id(entry), piece.box
                     wanted.setdefault(place, (entry, piece, []))[2].append((shared, box, target))
         order = [wanted[place] for place in sorted(wanted)]
+        casts = Casts()
         with self.piece_reader() as read, torch.no_grad():
             for entry, piece, _ in order if check_first else ():
                 read(entry, piece, None)
@@ -57,7 +65,21 @@ class Source(abc.ABC):
                 content = read(entry, piece, views[0] if fits and is_dense_in_memory(views[0]) else None)
                 for (shared, _, _), view in zip(uses, views, strict=True):
                     if view is not content:
-                        view.copy_(content[slices(shared, piece.box)])
+                        casts.copy(entry.key, view, content[slices(shared, piece.box)])
+        casts.warn()
+
+
+class Scratch:
+    """Memory that is reused for each piece that cannot be read straight into its target."""
+
+    def __init__(self) -> None:
+        self._bytes = torch.empty(0, dtype=torch.uint8, device="cpu")
+
+    def tensor(self, dtype: str, shape: Shape) -> torch.Tensor:
+        size = size_of(dtype, shape)
+        if len(self._bytes) < size:
+            self._bytes = torch.empty(size, dtype=torch.uint8, device="cpu")
+        return self._bytes[:size].view(dtype_of(dtype)).view(shape)
 
 
 class ShoalSource(Source):
@@ -73,15 +95,10 @@ class ShoalSource(Source):
 
     @contextlib.contextmanager
     def piece_reader(self) -> Iterator[PieceReader]:
-        scratch = torch.empty(0, dtype=torch.uint8, device="cpu")
+        scratch = Scratch()
 
         def read(entry: Entry, piece: Piece, target: torch.Tensor | None) -> torch.Tensor:
-            nonlocal scratch
-            if target is None:
-                size = size_of(entry.dtype, piece.box[1])
-                if len(scratch) < size:
-                    scratch = torch.empty(size, dtype=torch.uint8, device="cpu")
-                target = scratch[:size].view(dtype_of(entry.dtype)).view(piece.box[1])
+            target = scratch.tensor(entry.dtype, piece.box[1]) if target is None else target
             shards.read_into(entry.key, piece, bytes_of(target))
             return target
 
