@@ -122,7 +122,7 @@ def test_the_pass_asks_about_a_long_graph_and_foresees_a_short_one_on_the_same_w
         def loss():
             short = rpc.rpc_sync("w1", scaled, (x, 1))
             long = rpc.rpc_sync("w1", scaled, (rpc.rpc_sync("w2", scaled, (short, 2)), 100))
-            assert len(_contexts.current().foreseen) == 2
+            assert len(_contexts.current().dependencies) == 2
             return (rpc.rpc_sync("w1", scaled, (long, 3)) + short).sum()
 
         assert gradients(loss, x)[0].item() == pytest.approx(1.01**106 + 1.01)

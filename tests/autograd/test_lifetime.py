@@ -150,7 +150,7 @@ def test_a_module_and_an_optimizer_do_not_reach_a_newcomer_with_their_workers_na
 
 def usage():
     """The ring of recent calls is bounded. How much of it the collector lists depends on when that last ran."""
-    ring = set(map(id, rpc._get_current_rpc_agent().calls._recent.copy()))
+    ring = set(map(id, rpc._get_current_rpc_agent().client._recent.copy()))
     return psutil.Process().memory_info().rss, sum(id(each) not in ring for each in gc.get_objects())
 
 

@@ -1,11 +1,11 @@
-"""The seam for distributed autograd, driven by a layer that counts hops in the tensors."""
+"""The call context hooks for distributed autograd, driven by a layer that counts hops in the tensors."""
 
 import dataclasses
 
 import torch
 
 from shoal import rpc
-from shoal.rpc import _aliases, _context
+from shoal.rpc import _aliases, _call_context
 from tests.rpc.workers import echo, on_first, signal, wait_for
 from tests.support.ranks import run_ranks
 
@@ -16,9 +16,9 @@ class Marking:
 
     name: str
 
-    def sending(self, receiver, tensors, hidden, is_reply):
+    def sending(self, receiver, tensors, pickled, is_reply):
         tensors[:] = [tensor + 1 for tensor in tensors]
-        return arrive, (self.name,)
+        return arrive, self.name.encode()
 
     def serve(self, function, args, kwargs):
         with torch.no_grad():
@@ -28,11 +28,11 @@ class Marking:
 def arrive(sender, tensors, name):
     for tensor in tensors:
         tensor += 10
-    return Marking(name)
+    return Marking(name.decode())
 
 
 def context_name():
-    context = _context.current.get()
+    context = _call_context.current.get()
     return context and context.name
 
 
@@ -48,7 +48,7 @@ async def awaiting(tensor):
 def test_a_context_travels_with_every_kind_of_call_and_sees_the_tensors():
     def main():
         zero = torch.zeros(())
-        token = _context.current.set(Marking("m"))
+        token = _call_context.current.set(Marking("m"))
         slow = rpc.remote("w1", wait_for, ("go", zero))
         early = slow.rpc_async().clone()
         rpc.rpc_sync("w1", signal, ("go",))
@@ -63,7 +63,7 @@ def test_a_context_travels_with_every_kind_of_call_and_sees_the_tensors():
         ]
         inside = rpc.rpc_async("w1", context_name).then(lambda f: (f.wait(), context_name())).wait()
         assert not rpc.rpc_sync("w1", torch.is_grad_enabled)
-        _context.current.reset(token)
+        _call_context.current.reset(token)
         outside = rpc.rpc_sync("w1", context_name), rpc.rpc_sync("w1", echo, (zero,)).item()
         return [tensor.item() // 11 for tensor in results], inside, outside
 
@@ -73,8 +73,8 @@ def test_a_context_travels_with_every_kind_of_call_and_sees_the_tensors():
 def test_a_worker_can_be_told_something_with_no_reply():
     def main():
         agent = rpc._get_current_rpc_agent()
-        agent.calls.tell([agent.directory.find("w1")], signal, ("told",))
-        assert not agent.calls.pending
+        agent.client.call_one_way([agent.directory.find("w1")], signal, ("told",))
+        assert not agent.client.pending
         return rpc.rpc_sync("w1", wait_for, ("told", 1))
 
     assert on_first(2, main) == 1
@@ -83,7 +83,7 @@ def test_a_worker_can_be_told_something_with_no_reply():
 def test_backward_in_a_context_is_left_to_the_layer():
     def main():
         calls = []
-        _context.backward = lambda rref, *rest: calls.append((rref.owner_name(), *rest))
+        _call_context.backward = lambda rref, *rest: calls.append((rref.owner_name(), *rest))
         rpc.remote("w1", int).backward(7, retain_graph=True)
         return calls
 

@@ -55,7 +55,7 @@ def test_a_caller_waits_while_the_callee_has_a_backlog(call, size, room):
             rpc.rpc_async("w1", int, timeout=0.01).wait()
         assert rpc.rpc_sync("w0", lambda: not rpc.rpc_async("w1", int).done()), "a handler is not held back"
         agent = rpc._get_current_rpc_agent()
-        agent.calls.tell([agent.directory.find("w1")], signal, ("go",))  # a call would wait behind the backlog
+        agent.client.call_one_way([agent.directory.find("w1")], signal, ("go",))  # a call would wait behind the backlog
         thread.join()
         return len(sent)
 
@@ -84,7 +84,7 @@ def growth(calls, rrefs, **options):
             if i % 8 == 0:
                 rpc.rpc_async("w1", echo, ((rref, rpc.RRef(Thing())),))
         del rref
-        wait_until(lambda: not rpc._get_current_rpc_agent().calls.pending)
+        wait_until(lambda: not rpc._get_current_rpc_agent().client.pending)
         wait_until(lambda: rpc.rpc_sync("w1", count_living) == count_living() == 0)
         return memory(), rpc.rpc_sync("w1", memory)
 

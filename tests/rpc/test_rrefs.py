@@ -115,7 +115,7 @@ def test_the_value_lives_while_any_reference_does_and_goes_without_the_collector
                 rpc.rpc_async("w2", lambda rref: fail(ValueError()), (rpc.remote("w1", Thing),)).wait()
             except ValueError:
                 continue
-        wait_until(lambda: not rpc._get_current_rpc_agent().calls.pending)
+        wait_until(lambda: not rpc._get_current_rpc_agent().client.pending)
         wait_until(lambda: living_on("w1") == count_living() == 0)
 
     run_workers(4, main)

@@ -9,8 +9,7 @@ from torch import Tensor
 
 from shoal._errors import Error
 from shoal.autograd import _contexts, _leader
-from shoal.rpc import RRef, rpc_sync
-from shoal.rpc import _context as seam
+from shoal.rpc import RRef, _call_context, rpc_sync
 
 
 class context:
@@ -29,12 +28,12 @@ class context:
                 "and a function that is called by RPC from inside one runs in it."
             )
         self._context = _contexts.create()
-        self._token = seam.current.set(self._context)
+        self._token = _call_context.current.set(self._context)
         return self._context.id
 
     def __exit__(self, *_: object) -> None:
         _contexts.end(self._context)
-        seam.current.reset(self._token)
+        _call_context.current.reset(self._token)
 
 
 def backward(context_id: int, roots: Sequence[Tensor], retain_graph: bool = False) -> None:
@@ -62,7 +61,7 @@ def backward(context_id: int, roots: Sequence[Tensor], retain_graph: bool = Fals
                 f"Root {number} does not have a valid gradient function. If it came by RPC, make that call "
                 "inside the context."
             )
-    _leader.lead(found, roots, [torch.ones_like(root) for root in roots], bool(retain_graph))
+    _leader.Leader(found, bool(retain_graph)).run(roots, [torch.ones_like(root) for root in roots])
 
 
 def get_gradients(context_id: int) -> dict[Tensor, Tensor]:
@@ -88,9 +87,9 @@ def _backward_from(rref: RRef[Any], context_id: int, retain_graph: bool) -> None
     found = find(context_id)
     if not rref.is_owner():
         arguments = rref, context_id, retain_graph
-        seam.call_in(found, rpc_sync, rref._destination("backward()"), _backward_from, arguments)
+        _call_context.call_in(found, rpc_sync, rref._destination("backward()"), _backward_from, arguments)
     else:
         backward(context_id, [rref._root()], retain_graph)
 
 
-seam.backward = _backward_from
+_call_context.backward = _backward_from

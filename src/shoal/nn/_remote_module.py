@@ -1,4 +1,4 @@
-"""RemoteModule."""
+"""RemoteModule: a local stand-in for a module that lives on another worker."""
 
 import weakref
 from collections.abc import Callable
@@ -10,9 +10,9 @@ from torch import nn
 from shoal import rpc
 from shoal._errors import Error
 from shoal._torch.remote_module import map_tensors, parse_remote_device
-from shoal.rpc import RRef, _state
-from shoal.rpc import _context as seam
-from shoal.rpc._ledger import Id
+from shoal.rpc import RRef, _call_context
+from shoal.rpc._agent import require_agent
+from shoal.rpc._refcount import Id
 
 # Methods of `nn.Module` that would act on the empty stand-in, and so silently do nothing.
 _UNSUPPORTED = (
@@ -32,7 +32,7 @@ class RemoteModule(nn.Module):
 
     __module__ = "shoal.nn"
 
-    _known: RRef[nn.Module] | None = None  # the reference by whose id its owner finds the module
+    _known: RRef[nn.Module] | None = None  # a reference that the owner has cached, so that its id is enough
 
     def __init__(
         self,
@@ -44,7 +44,7 @@ class RemoteModule(nn.Module):
         self._place(*_parse(remote_device))
         recipe = module_cls, args or (), kwargs or {}, self.device
         # The module outlives any autograd context that it is made in.
-        self.module_rref: RRef[nn.Module] = seam.call_in(None, rpc.remote, self.on, _build, recipe)
+        self.module_rref: RRef[nn.Module] = _call_context.call_in(None, rpc.remote, self.on, _build, recipe)
 
     @staticmethod
     def init_from_module_rref(remote_device: str, module_rref: RRef[nn.Module]) -> "RemoteModule":
@@ -55,7 +55,7 @@ class RemoteModule(nn.Module):
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         rref = self.module_rref
-        # The reference is held here until the call returns, so after the first its id is enough.
+        # This frame keeps the module alive until the call returns, so later calls need only send its id.
         request = self._request(rref._id if rref is self._known else rref, args, kwargs)
         result = rpc.rpc_sync(rref._destination("forward()"), _forward, request)
         self._known = rref
@@ -87,7 +87,7 @@ class RemoteModule(nn.Module):
     def _place(self, on: str | int, device: str) -> None:
         super().__init__()
         self.on, self.device = on, device
-        self.is_device_map_set = bool(_state.require_agent().directory.find(on).request_devices)
+        self.is_device_map_set = bool(require_agent().directory.find(on).request_devices)
         self.is_scriptable = False
 
     def _request(self, module: RRef[nn.Module] | Id, args: Any, kwargs: Any) -> tuple[Any, ...]:

@@ -14,12 +14,11 @@ from shoal import rpc
 from shoal._errors import Error
 from shoal._torch.optim import OptimizerBase, lean_step
 from shoal.autograd._api import find
-from shoal.optim._shard import Group, Handle, call, make_shard, options_of
-from shoal.rpc import RRef, WorkerInfo
-from shoal.rpc import _context as seam
+from shoal.optim._shard import Group, ShardRef, call, make_shard, options_of
+from shoal.rpc import RRef, WorkerInfo, _call_context
 from shoal.rpc._workers import Worker
 
-Call = tuple[Worker, Callable[..., Any], tuple[Any, ...]]
+RpcArgs = tuple[Worker, Callable[..., Any], tuple[Any, ...]]  # the arguments of `rpc_async`
 
 _STANDARD_KEYS = ("state", "param_groups")
 _EXTRAS = "workers"  # in a state dict: what else each worker's optimizer has put in its own
@@ -38,9 +37,9 @@ class DistributedOptimizer(OptimizerBase):
     ) -> None:
         if not callable(optimizer_class):
             raise TypeError(f"optimizer_class must be a class such as torch.optim.SGD, not {optimizer_class!r}.")
-        self._recipe = optimizer_class, args, kwargs
-        self._shards: dict[WorkerInfo, Handle] = {}
-        self._held: dict[WorkerInfo, list[int]] = {}  # the groups that each worker has parameters of
+        self._constructor = optimizer_class, args, kwargs
+        self._shards: dict[WorkerInfo, ShardRef] = {}
+        self._group_indices: dict[WorkerInfo, list[int]] = {}  # the groups that each worker has parameters of
         self._unchanged: list[Group] = []  # each group's options that the user has never set
         self.__setstate__({"defaults": {}, "state": collections.defaultdict(dict), "param_groups": []})
         given = _listed(params_rref)
@@ -53,7 +52,7 @@ class DistributedOptimizer(OptimizerBase):
         """Applies the context's gradients, on all workers at once."""
         find(context_id)
         changes = self._changes()
-        self._on_shards("step", lambda worker: (context_id, [changes[i] for i in self._held[worker]]))
+        self._on_shards("step", lambda worker: (context_id, [changes[i] for i in self._group_indices[worker]]))
 
     def clip_grad_norm_(
         self, context_id: int, max_norm: float, norm_type: float = 2.0, error_if_nonfinite: bool = False
@@ -80,7 +79,7 @@ class DistributedOptimizer(OptimizerBase):
 
     def collect_state(self) -> dict[str, Any]:
         changes = self._changes()
-        parts = self._on_shards("state_dict", lambda worker: ([changes[i] for i in self._held[worker]],))
+        parts = self._on_shards("state_dict", lambda worker: ([changes[i] for i in self._group_indices[worker]],))
         numbers = self._numbers()
         groups = [
             {**copy.deepcopy(options_of(group)), "params": list(members)}
@@ -88,7 +87,7 @@ class DistributedOptimizer(OptimizerBase):
         ]
         state, extras = {}, {}
         for worker, part in zip(self._shards, parts, strict=True):
-            for index, local in zip(self._held[worker], part["param_groups"], strict=True):
+            for index, local in zip(self._group_indices[worker], part["param_groups"], strict=True):
                 groups[index].update(options_of(local))
                 for theirs, ours in zip(local["params"], self._owned(worker, index, numbers), strict=True):
                     if theirs in part["state"]:
@@ -108,7 +107,7 @@ class DistributedOptimizer(OptimizerBase):
             raise ValueError(f"The state dict has groups of {theirs} parameters, and this optimizer of {ours}.")
 
         def share(worker: WorkerInfo) -> tuple[dict[str, Any]]:
-            held = self._held[worker]
+            held = self._group_indices[worker]
             groups = [{**saved[index], "params": self._owned(worker, index, numbers)} for index in held]
             values = {n: state["state"][n] for g in groups for n in g["params"] if n in state["state"]}
             extras = state.get(_EXTRAS, {}).get(worker.name, {})
@@ -121,7 +120,7 @@ class DistributedOptimizer(OptimizerBase):
 
     def __getstate__(self) -> dict[str, Any]:
         """It can travel by RPC."""
-        own = {name: vars(self)[name] for name in ("_recipe", "_shards", "_held", "_unchanged")}
+        own = {name: vars(self)[name] for name in ("_constructor", "_shards", "_group_indices", "_unchanged")}
         return super().__getstate__() | own
 
     def _add(self, given: Sequence[Group]) -> None:
@@ -132,11 +131,11 @@ class DistributedOptimizer(OptimizerBase):
             for rref in group["params"]:
                 share = shares.setdefault(rref.owner(), {})
                 share.setdefault(index, {**group, "params": []})["params"].append(rref)
-        kind, args, kwargs = self._recipe
-        calls: list[Call] = [
+        kind, args, kwargs = self._constructor
+        calls: list[RpcArgs] = [
             _method_call(self._shards[worker], "add_group", share[0])
             if worker in self._shards
-            else _making_call(kind, list(share.values()), args, kwargs)
+            else _constructor_call(kind, list(share.values()), args, kwargs)
             for worker, share in shares.items()
         ]
         for (worker, share), answer in zip(shares.items(), _call_all(calls), strict=True):
@@ -145,7 +144,7 @@ class DistributedOptimizer(OptimizerBase):
             else:
                 self._shards[worker], defaults, options = answer
                 self.defaults = dict(defaults)
-            self._held.setdefault(worker, []).extend(first + index for index in share)
+            self._group_indices.setdefault(worker, []).extend(first + index for index in share)
             for index, filled in zip(share, options, strict=False):
                 groups[index].update(filled)
         for group in groups:
@@ -181,27 +180,27 @@ class DistributedOptimizer(OptimizerBase):
         return _call_all([_method_call(shard, method, *arguments(worker)) for worker, shard in self._shards.items()])
 
 
-def _making_call(kind: Callable[..., Any], groups: list[Group], args: Any, kwargs: Any) -> Call:
+def _constructor_call(kind: Callable[..., Any], groups: list[Group], args: Any, kwargs: Any) -> RpcArgs:
     """The groups' parameters all have one owner."""
     return groups[0]["params"][0]._destination("an optimizer"), make_shard, (kind, groups, args, kwargs)
 
 
-def _method_call(shard: Handle, method: str, *args: Any) -> Call:
+def _method_call(shard: ShardRef, method: str, *args: Any) -> RpcArgs:
     return shard.rref._destination(f"the optimizer's {method}()"), call, (shard.key, method, *args)
 
 
-def _call_all(calls: list[Call]) -> list[Any]:
+def _call_all(calls: list[RpcArgs]) -> list[Any]:
     """The results, from outside any context: an optimizer's calls are no part of a graph."""
-    return seam.call_in(None, _call_together, calls) if calls else []
+    return _call_context.call_in(None, _call_together, calls) if calls else []
 
 
-def _call_together(calls: list[Call]) -> list[Any]:
+def _call_together(calls: list[RpcArgs]) -> list[Any]:
     """It raises only when all the calls have ended, so that no step is left running."""
     futures = []
     try:
         for each in calls[:-1]:
             futures.append(rpc.rpc_async(*each))
-        last = rpc.rpc_sync(*calls[-1])  # which spares that reply a hand-over between threads
+        last = rpc.rpc_sync(*calls[-1])  # which saves that reply a switch between threads
         return [*(future.wait() for future in futures), last]
     except Exception:
         for future in futures:

@@ -17,16 +17,16 @@ from shoal.rpc import RRef, get_worker_info
 
 Group = dict[str, Any]
 
-# The optimizers of several trainers may share parameters, so a worker's steps take turns.
-_turn = threading.RLock()
+# The optimizers of several trainers may share parameters, so a worker's steps run one at a time.
+_step_lock = threading.RLock()
 
 
 class Shard:
-    """A local optimizer over *twins* of the parameters: tensors with the same memory, and their own `.grad`
+    """A local optimizer over *aliases* of the parameters: tensors with the same memory, and their own `.grad`
     and version. A step then disturbs neither the parameter's `.grad` nor another trainer's backward pass."""
 
     def __init__(self, kind: Callable[..., Any], groups: list[Group], args: Any, kwargs: Any) -> None:
-        self._twins: dict[Tensor, Tensor] = {}
+        self._aliases: dict[Tensor, Tensor] = {}
         local = [self._localize(group) for group in groups]
         plain = len(local) == 1 and len(local[0]) == 1
         self._optimizer = kind(local[0]["params"] if plain else local, *args, **kwargs)
@@ -36,27 +36,27 @@ class Shard:
         return getattr(self._optimizer, "defaults", {}), [options_of(group) for group in self._groups()]
 
     def add_group(self, group: Group) -> Group:
-        with _turn:
+        with _step_lock:
             self._optimizer.add_param_group(self._localize(group))
             return options_of(self._groups()[-1])
 
     def step(self, context_id: int, changes: list[Group]) -> None:
         gradients = _gradients(context_id)
-        with _turn:
+        with _step_lock:
             self._apply(changes)
-            lent = []
+            stepped = []
             try:
-                for parameter, twin in self._twins.items():
-                    lent.append((parameter, twin, _follow(twin, parameter)))
-                    twin.grad = gradients.get(parameter)
+                for parameter, alias in self._aliases.items():
+                    stepped.append((parameter, alias, _refresh(alias, parameter)))
+                    alias.grad = gradients.get(parameter)
                 take_step(self._optimizer)
             finally:
-                for parameter, twin, address in lent:
-                    twin.grad = None
-                    if address is None or twin.data_ptr() != address:  # the optimizer assigned to `.data`
-                        parameter.data = twin.data
+                for parameter, alias, address in stepped:
+                    alias.grad = None
+                    if address is None or alias.data_ptr() != address:  # the optimizer assigned to `.data`
+                        parameter.data = alias.data
         # With nobody else training, autograd should notice a backward through values that have changed.
-        _contexts.if_alone(context_id, increment_version, [p for p, _, _ in lent if p in gradients])
+        _contexts.if_alone(context_id, increment_version, [p for p, _, _ in stepped if p in gradients])
 
     def norms(self, context_id: int, norm_type: float) -> list[float]:
         """The norm of each gradient."""
@@ -70,12 +70,12 @@ class Shard:
             gradient.mul_(factor)
 
     def state_dict(self, changes: list[Group]) -> dict[str, Any]:
-        with _turn:
+        with _step_lock:
             self._apply(changes)
             return copy.deepcopy(self._optimizer.state_dict())
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        with _turn:
+        with _step_lock:
             self._optimizer.load_state_dict(copy.deepcopy(state))
 
     def _groups(self) -> list[Group]:
@@ -87,12 +87,12 @@ class Shard:
 
     def _own_gradients(self, context_id: int) -> list[Tensor]:
         gradients = _gradients(context_id)
-        return [gradients[parameter] for parameter in self._twins if parameter in gradients]
+        return [gradients[parameter] for parameter in self._aliases if parameter in gradients]
 
     def _localize(self, group: Group) -> Group:
-        return {**group, "params": [self._twin(rref) for rref in group["params"]]}
+        return {**group, "params": [self._alias(rref) for rref in group["params"]]}
 
-    def _twin(self, rref: RRef[Any]) -> Tensor:
+    def _alias(self, rref: RRef[Any]) -> Tensor:
         parameter = rref.local_value()
         if not isinstance(parameter, Tensor):
             raise TypeError(
@@ -101,13 +101,13 @@ class Shard:
             )
         if not parameter.is_leaf:
             raise ValueError(f"An RRef on {get_worker_info().name} holds a non-leaf tensor: it cannot be optimized.")
-        if parameter not in self._twins:
-            twin = self._twins[parameter] = Parameter(parameter.data, parameter.requires_grad)
-            vars(twin).update(vars(parameter))
-        return self._twins[parameter]
+        if parameter not in self._aliases:
+            alias = self._aliases[parameter] = Parameter(parameter.data, parameter.requires_grad)
+            vars(alias).update(vars(parameter))
+        return self._aliases[parameter]
 
 
-class Handle(NamedTuple):
+class ShardRef(NamedTuple):
     rref: RRef[Shard]  # keeps the shard alive
     key: int  # finds it, at less cost than sending the RRef with every step
 
@@ -115,10 +115,10 @@ class Handle(NamedTuple):
 _shards: weakref.WeakValueDictionary[int, Shard] = weakref.WeakValueDictionary()
 
 
-def make_shard(*args: Any) -> tuple[Handle, Group, list[Group]]:
+def make_shard(*args: Any) -> tuple[ShardRef, Group, list[Group]]:
     shard = Shard(*args)
     _shards[id(shard)] = shard
-    return Handle(RRef(shard), id(shard)), *shard.describe()
+    return ShardRef(RRef(shard), id(shard)), *shard.describe()
 
 
 def call(key: int, method: str, *args: Any) -> Any:
@@ -135,11 +135,11 @@ def _gradients(context_id: int) -> dict[Tensor, Tensor]:
     return context.gradients if context else {}
 
 
-def _follow(twin: Tensor, parameter: Tensor) -> int | None:
+def _refresh(alias: Tensor, parameter: Tensor) -> int | None:
     """Catches up with a parameter that was moved, converted or frozen. Returns a dense one's address."""
     address = parameter.data_ptr() if parameter.layout is torch.strided else None
-    if address is None or twin.data_ptr() != address:
-        twin.data = parameter.data
-    if twin.requires_grad != parameter.requires_grad:
-        twin.requires_grad_(parameter.requires_grad)
+    if address is None or alias.data_ptr() != address:
+        alias.data = parameter.data
+    if alias.requires_grad != parameter.requires_grad:
+        alias.requires_grad_(parameter.requires_grad)
     return address

@@ -12,12 +12,14 @@ from typing import Any
 from shoal._errors import Error
 from shoal.rpc._pickling import dumps
 
+MakeError = Callable[[], BaseException]  # makes a new exception for each raise
+
 _MAX_TEXT = 1 << 16  # an error that climbs through nested calls can quote itself at each level
 
 
 @dataclasses.dataclass(frozen=True)
 class Failure:
-    """Calling it makes a new exception. Each piece is pickled apart, so one that fails costs only itself."""
+    """Calling it makes a new exception. Each piece is pickled separately, so that one bad piece loses no other."""
 
     type_name: str
     message: str
@@ -31,7 +33,7 @@ class Failure:
     def of(cls, error: BaseException, worker: object) -> "Failure":
         kind, message = type(error), _shorten(_text(error))
         frames = traceback.extract_tb(error.__traceback__)
-        frames[:] = [frame for frame in frames if not frame.filename.endswith("shoal/rpc/_serving.py")]
+        frames[:] = [frame for frame in frames if not frame.filename.endswith("shoal/rpc/_server.py")]
         trace = f"Raised on {worker}:\n"
         if cause := error.__cause__ or (None if error.__suppress_context__ else error.__context__):
             trace += f"{''.join(traceback.format_exception(cause))}\nWhich led to:\n\n"
@@ -68,29 +70,29 @@ class Failure:
         return Error(f"{self.type_name}: {self.message}")
 
 
-def copier(error: BaseException) -> Callable[[], BaseException]:
+def copier(error: BaseException) -> MakeError:
     """Makes copies of an error of this process. Its traceback becomes a note, as frames hold RRefs."""
-    model = _twin(error)
+    model = _clone(error)
     if error.__traceback__:
         model.add_note(f"First raised here:\n{_shorten(''.join(traceback.format_exception(error)))}".rstrip())
-    return functools.partial(_twin, model)
+    return functools.partial(_clone, model)
 
 
-def _twin(error: BaseException) -> BaseException:
+def _clone(error: BaseException) -> BaseException:
     try:
-        twin = copy.copy(error)
+        clone = copy.copy(error)
     except Exception:
-        twin = None
-    if twin is None or _text(twin) != _text(error):
+        clone = None
+    if clone is None or _text(clone) != _text(error):
         try:
-            twin = type(error).__new__(type(error))
+            clone = type(error).__new__(type(error))
         except Exception:
             return error
-        twin.args = error.args
-        vars(twin).update(vars(error))
+        clone.args = error.args
+        vars(clone).update(vars(error))
     if hasattr(error, "__notes__"):
-        twin.__notes__ = list(error.__notes__)
-    return twin
+        clone.__notes__ = list(error.__notes__)
+    return clone
 
 
 def _text(error: BaseException) -> str:

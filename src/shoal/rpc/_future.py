@@ -1,7 +1,7 @@
 """Results that come later: the futures that users get, and the slots that hold the values of RRefs.
 
-Both keep a way to make their error, not the error. One that was raised holds its traceback, whose frames
-hold the future, and with it every RRef in those frames until the garbage collector comes by.
+Both keep a function that makes their error, not the error itself. A raised error holds its traceback, whose frames
+hold the future: that cycle would keep every RRef in those frames alive until the next garbage collection.
 """
 
 import asyncio
@@ -20,12 +20,11 @@ from shoal._errors import Error
 from shoal._torch import rpc as torch_rpc
 from shoal._torch.futures import collect_own_futures
 from shoal._torch.rpc import NativeFuture
-from shoal.rpc import _context
-from shoal.rpc._failure import copier
+from shoal.rpc import _call_context
+from shoal.rpc._failure import MakeError, copier
 from shoal.rpc._pool import waiting
 
 T = TypeVar("T")
-MakeError = Callable[[], BaseException]
 # What runs when a future completes. If it completes another, it returns that one's steps, and does not run
 # them: a chain of any length then needs no recursion.
 Step = Callable[[], Any]
@@ -67,7 +66,7 @@ class Slot:
 
 
 class Future(torch.futures.Future[T]):
-    """A torch future that can also be awaited, and whose `wait` yields to Ctrl-C and to the pool."""
+    """A torch future that can also be awaited, and whose `wait` ends on Ctrl-C and frees a place in the pool."""
 
     _done = False
     _value: Any = None
@@ -99,11 +98,11 @@ class Future(torch.futures.Future[T]):
     def then(self, callback: Callable[[Any], Any]) -> "Future[Any]":
         _check_callback(callback)
         child: Future[Any] = Future()
-        context = _context.current.get()
+        context = _call_context.current.get()
 
         def step() -> Sequence[Step]:
             try:
-                value = _context.call_in(context, callback, self)
+                value = _call_context.call_in(context, callback, self)
             except BaseException as error:
                 return child._finish(None, _callback_failure(error))
             return child._finish(value, None)
@@ -114,11 +113,11 @@ class Future(torch.futures.Future[T]):
 
     def add_done_callback(self, callback: Callable[[Any], None]) -> None:
         _check_callback(callback)
-        context = _context.current.get()
+        context = _call_context.current.get()
 
         def step() -> None:
             try:
-                _context.call_in(context, callback, self)
+                _call_context.call_in(context, callback, self)
             except Exception:
                 _log.exception("A callback of an RPC's future failed")
 

@@ -1,19 +1,20 @@
-"""Starts an agent: in a world of fixed size, or in one that workers join and leave."""
+"""Starts an agent: in a static group, whose size is fixed, or in a dynamic one."""
 
-import dataclasses
 import itertools
 from datetime import timedelta
 
+import msgspec
 import torch.distributed as dist
 
 from shoal._errors import Error
 from shoal._mesh.join import join
 from shoal._mesh.node import Node
 from shoal._torch import rpc as torch_rpc
-from shoal.rpc import _profiles
+from shoal.rpc import _config
 from shoal.rpc._agent import Agent
-from shoal.rpc._open_world import Door, Register
-from shoal.rpc._workers import Profile
+from shoal.rpc._dynamic_group import JoinLog, JoinProtocol
+from shoal.rpc._rref import RRef
+from shoal.rpc._workers import Worker
 from shoal.rpc.options import TensorPipeRpcBackendOptions
 
 _MIN_JOIN_S = 300.0  # a short `rpc_timeout` is meant for calls, not for processes that start slowly
@@ -35,26 +36,27 @@ def start(name: str, rank: int, world_size: int | None, options: TensorPipeRpcBa
             "RPC group mixes statically and dynamically initialized members which is not supported. Give "
             "every worker the same world_size, or give it to none."
         )
-    profile = _profiles.describe(name, rank, options)
+    config = _config.own_config(name, rank, options)
     timeout = min(max(options.rpc_timeout, _MIN_JOIN_S), timedelta(days=365).total_seconds())
     node, agent = Node.acquire(), None
+    settings = options.num_worker_threads, options.rpc_timeout, RRef
     try:
         if world_size:
-            roster = join(node, store, "RPC", rank, world_size, timeout, info=dataclasses.asdict(profile))
+            roster = join(node, store, "RPC", rank, world_size, timeout, info=msgspec.to_builtins(config))
             roster.close()
-            profiles = [Profile(**info) for info in roster.infos]
-            _profiles.check_world(profiles)
-            agent = Agent(node, rank, profile, options, fixed=True)
-            for other, peer in zip(profiles, roster.peers, strict=True):
+            configs = msgspec.convert(roster.infos, list[_config.WorkerConfig])
+            _config.check_world(configs)
+            agent = Agent(node, Worker(rank, config, node.peers[0], config), *settings, static=True)
+            for other, peer in zip(configs, roster.peers, strict=True):
                 if other.rank != rank:
                     agent.directory.list_publicly(agent.add(other.rank, other, peer))
             agent.start()
         else:
-            _profiles.check_device_maps(profile, profile)
-            register = Register(node, _store)
-            earlier = register.sign(profile)
-            agent = Agent(node, len(earlier), profile, options, fixed=False)
-            Door(agent, register).enter(earlier, timeout)
+            _config.check_device_maps(config, config)
+            log = JoinLog(node, _store)
+            earlier = log.append(config)
+            agent = Agent(node, Worker(len(earlier), config, node.peers[0], config), *settings, static=False)
+            JoinProtocol(agent, log).join(earlier, timeout)
     except BaseException:
         if agent:
             agent.stop("failed to join")

@@ -14,14 +14,14 @@ from torch.nn import Parameter
 
 from shoal._torch import rpc as torch_rpc
 from shoal.rpc._pickling import PROTOCOL, CodePickler
-from shoal.rpc._rref import RRef
-from shoal.rpc._tensors import travels_apart
+from shoal.rpc._references import Reference
+from shoal.rpc._tensors import is_attachable
 
 _ATOMS = frozenset((type(None), bool, int, float, str))
 _MIN_BUFFER_BYTES = 1024  # smaller ones are cheaper inside the pickle
 _MAX_REUSE_BYTES = 4096  # a pickler's memo never shrinks, and clearing it costs its size
 _MARKER = pickle.PickleBuffer(bytearray(1))
-_NOTABLE = (Tensor, RRef, torch.jit.ScriptFunction)
+_SPECIAL_TYPES = (Tensor, Reference, torch.jit.ScriptFunction)
 _JUST_AN_ATTACHMENT = pickle.dumps(_MARKER, PROTOCOL, buffer_callback=lambda _: False)
 
 Split = tuple[bytes, list[Any], list[Tensor]]  # the pickle, its attachments, and the tensors that stay inside it
@@ -31,7 +31,7 @@ def split(value: object) -> Split:
     kind = type(value)
     if kind in _ATOMS:
         return pickle.dumps(value, PROTOCOL), [], []
-    if kind is Tensor and travels_apart(value):  # type: ignore[arg-type]
+    if kind is Tensor and is_attachable(value):  # type: ignore[arg-type]
         return _JUST_AN_ATTACHMENT, [value], []
     try:
         splitter = _spare.pop()
@@ -63,27 +63,27 @@ class _Splitting:
             return False
 
         self._chunks, self._attachments = chunks, attachments
-        self._hidden: list[Tensor] = []
+        self._pickled_tensors: list[Tensor] = []
         file = types.SimpleNamespace(write=chunks.append)
         super().__init__(file, PROTOCOL, buffer_callback=stays_inside)  # type: ignore[call-arg]
 
     def split(self: Any, value: object) -> Split:
         self.dump(value)
         self.clear_memo()
-        result = b"".join(self._chunks), self._attachments.copy(), self._hidden
+        result = b"".join(self._chunks), self._attachments.copy(), self._pickled_tensors
         self._chunks.clear()
         self._attachments.clear()
-        self._hidden = []
+        self._pickled_tensors = []
         return result
 
     def _reduce(self, obj: Any) -> Any:
         kind = type(obj)
         if kind is Tensor or kind is Parameter:
-            if not travels_apart(obj):
-                return self._hide(obj)
+            if not is_attachable(obj):
+                return self._leave_in_pickle(obj)
         elif isinstance(obj, Tensor):
-            return torch_rpc.reduce_subclass(obj) if torch_rpc.is_thin_subclass(kind) else self._hide(obj)
-        elif not isinstance(obj, RRef):
+            return torch_rpc.reduce_subclass(obj) if torch_rpc.is_thin_subclass(kind) else self._leave_in_pickle(obj)
+        elif not isinstance(obj, Reference):
             raise TypeError(
                 f"{obj.name} is a TorchScript function, which shoal's RPC does not send. Remove "
                 "`torch.jit.script`, or call it from a plain function."
@@ -93,22 +93,22 @@ class _Splitting:
             return _attached, (_MARKER,), vars(obj), None, None, _set_attributes
         return _attached, (_MARKER,)
 
-    def _hide(self, tensor: Tensor) -> Any:
+    def _leave_in_pickle(self, tensor: Tensor) -> Any:
         """Leaves it to torch's own pickling."""
-        self._hidden.append(tensor)
+        self._pickled_tensors.append(tensor)
         return NotImplemented
 
 
 class _Splitter(_Splitting, pickle.Pickler):
     def reducer_override(self, obj: Any) -> Any:
-        if type(obj) is types.FunctionType or not issubclass(type(obj), _NOTABLE):
+        if type(obj) is types.FunctionType or not issubclass(type(obj), _SPECIAL_TYPES):
             return NotImplemented
         return self._reduce(obj)
 
 
 class _CodeSplitter(_Splitting, CodePickler):
     def reducer_override(self, obj: Any) -> Any:
-        return self._reduce(obj) if issubclass(type(obj), _NOTABLE) else super().reducer_override(obj)
+        return self._reduce(obj) if issubclass(type(obj), _SPECIAL_TYPES) else super().reducer_override(obj)
 
 
 _spare: list[_Splitter] = []

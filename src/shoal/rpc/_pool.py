@@ -1,4 +1,4 @@
-"""Threads that take messages straight from a port, so that no hand-over lies between a link and a handler."""
+"""A thread pool that takes messages straight from a port, with no dispatcher thread in between."""
 
 import logging
 import math
@@ -22,48 +22,40 @@ this_thread = _ThisThread()
 
 
 class Pool:
-    """At most `size` threads have a place at once. One that waits for RPC steps aside, and another starts."""
+    """At most `size` threads are active at once. One that waits for RPC does not count, and another starts."""
 
-    def __init__(
-        self, name: str, size: int, engine: Engine, port: int, handle: Callable[[bytes, list[Any]], None]
-    ) -> None:
-        self.size = size
-        self._name = name
-        self._engine = engine
-        self._port = port
-        self._handle = handle
+    def __init__(self, name: str, size: int, engine: Engine, port: int) -> None:
+        self._name, self.size, self._engine, self._port = name, size, engine, port
         self._lock = threading.RLock()
-        self._placed = 0
+        self._active = 0
         self._idle: list[None] = []  # a counter that needs no lock
         self._senders: dict[threading.Thread, list[int | None]] = {}  # the peer that each thread works for
-        self._tasks: deque[Callable[[], object]] = deque()
+        self.tasks: deque[Callable[[], object]] = deque()
         self._closed = False
 
-    def start(self) -> None:
+    def start(self, handle: Callable[[bytes, list[Any]], None]) -> None:
+        self._handle = handle
         self._grow()
 
     def submit(self, task: Callable[[], object]) -> None:
-        self._tasks.append(task)
+        self.tasks.append(task)
         self._engine.send_message(0, self._port, b"")
 
-    def step_aside(self) -> None:
+    def begin_wait(self) -> None:
         with self._lock:
-            self._placed -= 1
+            self._active -= 1
             self._grow()
 
-    def step_back(self) -> None:
-        # It does not wait for a place: it may hold a lock that those who have the places are waiting for.
+    def end_wait(self) -> None:
+        # This may exceed `size`. Waiting could deadlock, as this thread may hold a lock that the active ones want.
         with self._lock:
-            self._placed += 1
+            self._active += 1
 
     def working_for(self) -> list[int]:
         """The peer behind each message that other threads are handling now."""
         me = threading.current_thread()
         peers = [sender[0] for thread, sender in self._senders.copy().items() if thread is not me]
         return [peer for peer in peers if peer is not None]
-
-    def has_tasks(self) -> bool:
-        return bool(self._tasks)
 
     def close(self) -> None:
         with self._lock:
@@ -72,7 +64,7 @@ class Pool:
 
     def join(self, deadline: float) -> int:
         """After `close`: runs the tasks that are left, and returns how many threads outlast the deadline."""
-        while self._tasks:
+        while self.tasks:
             self._run_task()
         threads = [thread for thread in self._senders.copy() if thread is not threading.current_thread()]
         for thread in threads:
@@ -81,17 +73,17 @@ class Pool:
 
     def _grow(self) -> None:
         with self._lock:
-            if self._idle or self._placed >= self.size or self._closed:
+            if self._idle or self._active >= self.size or self._closed:
                 return
             sender: list[int | None] = [None]
             thread = threading.Thread(target=self._serve, args=(sender,), name=self._name, daemon=True)
-            self._placed += 1
+            self._active += 1
             self._idle.append(None)
             try:
                 thread.start()
                 self._senders[thread] = sender
             except RuntimeError as error:
-                self._placed -= 1
+                self._active -= 1
                 self._idle.pop()
                 _log.warning("RPC could not start another thread, so calls wait for a busy one: %s", error)
 
@@ -101,7 +93,7 @@ class Pool:
         while message := receive(port, math.inf):
             sender[0] = message[0]
             idle.pop()
-            if not idle and self._placed < self.size:
+            if not idle and self._active < self.size:
                 self._grow()
             try:
                 if message[1]:
@@ -111,37 +103,37 @@ class Pool:
             except BaseException:
                 _log.exception("RPC failed to handle a message")
             sender[0] = message = None
-            if self._placed > self.size and self._retire():
+            if self._active > self.size and self._retire():
                 return
             idle.append(None)
 
     def _run_task(self) -> None:
         try:
-            task = self._tasks.popleft()
+            task = self.tasks.popleft()
         except IndexError:  # `join` took it
             return
         task()
 
     def _retire(self) -> bool:
         with self._lock:
-            if self._placed <= self.size:
+            if self._active <= self.size:
                 return False
-            self._placed -= 1
+            self._active -= 1
             del self._senders[threading.current_thread()]
             self._grow()
             return True
 
 
 class Waiting:
-    """A block in which this thread waits for RPC, and has no place in its pool."""
+    """A block in which this thread waits for RPC, and does not count as active in its pool."""
 
     def __enter__(self) -> None:
         if pool := this_thread.pool:
-            pool.step_aside()
+            pool.begin_wait()
 
     def __exit__(self, *_: object) -> None:
         if pool := this_thread.pool:
-            pool.step_back()
+            pool.end_wait()
 
 
 waiting = Waiting()

@@ -1,132 +1,162 @@
-"""Connects the ledger to RRef objects, threads and the control port."""
+"""Connects the reference counter to RRef objects, threads and the control port."""
 
 import functools
 import threading
 from collections import deque
-from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
+from typing import Any
+
+from msgspec import Struct
 
 from shoal._errors import Error
-from shoal.rpc import _state
+from shoal.rpc._control import Control
 from shoal.rpc._future import Slot
-from shoal.rpc._ledger import Id, Ledger, Note
-from shoal.rpc._rref import RRef
-from shoal.rpc._workers import Worker
+from shoal.rpc._messages import RefUpdates
+from shoal.rpc._pool import Pool
+from shoal.rpc._refcount import Id, RefCounter
+from shoal.rpc._workers import Directory, Worker
 
-if TYPE_CHECKING:
-    from shoal.rpc._agent import Agent
 
-Token = tuple[Id, int, Id]  # a reference on its way: the RRef, its owner and the fork
-Order = tuple[Id, Id | None]  # what `remote` asks for: the RRef, and the first fork unless the owner asks
+class RRefSpec(Struct, tag=True, array_like=True, gc=False):  # an RRef in a message
+    rref: Id
+    owner: int
+    fork: Id
+
+
+class NewRRef(Struct, array_like=True, gc=False):  # the RRef that a `remote` call creates
+    rref: Id
+    fork: Id | None  # None if the caller is the owner
+
+
+class Reference:
+    """The part of an `RRef` that is counted and sent. `RRef` adds the methods that make calls."""
+
+    _table: "References"
+    _id: Id
+    _owner: Worker
+    _slot: Slot | None = None  # only on the owner
+    _fork: Id | None = None  # only elsewhere
+    _creation: Slot | None = None  # only where `remote` was called: filled when the owner has run the call
+
+    def __del__(self) -> None:
+        """It can run on any thread at any moment, so it takes no lock."""
+        if self._fork and self._table.is_current:
+            self._table.dropped.append(self._fork)
+            self._table.control.flush_soon()
 
 
 class References:
-    def __init__(self, agent: "Agent") -> None:
-        self._agent = agent
+    """`on_gone` is called when the counter learns, from another worker, that a worker is gone."""
+
+    def __init__(
+        self,
+        me: Worker,
+        directory: Directory,
+        control: Control,
+        callbacks: Pool,
+        rref_class: type[Reference],
+        on_gone: Callable[[Worker, str], None],
+    ) -> None:
+        self.me, self.workers, self.control, self.callbacks = me, directory.by_serial, control, callbacks
+        self._rref_class, self._on_gone = rref_class, on_gone
         self._lock = threading.RLock()
-        self._ledger: Ledger[Slot] = Ledger(agent.me.serial, (), Slot)
-        self._let_go: deque[Id] = deque()
-        self.new_id = self._ledger.new_id
-        self.reported_gone = self._ledger.reported_gone
-        self.hushed = False  # while true, notes wait
-        agent.control.on("notes", self._receive)
-        agent.control.on_flush(self._flush)
+        self._counter: RefCounter[Slot] = RefCounter(me.serial, (), Slot)
+        self.new_id, self.reported_gone = self._counter.new_id, self._counter.reported_gone
+        self.dropped: deque[Id] = deque()  # forks that the next flush gives up
+        self.is_current = True  # False after shutdown, and in a forked child
+        self.paused = False  # while True, no updates are sent
+        control.on(RefUpdates, self._receive)
+        control.flushers.append(self._flush)
 
-    def order(self, owner: Worker) -> tuple[RRef[Any], Order]:
-        """The reference that `remote` returns, and what its request carries."""
+    def new_remote(self, owner: Worker) -> tuple[Any, NewRRef]:
+        """The RRef that `remote` returns, and what its request carries."""
         with self._lock:
-            if owner is self._agent.me:
-                name, fork = self._ledger.new_id(), None
-                slot = self._ledger.expect(name)
+            if owner is self.me:
+                name, fork = self._counter.new_id(), None
+                slot = self._counter.expect(name)
             else:
-                (name, fork), slot = self._ledger.order(owner.serial), None
-        return RRef._make(self._agent, name, owner, slot, fork), (name, fork)
+                (name, fork), slot = self._counter.new_remote(owner.serial), None
+        return self._make(name, owner, slot, fork), NewRRef(name, fork)
 
-    def create(self, sender: Worker, order: Order) -> Slot:
+    def create(self, sender: Worker, new: NewRRef) -> Slot:
         with self._lock:
-            self._admit(sender)
-            slot = self._ledger.create(*order)
-        if self._ledger.released:
-            self._agent.control.flush_soon()
+            self._refuse_if_gone(sender)
+            slot = self._counter.create(new.rref, new.fork)
+        if self._counter.released:
+            self.control.flush_soon()
         return slot
 
-    def share(self, rref: RRef[Any], receiver: Worker) -> Token:
-        owner = rref._owner.serial
+    def share(self, rref: Reference, receiver: Worker) -> RRefSpec:
         with self._lock:
-            fork = self._ledger.share(rref._id, owner, rref._slot, receiver.serial)
+            fork = self._counter.share(rref._id, rref._owner.serial, rref._slot, receiver.serial)
         if rref._slot is None:
-            self._agent.control.flush_soon()
-        return rref._id, owner, fork
+            self.control.flush_soon()
+        return RRefSpec(rref._id, rref._owner.serial, fork)
 
-    def adopt(self, sender: Worker, token: Token) -> RRef[Any]:
-        name, owner, fork = token
+    def adopt(self, sender: Worker, spec: RRefSpec) -> Reference:
         with self._lock:
-            self._admit(sender)
-            slot = self._ledger.adopt(name, owner, fork)
-        if self._ledger.released:
-            self._agent.control.flush_soon()
-        worker = self._agent.directory.by_serial[owner]
-        return RRef._make(self._agent, name, worker, slot, None if slot else fork)
+            self._refuse_if_gone(sender)
+            slot = self._counter.adopt(spec.rref, spec.owner, spec.fork)
+        if self._counter.released:
+            self.control.flush_soon()
+        return self._make(spec.rref, self.workers[spec.owner], slot, None if slot else spec.fork)
 
-    def let_go(self, fork: Id) -> None:
-        """For `__del__`, which can run on any thread at any moment: it takes no lock."""
-        if self._agent is _state.agent:
-            self._let_go.append(fork)
-            self._agent.control.flush_soon()
-
-    def meet(self, worker: Worker) -> None:
+    def add_worker(self, worker: Worker) -> None:
         with self._lock:
-            self._ledger.meet(worker.serial)
-            cause = self._ledger.gone.get(worker.serial)
+            self._counter.add_worker(worker.serial)
+            cause = self._counter.gone.get(worker.serial)
         if cause:
-            self._agent.lose(worker, cause)
-        self._agent.control.flush_soon()
+            self._on_gone(worker, cause)
+        self.control.flush_soon()
 
     def lose(self, worker: Worker, cause: str) -> None:
         with self._lock:
-            self._ledger.lose(worker.serial, cause)
-        self._agent.control.flush_soon()
+            self._counter.lose(worker.serial, cause)
+        self.control.flush_soon()
 
     def close(self) -> None:
         with self._lock:
-            slots = [entry.slot for entry in self._ledger.entries.values()]
-            slots += self._ledger.released
-            self._ledger.entries.clear()
-            self._ledger.released.clear()
+            slots = [entry.slot for entry in self._counter.entries.values()] + self._counter.released
+            self._counter.entries.clear()
+            self._counter.released.clear()
         for slot in slots:
             slot.fill(None, functools.partial(Error, "RPC was shut down before this RRef had a value."))
 
     def debug_info(self) -> dict[str, int]:
         with self._lock:
-            entries = list(self._ledger.entries.values())
+            entries = list(self._counter.entries.values())
         return {"num_owner_rrefs": len(entries), "num_forks": sum(len(entry.holders) for entry in entries)}
 
-    def _admit(self, sender: Worker) -> None:
-        if sender.serial in self._ledger.gone:
+    def _make(self, name: Id, owner: Worker, slot: Slot | None, fork: Id | None) -> Reference:
+        rref = object.__new__(self._rref_class)
+        rref._table, rref._id, rref._owner, rref._slot, rref._fork = self, name, owner, slot, fork
+        return rref
+
+    def _refuse_if_gone(self, sender: Worker) -> None:
+        if sender.serial in self._counter.gone:
             raise sender.lost("the RRefs that it sent last are not valid")
 
-    def _receive(self, sender: Worker, notes: Iterable[Note]) -> None:
+    def _receive(self, sender: Worker, message: RefUpdates) -> None:
         with self._lock:
-            self._ledger.receive(sender.serial, notes)
+            self._counter.receive(sender.serial, message.updates)
         self._flush()
 
     def _flush(self) -> None:
-        """Only the control thread sends notes, which keeps them in order."""
-        agent, workers = self._agent, self._agent.directory.by_serial
+        """Only the control thread sends updates, which keeps them in order."""
+        counter, workers = self._counter, self.workers
         with self._lock:
-            ledger = self._ledger
-            while self._let_go:
-                ledger.drop(self._let_go.popleft())
-            outbox = [] if self.hushed else [ledger.outbox.popitem() for _ in range(len(ledger.outbox))]
-            released, orphans, news = ledger.released, ledger.orphans, ledger.news
-            ledger.released, ledger.orphans, ledger.news = [], [], []
-        for serial, notes in outbox:
-            agent.control.send_list(workers[serial], "notes", notes)
-        for serial in news:
+            while self.dropped:
+                counter.drop(self.dropped.popleft())
+            outbox = [] if self.paused else [counter.outbox.popitem() for _ in range(len(counter.outbox))]
+            released, orphans, newly_gone = counter.released, counter.orphans, counter.newly_gone
+            counter.released, counter.orphans, counter.newly_gone = [], [], []
+        for serial, updates in outbox:
+            self.control.send_batches(workers[serial], RefUpdates, updates)
+        for serial in newly_gone:
             if serial in workers:
-                agent.lose(workers[serial], ledger.gone[serial])
+                self._on_gone(workers[serial], counter.gone[serial])
         for slot, creator in orphans:
             error = functools.partial(workers[creator].lost, "the call that was to make this value never came")
-            agent.callbacks.submit(functools.partial(slot.fill, None, error))
+            self.callbacks.submit(functools.partial(slot.fill, None, error))
         if released:  # a value's `__del__` is the user's code, and may block
-            agent.callbacks.submit(released.clear)
+            self.callbacks.submit(released.clear)

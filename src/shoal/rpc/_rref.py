@@ -3,26 +3,25 @@
 import functools
 import threading
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, Generic, NoReturn, Self, TypeVar
+from typing import Any, Generic, NoReturn, Self, TypeVar
 
 import torch
 
 from shoal._errors import Error, Timeout
-from shoal.rpc import _context, _state
+from shoal.rpc import _agent, _call_context
+from shoal.rpc._client import Client
 from shoal.rpc._future import Future, Slot
-from shoal.rpc._kinds import CALL, FETCH, METHOD
-from shoal.rpc._ledger import Id
 from shoal.rpc._pool import lock_timeout, waiting
+from shoal.rpc._refcount import Id
+from shoal.rpc._references import Reference
+from shoal.rpc._wire import CALL, FETCH, METHOD
 from shoal.rpc._workers import Worker, WorkerInfo
 from shoal.rpc.constants import UNSET_RPC_TIMEOUT
-
-if TYPE_CHECKING:
-    from shoal.rpc._agent import Agent
 
 T = TypeVar("T")
 
 
-class RRef(Generic[T]):
+class RRef(Reference, Generic[T]):
     """A reference to a value on one worker, its owner. The value lives while any reference does.
 
     `RRef(value)` refers to a value of this worker, and `remote` to one that another will compute.
@@ -30,32 +29,15 @@ class RRef(Generic[T]):
 
     __module__ = "shoal.rpc"
 
-    _agent: "Agent"
-    _id: Id
-    _owner: Worker
-    _slot: Slot | None = None  # only on the owner
-    _fork: Id | None = None  # only elsewhere
-    _creation: Slot | None = None  # only where `remote` was called
     _fetched = False
     _type: Future[type] | None = None
-    _methods: frozenset[str] = frozenset()
+    _methods: frozenset[str] = frozenset()  # those that the value is known to have
 
     def __init__(self, value: T, type_hint: object = None) -> None:
-        if _state.agent is None:
+        if (agent := _agent.current) is None:
             raise Error("Current RPC agent is not set! Did you initialize the RPC framework with init_rpc?")
-        self._agent = agent = _state.agent
-        self._id, self._owner, self._slot = agent.references.new_id(), agent.me, Slot()
+        self._table, self._id, self._owner, self._slot = agent.references, agent.references.new_id(), agent.me, Slot()
         self._slot.fill(value)
-
-    @classmethod
-    def _make(cls, agent: "Agent", name: Id, owner: Worker, slot: Slot | None, fork: Id | None) -> Self:
-        self = object.__new__(cls)
-        self._agent, self._id, self._owner, self._slot, self._fork = agent, name, owner, slot, fork
-        return self
-
-    def __del__(self) -> None:
-        if self._fork:
-            self._agent.references.let_go(self._fork)
 
     def owner(self) -> WorkerInfo:
         return self._owner.info
@@ -76,7 +58,7 @@ class RRef(Generic[T]):
         if self._slot is None:
             raise Error(
                 f"For UserRRef(rref_id={self._show(self._id)}, fork_id={self._show(self._fork)}), can't call "
-                f"localValue() on user {self._agent.me.info}. Call it on owner {self._owner.info}, or use "
+                f"localValue() on user {self._table.me.info}. Call it on owner {self._owner.info}, or use "
                 "to_here() for a copy."
             )
         return self._await_value(self._slot, 0)
@@ -85,28 +67,28 @@ class RRef(Generic[T]):
         """A copy of the value, or on its owner the value itself. Waits until it exists."""
         if self._slot is not None:
             return self._await_value(self._slot, timeout)
-        value = self._agent.calls.call(self._usable_owner("to_here()"), FETCH, "to_here", None, timeout, self)
+        value = self._client("to_here()").sync(self._owner, FETCH, "to_here", None, timeout, self)
         self._fetched = True
         return value
 
     def rpc_sync(self, timeout: float = UNSET_RPC_TIMEOUT) -> Any:
         """`rref.rpc_sync().name(...)` runs that method of the value on its owner, and returns the result."""
-        return _Proxy(self._call_method, timeout)
+        return _Proxy(self._sync_method, timeout)
 
     def rpc_async(self, timeout: float = UNSET_RPC_TIMEOUT) -> Any:
         """As `rpc_sync`, but each method returns a future."""
-        return _Proxy(self._start_method, timeout)
+        return _Proxy(self._async_method, timeout)
 
     def remote(self, timeout: float = UNSET_RPC_TIMEOUT) -> Any:
         """As `rpc_sync`, but each method returns an RRef. A first use waits to see that it exists."""
-        return _Proxy(self._order_method, timeout)
+        return _Proxy(self._remote_method, timeout)
 
     def backward(self, dist_autograd_ctx_id: int = -1, retain_graph: bool = False) -> None:
         """Runs a backward pass from the value: a distributed one in that context, or else a local one."""
         if dist_autograd_ctx_id != -1:
-            if _context.backward is None:
+            if _call_context.backward is None:
                 raise Error(f"Could not find autograd context with id: {dist_autograd_ctx_id}")
-            _context.backward(self, dist_autograd_ctx_id, retain_graph)
+            _call_context.backward(self, dist_autograd_ctx_id, retain_graph)
         elif not self.is_owner():
             raise Error("User RRefs require 'dist_autograd_ctx_id' to be specified: pass a context's id.")
         else:
@@ -138,7 +120,7 @@ class RRef(Generic[T]):
     def _get_future(self) -> Future[None]:
         """Done when the `remote` call that made this reference has run."""
         future: Future[None] = Future()
-        creation, pool = self._creation or Slot(), self._agent.callbacks
+        creation, pool = self._creation or Slot(), self._table.callbacks
 
         def finish() -> None:
             future.fill(None, creation.error)
@@ -151,41 +133,38 @@ class RRef(Generic[T]):
         """The type of the value, or a future of it. The owner is asked once."""
         if self._type is None or self._type._error:
             request = (_type_of, (self,), None)
-            self._type = self._agent.calls.start(self._usable_owner("_get_type()"), CALL, "_get_type", request, timeout)
+            self._type = self._client("_get_type()").start(self._owner, CALL, "_get_type", request, timeout)
         return self._type.wait() if blocking else self._type
 
-    def _call_method(self, name: str, timeout: float, /, *args: Any, **kwargs: Any) -> Any:
-        return self._agent.calls.call(
-            self._usable_owner(f"{name}()"), METHOD, name, (name, args, kwargs), timeout, self
-        )
+    def _sync_method(self, name: str, timeout: float, /, *args: Any, **kwargs: Any) -> Any:
+        return self._client(f"{name}()").sync(self._owner, METHOD, name, (name, args, kwargs), timeout, self)
 
-    def _start_method(self, name: str, timeout: float, /, *args: Any, **kwargs: Any) -> Future[Any]:
-        return self._agent.calls.start(
-            self._usable_owner(f"{name}()"), METHOD, name, (name, args, kwargs), timeout, self
-        )
+    def _async_method(self, name: str, timeout: float, /, *args: Any, **kwargs: Any) -> Future[Any]:
+        return self._client(f"{name}()").start(self._owner, METHOD, name, (name, args, kwargs), timeout, self)
 
-    def _order_method(self, name: str, timeout: float, /, *args: Any, **kwargs: Any) -> "RRef[Any]":
-        calls, owner = self._agent.calls, self._usable_owner(f"{name}()")
+    def _remote_method(self, name: str, timeout: float, /, *args: Any, **kwargs: Any) -> "RRef[Any]":
+        client = self._client(f"{name}()")
         if name not in self._methods:
-            calls.call(owner, CALL, name, (_check_attribute, (self, name), None), timeout)
+            client.sync(self._owner, CALL, name, (_check_attribute, (self, name), None), timeout)
             self._methods |= {name}
-        return calls.order(owner, METHOD, name, (name, args, kwargs), timeout, self)
+        return client.remote(self._owner, METHOD, name, (name, args, kwargs), timeout, self)
 
     def _destination(self, action: str) -> Worker:
         """The owner, to send a call to. Its name will not do, as another worker may have taken that since."""
-        if self._agent is not _state.agent:
+        if not self._table.is_current:
             raise Error(f"{self} ended with RPC's shutdown. Cannot call {action} on it after deletion.")
         return self._owner
 
-    def _usable_owner(self, action: str) -> Worker:
-        """As `_destination`, for a call that needs the value to have been made."""
-        owner = self._destination(action)
+    def _client(self, action: str) -> Client:
+        """The client for a call that needs the value. Raises if the value is known not to have been made."""
+        agent, owner = _agent.current, self._destination(action)
         if self._creation and self._creation.error and not self._fetched and not owner.gone:
             error = self._creation.error()
             if isinstance(error, Timeout):
                 raise Timeout(f"RRef creation timed out, so {action} has no value to use. {error}", error.ranks)
             raise error
-        return owner
+        assert agent
+        return agent.client
 
     def _await_value(self, slot: Slot, timeout: float) -> Any:
         if not slot.ready:
@@ -198,7 +177,7 @@ class RRef(Generic[T]):
 
     def _show(self, name: Id | None) -> str:
         assert name
-        maker = self._agent.directory.by_serial.get(name[0])
+        maker = self._table.workers.get(name[0])
         return f"GloballyUniqueId(created_on={maker.info.id if maker else '?'}, local_id={name[1]})"
 
 

@@ -1,4 +1,4 @@
-"""Who is in the job."""
+"""The workers of the job, and how names and ranks lead to them."""
 
 import dataclasses
 import numbers
@@ -9,6 +9,7 @@ import torch
 
 from shoal._errors import Error, PeerLost
 from shoal._torch import rpc as torch_rpc
+from shoal.rpc._config import WorkerConfig
 from shoal.rpc._window import Window
 
 
@@ -33,34 +34,23 @@ class WorkerInfo:
         return f"WorkerInfo(id={self.id}, name={self.name})"
 
 
-@dataclasses.dataclass(frozen=True)
-class Profile:
-    """What a worker tells the others when it joins, as JSON."""
-
-    name: str
-    rank: int
-    port: int  # the first of its ports; random, so that nothing meant for an earlier agent reaches it
-    device_maps: dict[str, dict[str, str]]
-    devices: list[str]  # those that device maps may name
-
-
 class Worker:
-    """One worker, as this one knows it. Names and ranks can come back after a departure; serials do not."""
+    """One worker, as this one knows it. Names and ranks are reused after a departure; its *serial* never is."""
 
-    def __init__(self, serial: int, profile: Profile, peer: Any, me: Profile) -> None:
+    def __init__(self, serial: int, config: WorkerConfig, peer: Any, me: WorkerConfig, gone: str | None = None) -> None:
         self.serial = serial
-        self.profile = profile
-        self.info = WorkerInfo(profile.name, profile.rank)
-        self.name = profile.name
+        self.config = config
+        self.info = WorkerInfo(config.name, config.rank)
+        self.name = config.name
         self.peer = peer
         self.index: int = peer.index
-        self.request_port = profile.port
-        self.reply_port = profile.port + 1
-        self.control_port = profile.port + 2
+        self.request_port = config.port
+        self.reply_port = config.port + 1
+        self.control_port = config.port + 2
         self.window = Window()
-        self.gone: str | None = None  # why
+        self.gone = gone  # how it died or left
         self.leaving = False
-        there, back = me.device_maps.get(profile.name, {}), profile.device_maps.get(me.name, {})
+        there, back = me.device_maps.get(config.name, {}), config.device_maps.get(me.name, {})
         self.request_devices = {torch.device(ours): theirs for ours, theirs in there.items()}
         self.reply_devices = {torch.device(ours): theirs for theirs, ours in back.items()}
 
@@ -74,12 +64,9 @@ class Worker:
 class Directory:
     """Finds workers. One that is gone stays, so that a call to it can say what happened."""
 
-    def __init__(self) -> None:
-        self.by_serial: dict[int, Worker] = {}
-        self._by_address: dict[str | int, Worker] = {}
-
-    def add(self, worker: Worker) -> None:
-        self.by_serial[worker.serial] = worker
+    def __init__(self, me: Worker) -> None:
+        self.by_serial = {me.serial: me}
+        self._by_address: dict[str | int, Worker] = {me.name: me, me.info.id: me}
 
     def list_publicly(self, worker: Worker) -> None:
         """From now on the worker's name and rank lead to it."""

@@ -12,11 +12,12 @@ import torch
 from shoal._errors import Error
 from shoal._lifecycle import exits
 from shoal._torch import rpc as torch_rpc
-from shoal.rpc import _context, _joining, _state
-from shoal.rpc._agent import Agent
+from shoal.rpc import _agent, _call_context, _joining
+from shoal.rpc._agent import Agent, require_agent
+from shoal.rpc._all_gather import all_gather
 from shoal.rpc._future import Future, Slot
-from shoal.rpc._kinds import CALL
 from shoal.rpc._rref import RRef
+from shoal.rpc._wire import CALL
 from shoal.rpc._workers import Worker, WorkerInfo
 from shoal.rpc.backend_registry import BackendType
 from shoal.rpc.constants import DEFAULT_SHUTDOWN_TIMEOUT, UNSET_RPC_TIMEOUT
@@ -37,6 +38,8 @@ __all__ = [
 P = ParamSpec("P")
 R = TypeVar("R")
 To = str | int | WorkerInfo | Worker
+Args = Sequence[Any] | None
+Kwargs = Mapping[str, Any] | None
 
 _starting = threading.Lock()
 _thread_local_var = threading.local()
@@ -65,7 +68,7 @@ def init_rpc(
     if world_size and 0 < world_size <= rank:
         raise ValueError(f"rank must be less than world_size, and they are {rank} and {world_size}.")
     with _starting:
-        if _state.agent:
+        if _agent.current:
             raise Error("RPC is already initialized in this process. Call shutdown before init_rpc.")
         _joining.start(name, int(rank), world_size and int(world_size), options)
     exits.at_exit(exits.Stage.CALLS, _stop_at_exit)
@@ -77,88 +80,76 @@ def shutdown(graceful: bool = True, timeout: float = DEFAULT_SHUTDOWN_TIMEOUT) -
     A graceful shutdown goes on serving until every worker that lives has called it and all calls have ended,
     or for `timeout` seconds if that is not 0. With no world size it waits only for this worker's calls.
     """
-    agent = _state.require_agent()
-    limit = 0.0 if timeout == UNSET_RPC_TIMEOUT else agent.calls.limit(timeout)
+    agent = require_agent()
+    limit = 0.0 if timeout == UNSET_RPC_TIMEOUT else agent.client.limit(timeout)
     ended = False
     try:
         if graceful and agent.is_static_group:
             _wait_all_workers(limit)
-            agent.leaving.end_with_all()
+            agent.shutdown.wait_until_all_idle()
             ended = True
         elif graceful:
-            agent.leaving.leave_alone(limit)
+            agent.shutdown.leave(limit)
     finally:
         agent.stop("has shut down its RPC", job_ended=ended)
 
 
 def rpc_sync(
-    to: To,
-    func: Callable[..., Any],
-    args: Sequence[Any] | None = None,
-    kwargs: Mapping[str, Any] | None = None,
-    timeout: float = UNSET_RPC_TIMEOUT,
+    to: To, func: Callable[..., Any], args: Args = None, kwargs: Kwargs = None, timeout: float = UNSET_RPC_TIMEOUT
 ) -> Any:
     """Runs `func(*args, **kwargs)` on a worker, and returns the result. A `timeout` of 0 is no limit."""
-    agent = _state.agent or _state.require_agent()
+    agent = _agent.current or require_agent()
     request = func, args if type(args) is tuple else _as_tuple(args), kwargs
-    return agent.calls.call(agent.directory.find(to), CALL, _name(func), request, timeout)
+    return agent.client.sync(agent.directory.find(to), CALL, _name(func), request, timeout)
 
 
 def rpc_async(
-    to: To,
-    func: Callable[..., Any],
-    args: Sequence[Any] | None = None,
-    kwargs: Mapping[str, Any] | None = None,
-    timeout: float = UNSET_RPC_TIMEOUT,
+    to: To, func: Callable[..., Any], args: Args = None, kwargs: Kwargs = None, timeout: float = UNSET_RPC_TIMEOUT
 ) -> Future[Any]:
     """As `rpc_sync`, but returns a future. The arguments have been sent or copied by then."""
-    agent = _state.agent or _state.require_agent()
+    agent = _agent.current or require_agent()
     request = func, args if type(args) is tuple else _as_tuple(args), kwargs
-    future = agent.calls.start(agent.directory.find(to), CALL, _name(func), request, timeout)
+    future = agent.client.start(agent.directory.find(to), CALL, _name(func), request, timeout)
     if _thread_local_var.__dict__:
         _thread_local_var.future_list.append(future)
     return future
 
 
 def remote(
-    to: To,
-    func: Callable[..., Any],
-    args: Sequence[Any] | None = None,
-    kwargs: Mapping[str, Any] | None = None,
-    timeout: float = UNSET_RPC_TIMEOUT,
+    to: To, func: Callable[..., Any], args: Args = None, kwargs: Kwargs = None, timeout: float = UNSET_RPC_TIMEOUT
 ) -> RRef[Any]:
     """As `rpc_async`, but the result stays on that worker, and this returns a reference to it."""
-    agent = _state.agent or _state.require_agent()
+    agent = _agent.current or require_agent()
     request = func, args if type(args) is tuple else _as_tuple(args), kwargs
-    return agent.calls.order(agent.directory.find(to), CALL, _name(func), request, timeout)
+    return agent.client.remote(agent.directory.find(to), CALL, _name(func), request, timeout)
 
 
 def get_worker_info(worker_name: str | int | None = None) -> WorkerInfo:
     """The worker with this name or rank, or by default this one."""
-    return _state.require_agent().get_worker_info(worker_name)
+    return require_agent().get_worker_info(worker_name)
 
 
 def get_rpc_timeout() -> float:
     """The seconds that a call may take unless it says otherwise; 0 is no limit."""
-    return _state.require_agent().calls.timeout
+    return require_agent().client.timeout
 
 
 def _set_rpc_timeout(timeout: float) -> None:
-    _state.require_agent().calls.timeout = RpcBackendOptions(timeout).rpc_timeout
+    require_agent().client.timeout = RpcBackendOptions(timeout).rpc_timeout
 
 
 def _is_current_rpc_agent_set() -> bool:
-    return _state.agent is not None
+    return _agent.current is not None
 
 
 def _get_current_rpc_agent() -> Agent:
-    return _state.require_agent()
+    return require_agent()
 
 
 def _require_initialized(func: Callable[P, R]) -> Callable[P, R]:
     @functools.wraps(func)
     def checked(*args: P.args, **kwargs: P.kwargs) -> R:
-        _state.require_agent()
+        require_agent()
         return func(*args, **kwargs)
 
     return checked
@@ -168,7 +159,7 @@ def _all_gather(
     obj: object, worker_names: Iterable[str] | None = None, timeout: float = UNSET_RPC_TIMEOUT
 ) -> dict[str, Any]:
     """Each named worker's object, by name. All of them must call it; by default that is every worker."""
-    return _state.require_agent().gatherings.gather(obj, worker_names, timeout)
+    return all_gather(obj, worker_names, timeout)
 
 
 def _barrier(worker_names: Iterable[str]) -> None:
@@ -177,7 +168,7 @@ def _barrier(worker_names: Iterable[str]) -> None:
 
 def _wait_all_workers(timeout: float = DEFAULT_SHUTDOWN_TIMEOUT) -> None:
     """Waits until every worker that lives has called this, or `shutdown`."""
-    _state.require_agent().leaving.meet(max(timeout, 0))
+    require_agent().shutdown.barrier(max(timeout, 0))
 
 
 @contextlib.contextmanager
@@ -195,15 +186,15 @@ def _wait_all() -> Iterator[None]:
 
 
 def _rref_context_get_debug_info() -> dict[str, str]:
-    agent = _state.require_agent()
-    unconfirmed = sum(isinstance(call.result, Slot) for call in agent.calls.pending.copy().values())
+    agent = require_agent()
+    unconfirmed = sum(isinstance(call.result, Slot) for call in agent.client.pending.copy().values())
     info = {**agent.references.debug_info(), "num_pending_users": unconfirmed, "num_pending_futures": 0}
     return {key: str(value) for key, value in info.items()}
 
 
 def _get_debug_info() -> dict[str, str]:
-    info = _rref_context_get_debug_info() | _state.require_agent().get_debug_info()
-    for more in _context.debug_info:
+    info = _rref_context_get_debug_info() | require_agent().get_debug_info()
+    for more in _call_context.debug_info:
         info |= more()
     return info
 
@@ -243,6 +234,6 @@ def _own_options(given: Any, backend: object) -> TensorPipeRpcBackendOptions:
 
 
 def _stop_at_exit() -> None:
-    if _state.agent:
+    if _agent.current:
         error = exits.quote(exits.exception_in_flight())
-        _state.agent.stop(f"raised {error}" if error else "exited without calling shutdown")
+        _agent.current.stop(f"raised {error}" if error else "exited without calling shutdown")

@@ -2,79 +2,84 @@
 
 import functools
 import logging
-import pickle
 import time
 from collections import deque
 from collections.abc import Callable, Coroutine
 from types import CoroutineType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+import msgspec
+
+from shoal._core.engine import Engine
 from shoal._errors import Error
 from shoal._torch.rpc import ASYNC_MARK, NativeFuture
-from shoal.rpc import _context
-from shoal.rpc._failure import Failure
-from shoal.rpc._future import MakeError, Slot
-from shoal.rpc._kinds import CALL, FAILURE, FETCH, REPLY
+from shoal.rpc import _call_context
+from shoal.rpc._control import Control
+from shoal.rpc._failure import Failure, MakeError
+from shoal.rpc._future import Slot
 from shoal.rpc._loop import Loop
-from shoal.rpc._pool import this_thread
+from shoal.rpc._messages import RemoteDone
+from shoal.rpc._pool import Pool, this_thread
+from shoal.rpc._references import References
 from shoal.rpc._window import MAX_BYTES
-from shoal.rpc._workers import Worker
-
-if TYPE_CHECKING:
-    from shoal.rpc._agent import Agent
+from shoal.rpc._wire import CALL, FAILURE, REPLY, Header, Wire, read_header
+from shoal.rpc._workers import Directory, Worker
 
 _log = logging.getLogger("shoal")
 
 
-class Request:
-    __slots__ = ("caller", "context", "number", "port", "slot")
-
-    def __init__(self, caller: Worker, number: int, port: int) -> None:
-        self.caller = caller
-        self.number = number  # 0 if nobody waits for an answer
-        self.port = port
-        self.slot: Slot | None = None  # for `remote`: where the result stays
-        self.context: _context.CallContext | None = None
+class Request(msgspec.Struct):
+    caller: Worker
+    number: int  # this and `port` are as in the `Header`
+    port: int
+    slot: Slot | None = None  # for `remote`: where the result stays
+    context: _call_context.CallContext | None = None
 
 
 class Server:
-    def __init__(self, agent: "Agent") -> None:
-        self._agent = agent
-        self._wire = agent.wire
-        self._workers = agent.directory.by_serial
-        self._confirmations: deque[Request] = deque()
+    def __init__(
+        self,
+        engine: Engine,
+        me: Worker,
+        directory: Directory,
+        control: Control,
+        wire: Wire,
+        references: References,
+        handlers: Pool,
+        on_reply: Callable[[Worker, Header, list[Any]], None],
+    ) -> None:
+        self._engine, self._me, self._workers, self._control = engine, me, directory.by_serial, control
+        self._wire, self._references, self._handlers, self._on_reply = wire, references, handlers, on_reply
+        self._remote_done: deque[Request] = deque()
         self.loop = Loop()
-        agent.control.on_flush(self._send_confirmations)
+        control.flushers.append(self._send_remote_done)
 
     def handle(self, head: bytes, parts: list[Any]) -> None:
-        """Any message that a pool has taken."""
-        kind, serial, number, port, order, body, manifest, rider = pickle.loads(head)
-        sender = self._workers[serial]
-        if kind >= REPLY:
-            self._agent.calls.on_reply(sender, kind, number, body, manifest, rider, parts)
+        """Handles any message that either pool has taken."""
+        header = read_header(head)
+        sender = self._workers[header.sender]
+        if header.kind >= REPLY:
+            self._on_reply(sender, header, parts)
             return
-        request = Request(sender, number, port)
-        attachments: Any = ()
+        request = Request(sender, header.number, header.reply_port)
         try:
-            if order:
-                request.slot = self._agent.references.create(sender, order)
-            if manifest or rider:
-                attachments, request.context = self._wire.open(sender, manifest, rider, parts)
-            target = None if kind == FETCH else self._wire.load(sender, body, parts, attachments)
+            if header.new_rref is not None:
+                request.slot = self._references.create(sender, header.new_rref)
+            target, attachments, request.context = self._wire.unpack(sender, header, parts)
         except BaseException as error:
             self._raised(request, error)
             return
-        if kind == CALL:
-            self._run(request, *target)  # type: ignore[misc]
+        if header.kind == CALL:
+            self._run(request, *target)
             return
         # A request for a value that does not exist yet waits without a thread.
-        subject, pool = attachments[-1]._slot, self._agent.handlers
+        subject = attachments[-1]._slot
         if subject.ready or not subject.defer(
-            functools.partial(pool.submit, functools.partial(self._use, request, subject, target))
+            functools.partial(self._handlers.submit, functools.partial(self._fetch_or_call, request, subject, target))
         ):
-            self._use(request, subject, target)
+            self._fetch_or_call(request, subject, target)
 
-    def _use(self, request: Request, subject: Slot, target: Any) -> None:
+    def _fetch_or_call(self, request: Request, subject: Slot, target: Any) -> None:
         if subject.error:
             self._answer(request, None, subject.error)
         elif target is None:
@@ -90,7 +95,7 @@ class Server:
 
     def _run(self, request: Request, function: Callable[..., Any], args: Any, kwargs: Any) -> None:
         context = request.context
-        token = None if context is None else _context.current.set(context)
+        token = None if context is None else _call_context.current.set(context)
         try:
             if context is not None:
                 result = context.serve(function, args, kwargs or {})
@@ -112,7 +117,7 @@ class Server:
             return
         finally:
             if token:
-                _context.current.reset(token)
+                _call_context.current.reset(token)
         self._answer(request, result)
 
     async def _finish_coroutine(self, request: Request, coroutine: Coroutine[Any, Any, Any]) -> None:
@@ -132,9 +137,9 @@ class Server:
             self._answer(request, result)
 
     def _raised(self, request: Request, error: BaseException) -> None:
-        failure = Failure.of(error, self._agent.me)
+        failure = Failure.of(error, self._me)
         error.__traceback__ = None  # whoever keeps the error, a future perhaps, must not keep the arguments
-        if not self._agent.me.gone:
+        if not self._me.gone:
             _log.warning("A call from %s failed. %s", request.caller, failure.trace)
         self._answer(request, None, failure)
 
@@ -144,15 +149,15 @@ class Server:
             request.slot.fill(value, error)
             value = error = context = request.slot = request.context = None
             if not request.port:
-                self._confirmations.append(request)
-                self._agent.control.flush_soon()
+                self._remote_done.append(request)
+                self._control.flush_soon()
                 return
         if caller.gone or not request.number:
             return
         kind = REPLY
         if error:
             kind, context = FAILURE, None
-            value = error if isinstance(error, Failure) else Failure.of(error(), self._agent.me)
+            value = error if isinstance(error, Failure) else Failure.of(error(), self._me)
         try:
             packed = self._wire.pack(caller, kind, value, context)
         except Exception as failure:
@@ -160,18 +165,16 @@ class Server:
                 failure = Error(f"The call failed, with an error that cannot be sent: {failure}")
             self._raised(request, failure)
             return
-        if self._wire.send(caller, request.port, kind, request.number, 0, None, packed) > MAX_BYTES:
-            self._let_replies_drain(caller)
-
-    def _let_replies_drain(self, caller: Worker) -> None:
-        """Small requests for large results must not pile up copies faster than the link takes them."""
-        while this_thread.pool and not caller.gone and self._agent.engine.queued_bytes(caller.index) > MAX_BYTES:
+        queued = self._wire.send(caller, request.port, packed, request.number)
+        # Small requests for large results must not pile up copies faster than the link takes them.
+        while queued > MAX_BYTES and this_thread.pool and not caller.gone:
             time.sleep(0.001)
+            queued = self._engine.queued_bytes(caller.index)
 
-    def _send_confirmations(self) -> None:
+    def _send_remote_done(self) -> None:
         batches: dict[Worker, list[int]] = {}
-        while self._confirmations:
-            request = self._confirmations.popleft()
+        while self._remote_done:
+            request = self._remote_done.popleft()
             batches.setdefault(request.caller, []).append(request.number)
         for caller, numbers in batches.items():
-            self._agent.control.send_list(caller, "confirm", numbers)
+            self._control.send_batches(caller, RemoteDone, numbers)

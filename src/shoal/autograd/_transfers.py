@@ -1,25 +1,28 @@
-"""The nodes at which the graph leaves a worker and enters another.
+"""The nodes at which the autograd graph leaves one worker and enters another, and the walk that finds them.
 
-A *link* is one tensor that needs a gradient, on one trip. Its name is its sender and its *stamp*, a reading
-of the sender's Lamport clock: all that is computed from the tensor, on any worker, has a later stamp.
+A *transfer* is one tensor that needs a gradient, in one message. It is named by its sender and its *stamp*, a reading
+of the sender's Lamport clock: whatever is computed from the tensor and sent on, by any worker, has a later stamp.
 """
 
+import math
 import threading
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from shoal._errors import Error
-from shoal._torch.autograd import bare_apply, node_class
+from shoal._torch.autograd import AccumulateGrad, bare_apply, node_class
+from shoal.autograd._mailbox import Dependencies, Mailbox
+from shoal.rpc._agent import require_agent
 from shoal.rpc._workers import Worker
 
-if TYPE_CHECKING:
-    from shoal.autograd._part import Part
+Edge = tuple[Any, int]  # a node, and which of its outputs
+Origins = dict[Tensor, tuple[Worker, int]]  # the sender and stamp of each Parameter that arrived
 
-# The part of a backward pass that this thread is running.
-running: "ContextVar[Part | None]" = ContextVar("shoal.autograd.part", default=None)
+# The mailbox of the backward pass that this thread is running.
+running: ContextVar[Mailbox | None] = ContextVar("shoal.autograd.mailbox", default=None)
 
 # A node is recorded only if one of its inputs needs a gradient.
 with torch.inference_mode(False):
@@ -37,7 +40,7 @@ class _Clock:
             self._time += 1
             return self._time
 
-    def witness(self, stamp: int) -> None:
+    def advance_to(self, stamp: int) -> None:
         with self._lock:
             self._time = max(self._time, stamp)
 
@@ -55,9 +58,9 @@ class Send(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *_: Tensor) -> tuple[Tensor | None, None]:
-        part = running.get()
-        assert part
-        gradient = part.take(ctx.stamp)
+        mailbox = running.get()
+        assert mailbox
+        gradient = mailbox.await_gradient(ctx.stamp)
         if gradient is not None and gradient.device != ctx.device:
             gradient = gradient.to(ctx.device)
         return gradient, None
@@ -76,22 +79,21 @@ class Receive(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[None, ...]:
-        part = running.get()
-        if part is None:
+        if (mailbox := running.get()) is None:
             raise Error(
                 f"A local backward has reached a tensor that came from {ctx.sender} inside an autograd "
                 "context. Use shoal.autograd.backward(context_id, [loss]), or detach() that tensor."
             )
-        part.give(ctx.sender, dict(zip(ctx.stamps, gradients, strict=True)))
+        mailbox.send_gradients(ctx.sender, dict(zip(ctx.stamps, gradients, strict=True)))
         return None, None, None, None, None
 
 
-ReceiveNode = node_class(Receive)
+_ReceiveNode = node_class(Receive)
 _record_send, _record_receive = bare_apply(Send), bare_apply(Receive)
 
 
 def send(tensor: Tensor) -> tuple[int, Tensor]:
-    """A new link's stamp and handle."""
+    """A new transfer's stamp and handle."""
     stamp = clock.tick()
     return stamp, _record_send(tensor, stamp)
 
@@ -103,3 +105,28 @@ def receive(tensors: list[Tensor], context_id: int, sender: Worker, stamps: list
     else:
         with torch.enable_grad():
             _record_receive(_ANCHOR, tensors, context_id, sender, stamps)
+
+
+def walk(context_id: int, origins: Origins, edges: list[Edge], seen: set[Any], limit: float = math.inf) -> Dependencies:
+    """The transfers that `edges` depend on. It empties `edges`, unless the nodes in `seen` reach `limit` first."""
+    found: Dependencies = {}
+    while edges and len(seen) < limit:
+        node, output = edges.pop()
+        kind = type(node)
+        if kind is _ReceiveNode:
+            if node.context_id != context_id:
+                raise Error(
+                    f"The backward pass of context {context_id} has reached a tensor that {require_agent().me} got "
+                    f"from {node.sender} in another context, {node.context_id}. detach() what you carry from one "
+                    "context to the next, such as a hidden state."
+                )
+            found.setdefault(node.sender.serial, []).append(node.stamps[output])
+        if node is None or node in seen:
+            continue
+        seen.add(node)
+        if kind is AccumulateGrad:
+            if origins and (origin := origins.get(node.variable)):
+                found.setdefault(origin[0].serial, []).append(origin[1])
+        elif kind is not _ReceiveNode:
+            edges += node.next_functions
+    return found

@@ -1,15 +1,23 @@
-"""Makes this worker's profile, and checks that the workers' profiles fit together."""
+"""What a worker tells the others when it joins, and the checks that all workers' configs fit together."""
 
 import secrets
 
+import msgspec
 import torch
 
 from shoal._errors import Error
-from shoal.rpc._workers import Profile
 from shoal.rpc.options import TensorPipeRpcBackendOptions
 
 
-def describe(name: str, rank: int, options: TensorPipeRpcBackendOptions) -> Profile:
+class WorkerConfig(msgspec.Struct, frozen=True):
+    name: str
+    rank: int
+    port: int  # the first of its ports; random, so that nothing meant for an earlier agent reaches it
+    device_maps: dict[str, dict[str, str]]
+    devices: list[str]  # those that device maps may name
+
+
+def own_config(name: str, rank: int, options: TensorPipeRpcBackendOptions) -> WorkerConfig:
     present = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
     devices = [str(device) for device in options.devices]
     if absent := [device for device in devices if device not in present]:
@@ -18,24 +26,24 @@ def describe(name: str, rank: int, options: TensorPipeRpcBackendOptions) -> Prof
         worker: {str(source): str(target) for source, target in pairs.items()}
         for worker, pairs in options.device_maps.items()
     }
-    return Profile(name, rank, (1 << 62) | secrets.randbits(61), maps, ["cpu", *(devices or present)])
+    return WorkerConfig(name, rank, (1 << 62) | secrets.randbits(61), maps, ["cpu", *(devices or present)])
 
 
-def check_world(profiles: list[Profile]) -> None:
+def check_world(configs: list[WorkerConfig]) -> None:
     """Every worker checks all, so that all raise the same error."""
-    named: dict[str, Profile] = {}
-    for profile in profiles:
-        if profile.name in named:
-            check_pair(named[profile.name], profile)
-        named[profile.name] = profile
-    for profile in profiles:
-        for name in profile.device_maps:
+    named: dict[str, WorkerConfig] = {}
+    for config in configs:
+        if config.name in named:
+            check_pair(named[config.name], config)
+        named[config.name] = config
+    for config in configs:
+        for name in config.device_maps:
             if name not in named:
-                raise ValueError(f"The device_maps of {profile.name} name {name!r}, which is not a worker.")
-            check_device_maps(profile, named[name])
+                raise ValueError(f"The device_maps of {config.name} name {name!r}, which is not a worker.")
+            check_device_maps(config, named[name])
 
 
-def check_pair(first: Profile, second: Profile) -> None:
+def check_pair(first: WorkerConfig, second: WorkerConfig) -> None:
     if first.name == second.name:
         raise Error(
             f'The worker name "{first.name}" is not unique: ranks {first.rank} and {second.rank} both have '
@@ -50,11 +58,11 @@ def check_pair(first: Profile, second: Profile) -> None:
     check_device_maps(second, first)
 
 
-def check_device_maps(caller: Profile, callee: Profile) -> None:
+def check_device_maps(caller: WorkerConfig, callee: WorkerConfig) -> None:
     for pair in caller.device_maps.get(callee.name, {}).items():
-        for device, profile in zip(pair, (caller, callee), strict=True):
-            if device not in profile.devices:
+        for device, config in zip(pair, (caller, callee), strict=True):
+            if device not in config.devices:
                 raise ValueError(
                     f"The device_maps of {caller.name} map {pair[0]} to {pair[1]} of {callee.name}, and the "
-                    f"devices of {profile.name} are {', '.join(profile.devices)}."
+                    f"devices of {config.name} are {', '.join(config.devices)}."
                 )

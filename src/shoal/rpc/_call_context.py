@@ -1,4 +1,4 @@
-"""The seam on which a higher layer, such as distributed autograd, follows calls. It costs nothing unused.
+"""The hooks by which a higher layer, such as distributed autograd, follows calls without RPC importing it.
 
 While `current` holds a context, every request that the thread or task makes carries it: `rpc_sync`,
 `rpc_async`, `remote`, `to_here` and the proxies. The callee runs the target with the context that arrived as
@@ -17,20 +17,17 @@ from shoal.rpc._workers import Worker
 
 T = TypeVar("T")
 
-# What a context becomes on its way: a function of a module, and plain values. The receiver imports it when
-# needed, and calls `function(sender, tensors, *values)` before it unpickles the message. For a request, that
-# returns the context to serve it in.
-Arrival = tuple[Callable[..., "CallContext | None"], tuple[Any, ...]]
+# A context as it is sent: a module-level function, and its state. The receiver calls `function(sender, tensors, state)`
+# before it unpickles the message. For a request, that returns the context to serve it in.
+Arrival = tuple[Callable[[Worker, list[Tensor], bytes], "CallContext | None"], bytes]
 
 
 class CallContext(Protocol):
-    def sending(
-        self, receiver: Worker, tensors: list[Tensor], hidden: list[Tensor], is_reply: bool, /
-    ) -> Arrival | None:
+    def sending(self, to: Worker, tensors: list[Tensor], pickled: list[Tensor], is_reply: bool, /) -> Arrival | None:
         """Sees a message's tensors, each once and in the receiver's order, and may replace items.
 
-        The `hidden` ones stay inside the pickle, so the receiver's context will not see them. With None, the
-        message travels without a context.
+        The `pickled` ones stay inside the pickle, so the receiver's context will not see them. If this returns None,
+        the message carries no context.
         """
 
     def serve(self, function: Callable[..., Any], args: Any, kwargs: Any, /) -> Any:

@@ -1,45 +1,68 @@
-"""Decides how long the value behind an RRef lives. A state machine with no I/O.
+"""Distributed reference counting, which decides how long an RRef's value lives. A state machine with no I/O.
 
-Every reference away from the owner is a *fork*, named by the worker that issued it. The owner pins a value
-until it has been created and no fork is left. Workers tell owners about forks in *notes*, which may take any
-time but keep their order between two workers. The messages that carry references keep no order at all.
+As in torch, each reference away from the owner is a *fork*. Its id names the worker that issued it. The owner keeps
+a value until it has been created and no fork is left. Workers tell owners about forks in *updates*, which may be late
+but stay in order between two workers. The messages that carry references may arrive in any order.
 
-The sender of a reference, not its receiver, announces the new fork. Its own fork can be dropped only in a
-later note, so some ancestor of every live fork is always on the owner's books, and nobody waits for an
-acknowledgement. A drop that overtakes its announcement is remembered until that arrives.
+The sender of a reference, not its receiver, announces the new fork. Its own fork can be dropped only by a later
+update, so the owner always counts some ancestor of every live fork, and nobody waits for an acknowledgement. A drop
+that overtakes its announcement is remembered until that arrives.
 
-A death can lose an announcement, or the reference that was announced. So each survivor accepts nothing more
-from the dead worker, claims the forks that it did get from it, and reports that it has done so. Once all
-have reported, owners *settle*: they drop what the dead held, and what they issued and nobody claimed.
+A death can lose an announcement, or the reference that was announced. So each survivor accepts nothing more from the
+dead worker, claims the forks that it did get from it, and reports that it has done so. Once all have reported, owners
+*settle*: they drop the forks that dead workers held, and those that dead workers issued and nobody claimed.
 """
 
 import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterable
-from typing import Any, Generic, TypeVar
+from typing import Generic, TypeVar
 
-Id = tuple[int, int]  # the worker that made it, and a number
-Note = tuple[Any, ...]
+from msgspec import Struct
+
+Id = tuple[int, int]  # the serial of the worker that made it, and a number
 S = TypeVar("S")
 
-_ANNOUNCE, _DROP, _LOST, _CLAIM, _REPORTED = range(5)
+
+class _ForkUpdate(Struct, tag=True, array_like=True, gc=False):
+    rref: Id
+    fork: Id
 
 
-class _Entry(Generic[S]):
-    __slots__ = ("created", "dropped_early", "holders", "slot")
-
-    def __init__(self, slot: S, created: bool) -> None:
-        self.slot = slot
-        self.created = created
-        self.holders: dict[Id, int] = {}
-        self.dropped_early: set[Id] = set()
+class _Announce(_ForkUpdate):
+    holder: int
 
 
-class Ledger(Generic[S]):
-    """One worker's books. A *slot* is where a value is, or will be, kept. The caller provides the locking.
+class _Drop(_ForkUpdate): ...
 
-    The caller empties `outbox`, `released` (slots no longer pinned), `orphans` (slots whose creator died
-    before it asked for the value) and `news` (workers newly known to be gone).
+
+class _Claim(_ForkUpdate): ...
+
+
+class _Lost(Struct, tag=True, array_like=True):
+    worker: int
+    cause: str
+
+
+class _Reported(Struct, tag=True, array_like=True):  # follows the last claim after that worker's death
+    worker: int
+
+
+Update = _Announce | _Drop | _Claim | _Lost | _Reported
+
+
+class _Entry(Struct, Generic[S]):
+    slot: S
+    created: bool
+    holders: dict[Id, int] = {}  # by fork
+    dropped_early: set[Id] = set()
+
+
+class RefCounter(Generic[S]):
+    """One worker's counts. A *slot* is where a value is, or will be, kept. The caller provides the locking.
+
+    The caller empties `outbox`, `released` (slots that are no longer referred to), `orphans` (slots whose creator died
+    before its request for the value arrived) and `newly_gone`.
     """
 
     def __init__(self, me: int, others: Iterable[int], new_slot: Callable[[], S]) -> None:
@@ -48,10 +71,10 @@ class Ledger(Generic[S]):
         self.held: dict[Id, tuple[Id, int]] = {}  # this worker's forks, each with its RRef and owner
         self.gone: dict[int, str] = {}  # and why
         self.reported_gone: set[int] = set()  # those that another worker has said are gone
-        self.outbox: defaultdict[int, list[Note]] = defaultdict(list)
+        self.outbox: defaultdict[int, list[Update]] = defaultdict(list)
         self.released: list[S] = []
         self.orphans: list[tuple[S, int]] = []
-        self.news: list[int] = []
+        self.newly_gone: list[int] = []
         self._others = set(others)
         self._new_slot = new_slot
         self._numbers = itertools.count()
@@ -61,14 +84,14 @@ class Ledger(Generic[S]):
     def new_id(self) -> Id:
         return self.me, next(self._numbers)
 
-    def order(self, owner: int) -> tuple[Id, Id]:
-        """The names of a value that another worker is about to be asked for, and of the first fork."""
+    def new_remote(self, owner: int) -> tuple[Id, Id]:
+        """The ids of an RRef that `remote` is about to create on another worker, and of its first fork."""
         rref, fork = self.new_id(), self.new_id()
         self.held[fork] = rref, owner
         return rref, fork
 
     def expect(self, rref: Id) -> S:
-        """The slot of a value that this worker is about to ask itself for."""
+        """The slot of an RRef that `remote` is about to create on this worker."""
         return self._entry(rref).slot
 
     def create(self, rref: Id, fork: Id | None) -> S:
@@ -87,7 +110,7 @@ class Ledger(Generic[S]):
         if receiver in self.gone or owner in self.gone:
             return fork
         if slot is None:
-            self.outbox[owner].append((_ANNOUNCE, rref, fork, receiver))
+            self.outbox[owner].append(_Announce(rref, fork, receiver))
         else:
             if rref not in self.entries:
                 self.entries[rref] = _Entry(slot, created=True)
@@ -104,16 +127,16 @@ class Ledger(Generic[S]):
         return slot
 
     def drop(self, fork: Id) -> None:
-        """This worker has let go of a reference."""
+        """This worker has deleted a reference."""
         rref, owner = self.held.pop(fork)
         if owner not in self.gone:
-            self.outbox[owner].append((_DROP, rref, fork))
+            self.outbox[owner].append(_Drop(rref, fork))
 
-    def meet(self, worker: int) -> None:
-        """A worker has joined. It may be sent references only once all the others have met it."""
+    def add_worker(self, worker: int) -> None:
+        """A worker has joined. It may be sent references only once all the others have added it."""
         if worker not in self.gone:
             for dead, cause in self.gone.items():
-                self.outbox[worker] += (_LOST, dead, cause), (_REPORTED, dead)
+                self.outbox[worker] += _Lost(dead, cause), _Reported(dead)
                 # It may send references to the dead until it hears, so a settled death waits for it again.
                 self._reporters.setdefault(dead, set(self._others))
             self._others.add(worker)
@@ -123,38 +146,37 @@ class Ledger(Generic[S]):
         if dead in self.gone:
             return
         self.gone[dead] = cause
-        self.news.append(dead)
+        self.newly_gone.append(dead)
         self._others.discard(dead)
         self.outbox.pop(dead, None)
         self._reporters[dead] = set()
         for rref, entry in self.entries.items():
             self._unclaimed.update((rref, fork) for fork in entry.holders if fork[0] == dead)
         for worker in self._others:
-            self.outbox[worker].append((_LOST, dead, cause))
+            self.outbox[worker].append(_Lost(dead, cause))
         for fork, (rref, owner) in self.held.items():
             if fork[0] == dead and owner not in self.gone:
-                self.outbox[owner].append((_CLAIM, rref, fork))
+                self.outbox[owner].append(_Claim(rref, fork))
         for worker in self._others:
-            self.outbox[worker].append((_REPORTED, dead))
+            self.outbox[worker].append(_Reported(dead))
         self._settle()
 
-    def receive(self, sender: int, notes: Iterable[Note]) -> None:
+    def receive(self, sender: int, updates: Iterable[Update]) -> None:
         if sender in self.gone:
             return
-        for kind, *fields in notes:
-            if kind == _DROP:
-                self._drop(*fields)
-            elif kind == _ANNOUNCE:
-                self._announce(*fields)
-            elif kind == _LOST:
-                self.reported_gone.add(fields[0])
-                self.lose(*fields)
-            elif kind == _CLAIM:
-                rref, fork = fields
-                self._unclaimed.discard((rref, fork))
-                self._announce(rref, fork, sender)
-            elif fields[0] in self._reporters:
-                self._reporters[fields[0]].add(sender)
+        for update in updates:
+            if isinstance(update, _Drop):
+                self._drop(update.rref, update.fork)
+            elif isinstance(update, _Announce):
+                self._announce(update.rref, update.fork, update.holder)
+            elif isinstance(update, _Lost):
+                self.reported_gone.add(update.worker)
+                self.lose(update.worker, update.cause)
+            elif isinstance(update, _Claim):
+                self._unclaimed.discard((update.rref, update.fork))
+                self._announce(update.rref, update.fork, sender)
+            elif update.worker in self._reporters:
+                self._reporters[update.worker].add(sender)
                 self._settle()
 
     def _entry(self, rref: Id) -> _Entry[S]:

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from shoal.rpc._ledger import Ledger
+from shoal.rpc._refcount import RefCounter
 
 
 class Value:
@@ -15,21 +15,21 @@ class Value:
 
 
 class World:
-    """Notes keep their order between two workers, other messages keep none, and a death loses any of both."""
+    """Updates keep their order between two workers, other messages keep none, and a death loses any of both."""
 
-    def __init__(self, rng, size, ledger=Ledger):
-        self.rng, self.kind = rng, ledger
-        self.ledgers = {me: ledger(me, set(range(size)) - {me}, Value) for me in range(size)}
+    def __init__(self, rng, size, counter=RefCounter):
+        self.rng, self.kind = rng, counter
+        self.counters = {me: counter(me, set(range(size)) - {me}, Value) for me in range(size)}
         self.size = size
         self.dead = set()
         self.references = []  # (holder, rref, owner, fork, slot)
-        self.messages = []  # (sender, receiver, rref, owner, fork, is_order)
-        self.notes = defaultdict(deque)
+        self.messages = []  # (sender, receiver, rref, owner, fork, is_remote)
+        self.updates = defaultdict(deque)
         self.values = {}
         self.seen = Counter()
 
     def live(self):
-        return [me for me in self.ledgers if me not in self.dead]
+        return [me for me in self.counters if me not in self.dead]
 
     def take(self, items):
         return items.pop(self.rng.randrange(len(items)))
@@ -38,15 +38,15 @@ class World:
         assert self.values.setdefault(rref, slot) is slot, "the value was freed while a reference lived"
 
     def make(self):
-        me, owner = self.rng.choice(self.live()), self.rng.choice(list(self.ledgers))
-        ledger, fork, slot = self.ledgers[me], None, None
+        me, owner = self.rng.choice(self.live()), self.rng.choice(list(self.counters))
+        counter, fork, slot = self.counters[me], None, None
         if me != owner:
-            rref, fork = ledger.order(owner)
+            rref, fork = counter.new_remote(owner)
         elif self.rng.random() < 0.5:
-            rref = ledger.new_id()
-            self.same_value(rref, slot := ledger.expect(rref))
+            rref = counter.new_id()
+            self.same_value(rref, slot := counter.expect(rref))
         else:
-            rref = ledger.new_id()
+            rref = counter.new_id()
             self.same_value(rref, slot := Value())
             self.references.append((me, rref, owner, None, slot))
             return
@@ -56,40 +56,40 @@ class World:
     def share(self):
         if self.references:
             me, rref, owner, _, slot = self.rng.choice(self.references)
-            receiver = self.rng.choice(list(self.ledgers))
-            fork = self.ledgers[me].share(rref, owner, slot, receiver)
+            receiver = self.rng.choice(list(self.counters))
+            fork = self.counters[me].share(rref, owner, slot, receiver)
             self.messages.append((me, receiver, rref, owner, fork, False))
 
     def drop(self):
         if self.references:
             me, _, _, fork, _ = self.take(self.references)
             if fork:
-                self.ledgers[me].drop(fork)
+                self.counters[me].drop(fork)
 
     def deliver(self):
         if not self.messages:
             return
-        sender, me, rref, owner, fork, is_order = self.take(self.messages)
-        ledger = self.ledgers[me]
-        if me in self.dead or sender in ledger.gone:
+        sender, me, rref, owner, fork, is_remote = self.take(self.messages)
+        counter = self.counters[me]
+        if me in self.dead or sender in counter.gone:
             return
         self.seen["from the dead"] += sender in self.dead
-        if is_order:
-            self.same_value(rref, ledger.create(rref, fork))
+        if is_remote:
+            self.same_value(rref, counter.create(rref, fork))
             return
-        if slot := ledger.adopt(rref, owner, fork):
+        if slot := counter.adopt(rref, owner, fork):
             self.same_value(rref, slot)
         self.references.append((me, rref, owner, None if slot else fork, slot))
 
-    def note(self):
+    def update(self):
         for me in self.live():
-            for receiver, notes in self.ledgers[me].outbox.items():
-                self.notes[me, receiver] += notes
-            self.ledgers[me].outbox.clear()
-        if links := [link for link, notes in self.notes.items() if notes and link[1] not in self.dead]:
+            for receiver, updates in self.counters[me].outbox.items():
+                self.updates[me, receiver] += updates
+            self.counters[me].outbox.clear()
+        if links := [link for link, updates in self.updates.items() if updates and link[1] not in self.dead]:
             sender, me = self.rng.choice(links)
-            queue = self.notes[sender, me]
-            self.ledgers[me].receive(sender, [queue.popleft() for _ in range(min(2, len(queue)))])
+            queue = self.updates[sender, me]
+            self.counters[me].receive(sender, [queue.popleft() for _ in range(min(2, len(queue)))])
         return bool(links)
 
     def kill(self):
@@ -97,42 +97,42 @@ class World:
             self.dead.add(victim := self.rng.choice(self.live()))
             self.references = [reference for reference in self.references if reference[0] != victim]
             self.messages = [m for m in self.messages if m[0] != victim or self.rng.random() < 0.8]
-            for (sender, _), queue in self.notes.items():
+            for (sender, _), queue in self.updates.items():
                 while sender == victim and queue and self.rng.random() < 0.7:
                     queue.pop()
 
     def notice(self):
         if self.dead:
-            self.ledgers[self.rng.choice(self.live())].lose(self.rng.choice(sorted(self.dead)), "died")
+            self.counters[self.rng.choice(self.live())].lose(self.rng.choice(sorted(self.dead)), "died")
 
     def join(self):
-        newcomer = len(self.ledgers)
+        newcomer = len(self.counters)
         for me in self.live():
-            self.ledgers[me].meet(newcomer)
-        self.ledgers[newcomer] = self.kind(newcomer, list(self.ledgers), Value)
+            self.counters[me].add_worker(newcomer)
+        self.counters[newcomer] = self.kind(newcomer, list(self.counters), Value)
 
     def check_nothing_is_freed_early(self):
         """A reference away from the owner needs the owner's books to have, or to be yet to get, its value."""
         for _, rref, owner, fork, _ in self.references:
             if fork and owner not in self.dead and rref in self.values:
-                entry = self.ledgers[owner].entries.get(rref)
+                entry = self.counters[owner].entries.get(rref)
                 assert entry, "the value was freed while a reference lived"
                 self.same_value(rref, entry.slot)
         for me in self.live():
-            self.seen["drops that came first"] += any(e.dropped_early for e in self.ledgers[me].entries.values())
-            self.seen["orphans"] += len(self.ledgers[me].orphans)
+            self.seen["drops that came first"] += any(e.dropped_early for e in self.counters[me].entries.values())
+            self.seen["orphans"] += len(self.counters[me].orphans)
 
     def quiesce(self):
         while self.messages:
             self.deliver()
         for me in self.live():
             for dead in self.dead:
-                self.ledgers[me].lose(dead, "died")
-        while self.note():
+                self.counters[me].lose(dead, "died")
+        while self.update():
             self.check_nothing_is_freed_early()
 
     def run(self, steps):
-        moves = [self.make, self.share, self.drop, self.deliver, self.note, self.kill, self.notice, self.join]
+        moves = [self.make, self.share, self.drop, self.deliver, self.update, self.kill, self.notice, self.join]
         weights = [self.rng.uniform(0.2, 1) * weight for weight in (2, 8, 6, 10, 10, 0.6, 1.5, 0.15)]
         for move in self.rng.choices(moves, weights, k=steps):
             move()
@@ -140,13 +140,13 @@ class World:
         self.quiesce()
         for me in self.live():  # exactly the values that others refer to are pinned, and none is awaited
             wanted = {rref for _, rref, owner, fork, _ in self.references if fork and owner == me}
-            assert set(self.ledgers[me].entries) == wanted, "a value leaked"
-            assert all(entry.created for entry in self.ledgers[me].entries.values())
+            assert set(self.counters[me].entries) == wanted, "a value leaked"
+            assert all(entry.created for entry in self.counters[me].entries.values())
         while self.references:
             self.drop()
         self.quiesce()
         for me in self.live():
-            assert not self.ledgers[me].entries and not self.ledgers[me].held, "a value leaked"
+            assert not self.counters[me].entries and not self.counters[me].held, "a value leaked"
 
 
 @settings(max_examples=600)
@@ -162,11 +162,11 @@ def test_fifty_thousand_more_orders():
 
 
 def test_what_a_newcomer_sends_to_a_worker_that_had_died_before_it_came_is_freed():
-    owner = Ledger(0, [1], Value)
+    owner = RefCounter(0, [1], Value)
     owner.lose(1, "died")
-    owner.meet(2)
-    newcomer = Ledger(2, [0, 1], Value)
-    rref, fork = newcomer.order(0)
+    owner.add_worker(2)
+    newcomer = RefCounter(2, [0, 1], Value)
+    rref, fork = newcomer.new_remote(0)
     owner.create(rref, fork)
     newcomer.share(rref, 0, None, 1)
     newcomer.drop(fork)
@@ -184,20 +184,20 @@ def test_the_simulation_reaches_the_hard_cases():
     assert set(seen) == {"from the dead", "drops that came first", "orphans"}
 
 
-class Hasty(Ledger):
+class Hasty(RefCounter):
     def _settle(self):
         self._reporters.clear()
         super()._settle()
 
 
-class Forgetful(Ledger):
+class Forgetful(RefCounter):
     def _settle(self):
         self._unclaimed.clear()
         super()._settle()
 
 
-@pytest.mark.parametrize(("ledger", "fault"), [(Hasty, "freed while|leaked"), (Forgetful, "leaked")])
-def test_the_simulation_catches_a_faulty_protocol(ledger, fault):
+@pytest.mark.parametrize(("counter", "fault"), [(Hasty, "freed while|leaked"), (Forgetful, "leaked")])
+def test_the_simulation_catches_a_faulty_protocol(counter, fault):
     with pytest.raises(AssertionError, match=fault):
         for seed in range(300):
-            World(random.Random(seed), 5, ledger).run(150)
+            World(random.Random(seed), 5, counter).run(150)
