@@ -2,6 +2,7 @@ import contextlib
 import os
 import random
 import signal as signals
+import threading
 import time
 
 import pytest
@@ -142,3 +143,20 @@ def test_deaths_amid_traffic_leave_no_stale_reference_and_no_leak(seed):
         wait_until(lambda: count_living() == 0 and rpc._get_debug_info()["num_owner_rrefs"] == "0")
 
     run_workers(5, main, survivors=[0, 1, 2])
+
+
+def test_the_cause_of_a_stop_may_hold_a_lone_surrogate():
+    def stop_soon():
+        threading.Thread(target=rpc._get_current_rpc_agent().stop, args=("could not open caf\udce9",)).start()
+
+    def main(rank):
+        if rank:
+            wait_until(lambda: not rpc._is_current_rpc_agent_set())
+            os._exit(0)
+        assert rpc.rpc_sync("w1", echo, ("\udce9",)) == "\udce9"
+        rpc.rpc_async("w1", stop_soon)
+        wait_until(lambda: rpc._get_current_rpc_agent().directory.find("w1").gone)
+        with pytest.raises(shoal.PeerLost, match="could not open caf\udce9"):
+            rpc.rpc_sync("w1", int)
+
+    run_workers(2, main, survivors=[0])
