@@ -6,7 +6,8 @@ A process can end in three ways that Python lets us see:
 - If its main thread raised, those threads may never end. So the peers are told before Python waits for them.
 - A child of multiprocessing runs that module's finalizers. A forked one then calls `os._exit`, and skips `atexit`.
 
-Last of all the store's server waits for its clients, in a C exit handler (csrc/store/module.cpp).
+Last come two C exit handlers, which know the exit status. One turns 0 into 1 after a failure that nobody saw
+(status.py). In the other, the store's server waits for its clients (csrc/store/module.cpp).
 """
 
 import atexit
@@ -60,6 +61,11 @@ def at_exit(stage: Stage, cleanup: Callable[[], None]) -> None:
         multiprocessing.util.Finalize(None, _on_child_exit, exitpriority=_AFTER_MULTIPROCESSINGS_OWN)
 
 
+def finish_saves() -> None:
+    """Runs the first stage early, for a caller that is about to have this job's processes killed."""
+    _run(Stage.SAVES, Stage.SAVES)
+
+
 def set_job_threads(find: Callable[[], Iterable[int]]) -> None:
     """`find` gives the native ids of the threads that communicate. Only they delay the news of a fatal exception."""
     global _job_threads
@@ -109,7 +115,7 @@ def _on_python_exit() -> None:
 def _on_main_thread_exit() -> None:
     """Runs before Python waits for the non-daemon threads, one of which may wait for the main thread for ever."""
     global _fatal
-    _run(Stage.SAVES, Stage.SAVES)
+    finish_saves()
     others = {t.native_id for t in threading.enumerate() if not t.daemon and t is not threading.main_thread()}
     if (error := _uncaught()) and others and others.isdisjoint(_job_threads()):
         _fatal = error

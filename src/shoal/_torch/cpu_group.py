@@ -1,7 +1,9 @@
 """Groups that shoal makes for itself, beside those of the user."""
 
 import collections
+import contextlib
 import weakref
+from datetime import timedelta
 
 import torch
 import torch.distributed as dist
@@ -13,6 +15,14 @@ _made: "weakref.WeakKeyDictionary[dist.ProcessGroup, collections.Counter[str]]" 
 
 def carries_cpu(group: dist.ProcessGroup) -> bool:
     return torch.device("cpu") in group._device_types
+
+
+def timeout_of(group: dist.ProcessGroup) -> timedelta:
+    """The timeout of a group with torch's own backends, or torch's default if its backends do not tell."""
+    for device in group._device_types:
+        with contextlib.suppress(RuntimeError, AttributeError):
+            return group._get_backend(device).options._timeout
+    return dist.default_pg_timeout
 
 
 def next_name(parent: dist.ProcessGroup) -> str:
@@ -41,7 +51,7 @@ def new_shoal_group(parent: dist.ProcessGroup) -> dist.ProcessGroup:
         dist.Backend("shoal"),
         default_store(),
         name,  # type: ignore[arg-type]
-        timeout=dist.default_pg_timeout,
+        timeout=timeout_of(parent),
         pg_tag=name,  # keeps it out of torch's search for a group by its ranks
         group_desc="shoal_cpu_group",
     )

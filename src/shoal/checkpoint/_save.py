@@ -7,6 +7,7 @@ from typing import Any
 
 import torch.distributed as dist
 
+from shoal._lifecycle import signals
 from shoal.checkpoint import _background, _collector, _manifest, _snapshot
 from shoal.checkpoint._arguments import destination_from
 from shoal.checkpoint._commit import Commit
@@ -15,7 +16,7 @@ from shoal.checkpoint._flatten import FlatState, Keys, flatten
 from shoal.checkpoint._pieces import LocalPiece, cut, write_pieces
 from shoal.checkpoint._plan import Holdings, WritePlan, make_plan
 from shoal.checkpoint._storage import Folder, Location
-from shoal.checkpoint._team import Team, background_team, team_of
+from shoal.checkpoint._team import Team, private_team, saving_team
 
 
 def save(
@@ -51,7 +52,8 @@ def async_save(
 ) -> Future[None]:
     """As `save`, but returns once it has a copy of the state. The future is done once it is stored.
 
-    The next save or load, and the exit of the process, wait for this one.
+    The next save or load, and the exit of the process, wait for this one. If it fails and nobody asks the future
+    for its result or exception, the process does not exit with 0.
     """
     folder, publish = destination_from(checkpoint_id, storage_writer, planner, storage_options)
     return Save(folder, per_rank, publish).in_background(state_dict, process_group, no_dist)
@@ -76,23 +78,27 @@ class Save:
         """Runs on the leader once the checkpoint is whole. It must not raise."""
 
     def now(self, state: Any, group: dist.ProcessGroup | None, alone: bool = False) -> None:
-        _background.wait()
-        with team_of(group, alone) as team:
-            self._run(team, lambda: flatten(state, self._per_rank))
+        with signals.deferred():
+            _background.wait()
+            with saving_team(group, alone) as team:
+                self._run(team, lambda: flatten(state, self._per_rank))
 
     def in_background(self, state: Any, group: dist.ProcessGroup | None, alone: bool = False) -> Future[None]:
-        _background.wait()
-        later_team = background_team(group, alone)
-        with _collector.paused():
-            flat = _outcome(lambda: flatten(state, self._per_rank))  # the caller's code runs outside the turn
-            with _background.turn():
-                snapshot = _outcome(lambda: _snapshot.take(flat.result()))
-                return _background.start(lambda: self._run_later(later_team, snapshot), str(self.folder))
+        with signals.deferred():
+            _background.wait()
+            team = private_team(group, alone)
+            with contextlib.suppress(RuntimeError):  # Python 3.12.1 starts no thread once the script has ended
+                self.folder.start_threads()
+            with _collector.paused():
+                flat = _outcome(lambda: flatten(state, self._per_rank))  # calls `state_dict`, so before the lock
+                with _background.exclusive():
+                    snapshot = _outcome(lambda: _snapshot.take(flat.result()))
+                    return _background.start(lambda: self._run_on_snapshot(team, snapshot), str(self.folder))
 
-    def _run_later(self, later_team: contextlib.AbstractContextManager[Team], snapshot: Future[FlatState]) -> None:
+    def _run_on_snapshot(self, team: contextlib.AbstractContextManager[Team], snapshot: Future[FlatState]) -> None:
         try:
-            with later_team as team:
-                self._run(team, snapshot.result)
+            with team as entered:
+                self._run(entered, snapshot.result)
         finally:
             _snapshot.release()
 

@@ -1,8 +1,13 @@
-"""The ranks that save or load together. They go in rounds, and a failure on one is raised on all."""
+"""A *team*: the ranks that save or load together, and the group that they use.
+
+They work in *rounds*, each a gather to the leader and a scatter from it. A failure on one rank is raised on all.
+"""
 
 import contextlib
 import functools
+import math
 import pickle
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from datetime import timedelta
@@ -14,12 +19,17 @@ import torch.distributed as dist
 from shoal._backend.cpu_group import cpu_group, resolve
 from shoal._backend.create import make_group
 from shoal._backend.group import ShoalGroup
+from shoal._backend.runtime import Runtime
 from shoal._errors import Error
-from shoal._torch.cpu_group import carries_cpu, default_store, next_name
+from shoal._lifecycle import signals
+from shoal._torch.cpu_group import carries_cpu, default_store, next_name, timeout_of
+from shoal.checkpoint import _background
 from shoal.checkpoint._failures import CheckpointError, Failure, failure_of, shared_error
 from shoal.checkpoint._tensors import bytes_of
 
-_MEETING_TIMEOUT = timedelta(minutes=2)  # among ranks that have all just answered
+_JOIN_TIMEOUT = timedelta(minutes=2)  # among ranks that have all just answered
+
+_default_group: Callable[[], dist.ProcessGroup | None] = type(None)  # at the last save or load; a weak reference
 
 
 class Team:
@@ -96,41 +106,73 @@ class Team:
 
 @contextlib.contextmanager
 def team_of(group: dist.ProcessGroup | None, alone: bool = False) -> Iterator[Team]:
-    with contextlib.nullcontext() if alone else cpu_group(group) as lent:
-        yield Team() if lent is None else Team(lent, dist.get_process_group_ranks(lent))
+    """A team on `group` itself, if that carries CPU tensors. Signal handlers wait until the block has ended."""
+    _note_default_group()
+    with signals.deferred(), contextlib.nullcontext() if alone else cpu_group(group) as cpu:
+        yield Team() if cpu is None else Team(cpu, dist.get_process_group_ranks(cpu))
 
 
-def background_team(group: dist.ProcessGroup | None, alone: bool = False) -> AbstractContextManager[Team]:
-    """A team for another thread to enter. torch does not know of its group, so cannot destroy it early."""
+def saving_team(group: dist.ProcessGroup | None, alone: bool = False) -> AbstractContextManager[Team]:
+    """A team for a blocking save. It has a private group where that costs nothing.
+
+    A signal may find one rank inside a collective of `group` that another has yet to start. On `group` itself, the
+    saves that their handlers make would then be out of step.
+    """
+    return private_team(group, alone) if isinstance(dist.group.WORLD, ShoalGroup) else team_of(group, alone)
+
+
+def private_team(group: dist.ProcessGroup | None, alone: bool = False) -> AbstractContextManager[Team]:
+    """A team with a new group, which any thread may enter. torch does not know of it, so cannot destroy it early."""
+    _note_default_group()
     parent = None if alone else resolve(group)
     if parent is None or parent.size() == 1:
         return contextlib.nullcontext(Team())
     name, members, rank = next_name(parent), dist.get_process_group_ranks(parent), parent.rank()
-    store = dist.PrefixStore(f"{name}/", default_store())
+    store, timeout = dist.PrefixStore(f"{name}/", default_store()), _timeout_of(parent)
     make = functools.partial(make_group, store, rank, len(members), name=name, ranks=members)
     if isinstance(dist.group.WORLD, ShoalGroup):
         # Here a new group costs nothing, but it needs the default group, which may soon be gone.
-        made = make(dist.default_pg_timeout)
+        made = make(timeout)
         return _team_in(lambda: made, members)
-    if not carries_cpu(parent):
-        return _team_in(lambda: make(dist.default_pg_timeout), members)
-    # The ranks must first meet, which training need not wait for. A meeting cannot tell a dead rank from a
-    # late one, and exit waits for it. The parent can, so it takes a roll call first.
-    roll_call = parent.allreduce([torch.zeros(1, device="cpu")])
+    # The ranks must first join, which training need not wait for. A join cannot tell a dead rank from a late one,
+    # and exit waits for it. The parent can, so an all_reduce on it goes first.
+    all_alive = parent.allreduce([torch.zeros(1, device="cpu")]) if carries_cpu(parent) else None
+    threads = contextlib.ExitStack()
+    with contextlib.suppress(RuntimeError):  # the join then fails in the same way, and reports it
+        threads.callback(Runtime.acquire().release)  # now, as Python 3.12.1 starts no thread once the script has ended
 
-    def meet() -> ShoalGroup:
-        roll_call.wait()
-        private = make(_MEETING_TIMEOUT)
-        private.set_timeout(dist.default_pg_timeout)
-        return private
+    def join() -> ShoalGroup:
+        with threads:
+            if all_alive is None:
+                return make(timeout)
+            all_alive.wait()
+            private = make(min(timeout, _JOIN_TIMEOUT))
+            private.set_timeout(timeout)
+            return private
 
-    return _team_in(meet, members)
+    return _team_in(join, members)
 
 
 @contextlib.contextmanager
 def _team_in(make: Callable[[], ShoalGroup], members: Sequence[int]) -> Iterator[Team]:
     private = make()
     try:
+        private.setGroupDesc("checkpoint")
         yield Team(private, members)
     finally:
         private.shutdown()
+
+
+def _timeout_of(group: dist.ProcessGroup) -> timedelta:
+    if not isinstance(group, ShoalGroup):
+        return timeout_of(group)
+    seconds = group.channel.timeout_s
+    return timedelta(seconds=seconds if math.isfinite(seconds) else 0)  # zero is torch's way to write "none"
+
+
+def _note_default_group() -> None:
+    """A job that has a new default group has recovered from a lost rank, so the saves that this broke are excused."""
+    global _default_group
+    if (world := dist.group.WORLD) is not None and world is not _default_group():
+        _default_group = weakref.ref(world)
+        _background.forget_failures(keep=CheckpointError)
