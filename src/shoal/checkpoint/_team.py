@@ -112,13 +112,21 @@ def team_of(group: dist.ProcessGroup | None, alone: bool = False) -> Iterator[Te
         yield Team() if cpu is None else Team(cpu, dist.get_process_group_ranks(cpu))
 
 
-def saving_team(group: dist.ProcessGroup | None, alone: bool = False) -> AbstractContextManager[Team]:
+@contextlib.contextmanager
+def saving_team(group: dist.ProcessGroup | None, alone: bool = False) -> Iterator[Team]:
     """A team for a blocking save. It has a private group where that costs nothing.
 
     A signal may find one rank inside a collective of `group` that another has yet to start. On `group` itself, the
     saves that their handlers make would then be out of step.
     """
-    return private_team(group, alone) if isinstance(dist.group.WORLD, ShoalGroup) else team_of(group, alone)
+    parent = None if alone else resolve(group)
+    if isinstance(parent, ShoalGroup) and isinstance(dist.group.WORLD, ShoalGroup):
+        with private_team(parent) as team:
+            if not parent.channel.fault:  # a regroup fails only the groups that exist when it begins
+                yield team
+                return
+    with team_of(group, alone) as team:
+        yield team
 
 
 def private_team(group: dist.ProcessGroup | None, alone: bool = False) -> AbstractContextManager[Team]:
