@@ -92,10 +92,10 @@ class Folder:
 
     def folders(self) -> list[str]:
         """The names of the folders in this one, and of links that may lead to a folder."""
-        return [name for name, item in self._listing().items() if item["type"] in ("directory", "link")]
+        return [name for name, item in self._listing().items() if _may_be_folder(item)]
 
     def links(self) -> set[str]:
-        return {name for name, item in self._listing().items() if item["type"] == "link" or item.get("islink")}
+        return {name for name, item in self._listing().items() if _is_link(item)}
 
     def size(self, name: str) -> int | None:
         self._system.invalidate_cache()
@@ -286,6 +286,14 @@ class LocalFolder(Folder):
             problem = f"{path} is a link to {os.readlink(path)}, which does not exist. Is its disk mounted?"
             raise FileNotFoundError(errno.ENOENT, problem) from None
         raise NotADirectoryError(errno.ENOTDIR, f"{path} is a file. Checkpoints need a folder.")
+
+
+def _is_link(item: dict[str, Any]) -> bool:
+    return item["type"] == "link" or bool(item.get("islink"))
+
+
+def _may_be_folder(item: dict[str, Any]) -> bool:
+    return item["type"] == "directory" or (_is_link(item) and item["type"] != "file")
 
 
 def _describe(entry: os.DirEntry[str]) -> dict[str, Any] | None:
