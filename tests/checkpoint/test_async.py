@@ -186,11 +186,12 @@ def test_a_save_needs_no_new_thread_once_async_save_has_returned(tmp_path, backe
 
 
 def test_nor_does_a_store_whose_client_works_in_an_executor(tmp_path):
-    class Threaded(AsyncFileSystemWrapper):
-        def __init__(self, **options):
-            super().__init__(fsspec.filesystem("file"), asynchronous=False)
-
     def rank_main(rank):
+        class Threaded(AsyncFileSystemWrapper):
+            def __init__(self, **options):
+                super().__init__(fsspec.filesystem("file"), asynchronous=False)
+                self._open = self.sync_fs._open
+
         fsspec.register_implementation("threaded", Threaded)
         Threaded._strip_protocol = classmethod(lambda _, path: path.removeprefix("threaded://"))
         go = hold_background_thread()
@@ -249,6 +250,7 @@ def test_a_save_that_lost_a_rank_fails_the_exit_unless_the_job_recovers(tmp_path
             shoal.regroup()
             assert manager.restore({"n": 0}) is None
 
-    with Job(3, rank_main, backend="shoal") as job:
-        assert all(outcome.returned for outcome in job.outcomes([0, 1]))
+    with Job(3, rank_main, backend="shoal", group_timeout=8) as job:
+        for outcome in job.outcomes([0, 1]):
+            assert outcome.returned, outcome.traceback
         assert exit_codes(job)[:2] == [int(not regroups)] * 2

@@ -49,13 +49,14 @@ def at_exit(stage: Stage, cleanup: Callable[[], None]) -> None:
     if _hooked_pid == os.getpid():
         return
     _hooked_pid = os.getpid()
-    # Hooks run last in, first out. These modules register theirs on import, so ours run while theirs still work.
-    import concurrent.futures.thread  # noqa: F401
+    # Hooks run last in, first out. The modules imported here register theirs first, so ours run while theirs still work.
     import multiprocessing.util
 
     atexit.unregister(_on_python_exit)
     atexit.register(_on_python_exit)
     with contextlib.suppress(RuntimeError):  # Python is shutting down already
+        import concurrent.futures.thread  # noqa: F401
+
         threading._register_atexit(_on_main_thread_exit)  # type: ignore[attr-defined]
     if multiprocessing.parent_process():
         multiprocessing.util.Finalize(None, _on_child_exit, exitpriority=_AFTER_MULTIPROCESSINGS_OWN)
