@@ -250,7 +250,7 @@ def test_a_save_that_lost_a_rank_fails_the_exit_unless_the_job_recovers(tmp_path
             shoal.regroup()
             assert manager.restore({"n": 0}) is None
 
-    with Job(3, rank_main, backend="shoal", group_timeout=8) as job:
+    with Job(3, rank_main, backend="shoal") as job:
         for outcome in job.outcomes([0, 1]):
             assert outcome.returned, outcome.traceback
         assert exit_codes(job)[:2] == [int(not regroups)] * 2
