@@ -49,7 +49,7 @@ def at_exit(stage: Stage, cleanup: Callable[[], None]) -> None:
     if _hooked_pid == os.getpid():
         return
     _hooked_pid = os.getpid()
-    # Hooks run last in, first out. The modules imported here register theirs first, so ours run while theirs still work.
+    # Hooks run last in, first out. The modules imported here register theirs first, so ours run before them.
     import multiprocessing.util
 
     atexit.unregister(_on_python_exit)
