@@ -42,8 +42,8 @@ def line(row: Row) -> str:
 
 
 def write_json(path: Path, suites: Mapping[str, Sequence[Row]], options: Options) -> None:
-    # Version 1 of the format has a `targets` field in each row, which may be empty.
-    rows = {suite: [dataclasses.asdict(row) | {"targets": {}} for row in found] for suite, found in suites.items()}
+    no_targets: dict[str, object] = {"targets": {}}  # a field of version 1, which may be empty
+    rows = {suite: [dataclasses.asdict(row) | no_targets for row in found] for suite, found in suites.items()}
     record = {"version": FORMAT_VERSION, "machine": machine(), "options": dataclasses.asdict(options), "suites": rows}
     path.write_text(json.dumps(record, indent=1) + "\n")
 
