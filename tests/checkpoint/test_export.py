@@ -116,13 +116,14 @@ def test_a_shard_size_is_read_as_people_write_it(tmp_path, ckpt, size, count):
 def test_mistaken_options_are_refused(tmp_path, ckpt, capsys):
     source, out = tmp_path / "ckpt", tmp_path / "out"
     checkpoint.save({"w": torch.ones(1), "epoch": 1, "\udc80": {"a": torch.ones(1)}}, checkpoint_id=source)
+    (source / "empty").mkdir()
     for option, word in (("--max-shard-size", "0"), ("--max-shard-size", "5,5GB"), ("--dtype", "int8")):
         with pytest.raises(SystemExit):
             ckpt("export", source, out, *HF, option, word)
         assert repr(word) in capsys.readouterr().err
     for words, cure in [
         ((out, "--max-shard-size", "1GB"), "needs --format hf"),
-        ((tmp_path,), "pass --format hf"),
+        ((source / "empty",), "pass --format hf"),
         ((out,), "cannot hold the name"),
         ((out, *HF, "--only", "epoch"), "no tensor"),
         ((source, *HF, "--only", "w"), "its own folder"),

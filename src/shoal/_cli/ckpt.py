@@ -183,7 +183,8 @@ def _export(args: argparse.Namespace) -> int:
 def _check_file(args: argparse.Namespace, target: Folder) -> None:
     if args.max_shard_size:
         raise ValueError("--max-shard-size needs --format hf. Without that, export writes one file.")
-    if re.search(r"/$|://[^/]*$", args.target) or (not target.is_file() and target.sizes()):
+    parent, name = target.split()
+    if re.search(r"/$|://[^/]*$", args.target) or (not target.is_file() and parent.size(name) is not None):
         raise ValueError(f"{target} names a folder. Name a file, such as model.safetensors, or pass --format hf.")
     if target.is_file() and not args.force:
         raise FileExistsError(f"{target} exists. Pass --force to replace it.")

@@ -1,5 +1,6 @@
 """What `shoal ckpt diff` and `import` do. They stream, so a checkpoint need not fit in memory."""
 
+import itertools
 import json
 from collections.abc import Iterator
 from typing import Any
@@ -21,6 +22,8 @@ from shoal.checkpoint._tensors import bytes_of
 def differences(first: Source, second: Source, progress: Progress) -> Iterator[str]:
     """A line for each key that is not the same, bit for bit, however the two are sharded."""
     left, right = (_comparable(source) for source in (first, second))
+    alike = [label for label, entry in left.items() if label in right and entry.summary() == right[label].summary()]
+    block_pairs = zip(_contents(first, left, alike), _contents(second, right, alike), strict=True)
     for label, entry in left.items():
         other = right.get(label)
         if other is None:
@@ -31,7 +34,7 @@ def differences(first: Source, second: Source, progress: Progress) -> Iterator[s
             ours, theirs = json.dumps(encoded_value(first, entry)), json.dumps(encoded_value(second, other))
             if ours != theirs:
                 yield f"{label}: {ours[:60]} against {theirs[:60]}"
-        elif difference := _tensor_difference(first, entry, second, other):
+        elif difference := _tensor_difference(entry, itertools.islice(block_pairs, len(blocks(entry)))):
             yield f"{label}: {difference}"
         progress(entry.size)
     yield from (f"{label}: only in {second.folder}" for label in right if label not in left)
@@ -42,11 +45,15 @@ def _comparable(source: Source) -> dict[str, Entry]:
     return {entry.label: entry for entry in source.entries if entry.value != {"dict": []}}
 
 
-def _tensor_difference(first: Source, entry: Entry, second: Source, other: Entry) -> str | None:
+def _contents(source: Source, entries: dict[str, Entry], labels: list[str]) -> Iterator[torch.Tensor]:
+    wanted = ((entries[label], box) for label in labels for box in blocks(entries[label]))
+    return (block.view(-1) for _, _, block in read_blocks(source, wanted))
+
+
+def _tensor_difference(entry: Entry, block_pairs: Iterator[tuple[torch.Tensor, torch.Tensor]]) -> str | None:
     count, largest = 0, torch.zeros((), dtype=torch.float64)
     has_arithmetic = entry.dtype != "float4_e2m1fn_x2"  # two numbers in an element
-    for box in blocks(entry):
-        ours, theirs = first.read(entry, box).reshape(-1), second.read(other, box).reshape(-1)
+    for ours, theirs in block_pairs:
         if torch.equal(ours.view(torch.uint8), theirs.view(torch.uint8)):
             continue
         wide = torch.complex128 if ours.is_complex() else torch.float64

@@ -15,7 +15,7 @@ from shoal.checkpoint._manifest import DTYPES, Entry, Piece, size_of
 from shoal.checkpoint._runs import boxes_to_read, read_runs, run_offsets
 from shoal.checkpoint._source import PieceReader, Scratch
 from shoal.checkpoint._storage import Folder
-from shoal.checkpoint._tensors import bytes_of, dtype_of
+from shoal.checkpoint._tensors import dtype_of
 
 _LARGE_BYTES = 4 << 20
 _ZIP_MEMBER = struct.Struct("<26xHH")  # a member's local header, which ends with the lengths of two fields after it
@@ -59,10 +59,10 @@ class DcpPartsSource(DcpSource):
             if raw is None:
                 return read_whole(entry, piece, target)
             box = raw.as_stored(piece.box)
-            content = scratch.tensor(entry.dtype, box[1])
+            content, memory = scratch.view(entry.dtype, box[1])
             offsets = run_offsets(box, raw.as_stored(raw.box), entry.dtype, raw.offset)
             with self._opened(entry.key, piece) as file:
-                if not read_runs(file, offsets, bytes_of(content)):
+                if not read_runs(file, offsets, memory):
                     raise self._damage(entry.key, piece, "is cut short")
             return content.permute([raw.dims.index(dim) for dim in range(len(raw.dims))])
 

@@ -11,7 +11,7 @@ from shoal.checkpoint._boxes import Box, split
 from shoal.checkpoint._manifest import DTYPES, PIECE_BYTES
 from shoal.checkpoint._storage import Folder, LocalFolder
 
-_LOCAL_READ_BYTES = 1 << 20  # still in the CPU's cache when it is converted to another dtype
+_LOCAL_READ_BYTES = 2 << 20  # still in the CPU's cache when it is converted to another dtype
 _LOCAL_GAP_BYTES = 1 << 10  # reading across a shorter gap costs less than one more system call
 
 

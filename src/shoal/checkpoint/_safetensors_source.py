@@ -42,11 +42,11 @@ class SafetensorsSource(Source):
         scratch = Scratch()
 
         def read(entry: Entry, piece: Piece, target: torch.Tensor | None) -> torch.Tensor:
-            target = scratch.tensor(entry.dtype, piece.box[1]) if target is None else target
+            content, memory = scratch.view(entry.dtype, piece.box[1]) if target is None else (target, bytes_of(target))
             stored = next(stored for stored in entry.pieces if stored.shard == piece.shard)
             offsets = run_offsets(piece.box, stored.box, entry.dtype, stored.offset)
-            files.read_runs(entry.key, piece.shard, offsets, bytes_of(target))
-            return target
+            files.read_runs(entry.key, piece.shard, offsets, memory)
+            return content
 
         with ShardReader(self._weights.folder(self.folder), self._weights.files, readahead=False) as files:
             yield read

@@ -65,7 +65,8 @@ class Source(abc.ABC):
                 content = read(entry, piece, views[0] if fits and is_dense_in_memory(views[0]) else None)
                 for (shared, _, _), view in zip(uses, views, strict=True):
                     if view is not content:
-                        casts.copy(entry.key, view, content[slices(shared, piece.box)])
+                        part = content if shared == piece.box else content[slices(shared, piece.box)]
+                        casts.copy(entry.key, view, part)
         casts.warn()
 
 
@@ -74,12 +75,18 @@ class Scratch:
 
     def __init__(self) -> None:
         self._bytes = torch.empty(0, dtype=torch.uint8, device="cpu")
+        self._views: dict[tuple[str, Shape], tuple[torch.Tensor, memoryview]] = {}  # a model repeats a few shapes
 
-    def tensor(self, dtype: str, shape: Shape) -> torch.Tensor:
+    def view(self, dtype: str, shape: Shape) -> tuple[torch.Tensor, memoryview]:
+        """A tensor in this memory, and its bytes."""
+        if known := self._views.get((dtype, shape)):
+            return known
         size = size_of(dtype, shape)
         if len(self._bytes) < size:
             self._bytes = torch.empty(size, dtype=torch.uint8, device="cpu")
-        return self._bytes[:size].view(dtype_of(dtype)).view(shape)
+            self._views.clear()
+        tensor = self._bytes[:size].view(dtype_of(dtype)).view(shape)
+        return self._views.setdefault((dtype, shape), (tensor, bytes_of(tensor)))
 
 
 class ShoalSource(Source):
@@ -98,9 +105,9 @@ class ShoalSource(Source):
         scratch = Scratch()
 
         def read(entry: Entry, piece: Piece, target: torch.Tensor | None) -> torch.Tensor:
-            target = scratch.tensor(entry.dtype, piece.box[1]) if target is None else target
-            shards.read_into(entry.key, piece, bytes_of(target))
-            return target
+            content, memory = scratch.view(entry.dtype, piece.box[1]) if target is None else (target, bytes_of(target))
+            shards.read_into(entry.key, piece, memory)
+            return content
 
         with ShardReader(self.folder, self._shards) as shards:
             yield read
