@@ -66,7 +66,7 @@ def _drop_in_if_asked() -> None:
 
 
 def _create_group(options: Any, backend_options: Any) -> Any:
-    from shoal._regroup.worlds import create_group
+    from shoal._backend.create import create_group
 
     return create_group(options)
 

@@ -274,7 +274,7 @@ def test_a_signal_handler_that_raises_as_an_op_starts_leaves_no_op_running_on_fr
         signal_on_entering("_track", lambda: 1 / 0)
         with pytest.raises(ZeroDivisionError):
             dist.all_reduce(x, async_op=True) if call == "all_reduce" else getattr(dist, call)(x, 1)
-        return len(dist.group.WORLD.channel.node.engine.pending())
+        return len(dist.group.WORLD.impl.node.engine.pending())
 
     with Job(2, run, backend="shoal") as job:
         assert job.results([0]) == [0]
@@ -289,7 +289,7 @@ def test_a_signal_handler_that_runs_during_the_copy_back_neither_hangs_nor_loses
             return dist.send(torch.ones(2), 0)
         work = dist.irecv(x, 1)
         chained = work.get_future().then(lambda done: done.value()[0].tolist())
-        engine, store = dist.group.WORLD.channel.node.engine, dist.group.WORLD.get_group_store()
+        engine, store = dist.group.WORLD.impl.node.engine, dist.group.WORLD.get_group_store()
         threading.Thread(
             target=lambda: (wait_until(lambda: engine.pending()[0].waiters), store.set("waiting", ""))
         ).start()

@@ -8,11 +8,12 @@ import sys
 import pytest
 
 from shoal._collectives import costs
-from shoal._collectives.communicator import Call, make_plan
 from shoal._collectives.plan import PEER, Builder, buffer, peer, scratch
+from shoal._collectives.planner import make_plan
 from shoal._collectives.simulator import prove
 from shoal._collectives.symbolic import Flaw
 from shoal._collectives.topology import Topology
+from shoal._signature import Signature
 
 WITH_ONE_BLOCK = ["barrier", "all_reduce", "broadcast", "reduce", "gather", "scatter"]
 WITH_A_BLOCK_FOR_EACH = ["all_gather", "reduce_scatter", "all_to_all"]
@@ -35,10 +36,10 @@ def calls_of(kind, topology, amount, chance):
     root = chance.randrange(size) if kind in ("broadcast", "reduce", "gather", "scatter") else -1
 
     def call(counts):
-        return Call(kind, "float64", 8, tuple(counts), op, root)
+        return Signature(kind, "float64", 8, tuple(counts), op, root)
 
     if kind == "barrier":
-        return [Call(kind)] * size
+        return [Signature(kind)] * size
     large = make_plan(topology, 0, call([1 << 30] * {"all_to_all": 2 * size}.get(kind, size)))
     most = {
         "nothing": 0,
@@ -108,7 +109,7 @@ def test_every_plan_is_right_for_1024_ranks(kind, layout):
 
 @pytest.mark.parametrize("size", [2, 3, 11])
 def test_no_rank_returns_from_an_all_to_all_in_which_one_pair_disagrees(size):
-    calls = [Call("all_to_all", "uint8", 1, (5,) * 2 * size)] * size
+    calls = [Signature("all_to_all", "uint8", 1, (5,) * 2 * size)] * size
     calls[0] = calls[0]._replace(counts=(5, 6, *calls[0].counts[2:]))
     with pytest.raises(Flaw, match=f"ranks 0-{size - 1} would wait"):
         prove(topology_of("pairs", size), calls)
@@ -139,9 +140,9 @@ def local(place):
     return scratch(0) if place.where != PEER else place
 
 
-SMALL = Call("all_reduce", "float32", 4, (16,), "avg")
-LARGE = Call("all_reduce", "float32", 4, (1 << 20,), "sum")
-BROADCAST = Call("broadcast", "float32", 4, (1 << 22,), root=1)
+SMALL = Signature("all_reduce", "float32", 4, (16,), "avg")
+LARGE = Signature("all_reduce", "float32", 4, (1 << 20,), "sum")
+BROADCAST = Signature("broadcast", "float32", 4, (1 << 22,), root=1)
 # The flaw, the call, what is done to a plan, and whether that is done on all ranks or on rank 0.
 BREAKAGES = [
     ("ranks 0-2 would wait for ever", SMALL, with_body(lambda body: body[::-1]), True),

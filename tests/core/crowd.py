@@ -7,7 +7,7 @@ import json
 import multiprocessing
 import sys
 
-from shoal._mesh.join import join
+from shoal._mesh.join.fixed_size import join
 from shoal._mesh.node import Node
 from shoal._store.client import Client
 from shoal._store.server import Server
@@ -32,7 +32,7 @@ def main(port, rank, size, ready, calls):
     member.total(1)
     assert "torch" not in sys.modules
     assert member.run("barrier") == 0
-    member.channel.close()
+    member.group.shutdown()
     node.release()
 
 

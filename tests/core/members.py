@@ -5,16 +5,15 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
-from shoal._collectives.communicator import Call, Communicator
-from shoal._core import engine
-from shoal._diagnosis.channel import Channel
-from shoal._diagnosis.monitor import Monitor
-from shoal._mesh.join import join
+from shoal._group.group import Group, transfer_dtype
+from shoal._group.oplog import EngineLog
+from shoal._mesh.join.fixed_size import join
 from shoal._mesh.node import Node
+from shoal._signature import Signature
 from shoal._store.client import Client
 from shoal._store.server import Server
 
-INT64 = engine.Dtype("int64/8", 1)
+INT64 = transfer_dtype("int64", 8)
 
 
 class Member:
@@ -22,11 +21,11 @@ class Member:
 
     def __init__(self, node, roster, number=0):
         self.node, self.roster, self.engine, self.size = node, roster, node.engine, len(roster.peers)
-        self.channel = Channel(
-            Monitor.of(node), roster.token + number, roster.token, f"group {number}", roster.peers, range(self.size), 60
+        self.log = EngineLog(
+            node, roster.token + number, roster.token, f"group {number}", roster.peers, range(self.size), 60
         )
-        self.id, self.rank = self.channel.id, self.channel.rank
-        self._plan = Communicator(self.channel).plan
+        self.group = Group(node, self.log, {})
+        self.id, self.rank = self.group.id, self.group.rank
 
     def subgroup(self, number):
         return Member(self.node, self.roster, number)
@@ -53,8 +52,8 @@ class Member:
         assert np.array_equal(x, np.arange(count) * self.size + sum(range(self.size)))
 
     def _arguments(self, kind, counts, arrays, root):
-        call = Call(kind, "int64", 8, tuple(counts), "sum" if "reduce" in kind else "", root)
-        return self.id, self._plan(call), tuple(array.ctypes.data for array in arrays)
+        call = Signature(kind, "int64", 8, tuple(counts), "sum" if "reduce" in kind else "", root)
+        return self.id, self.group.plan(call), tuple(array.ctypes.data for array in arrays)
 
 
 def in_threads(count, function):

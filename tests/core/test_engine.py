@@ -144,7 +144,7 @@ def test_ranks_that_disagree_all_fail(transport):
     def run(member):
         x = np.ones(50_000 + (member.rank == 2), np.int64)
         assert member.run("all_reduce", [len(x)], [x]) != 0
-        return member.channel.fault.kind, member.channel.fault.ranks
+        return member.log.fault.kind, member.log.fault.ranks
 
     assert run_members(3, run) == [("Mismatch", [2])] * 3
 
@@ -160,7 +160,7 @@ def test_a_link_that_ends_under_waiting_threads_fails_them_all(transport):
                 if (member.rank, number, turn) == (1, 0, 5):
                     member.engine.disconnect(member.roster.peers[0].index)
                 if groups[number].run("all_reduce", [len(x)], [x]):
-                    return groups[number].channel.fault.kind
+                    return groups[number].log.fault.kind
 
         return in_threads(3, use)
 

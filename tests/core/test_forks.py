@@ -26,11 +26,11 @@ def sockets_of_a_child():
 
 async def dial():
     node_id = os.urandom(16).hex()
-    Listener(loop, node_id).services["anything"] = lambda connection, _: connection.send({})
+    Listener(loop, node_id).serve(str, lambda connection, _: connection.send(None))
     while True:
         with await dial_unix(node_id) as connection:
-            await connection.send({"ask": "anything"})
-            await connection.receive()
+            await connection.request("anything")
+            await connection.receive(None)
 
 async def host():
     while True:

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 import shoal
-from shoal._backend.group import ShoalGroup
+from shoal._backend.process_group import ShoalGroup
 from tests.rpc.test_manual import launched, run_script
 from tests.rpc.workers import meeting_point
 from tests.support.docs import examples

@@ -16,9 +16,10 @@ import pytest
 import torch.distributed as dist
 
 from shoal._core import engine as core
+from shoal._diagnosis.reports import Query
 from shoal._diagnosis.survey import request_report
 from shoal._mesh import connection
-from shoal._mesh.peer import Card
+from shoal._mesh.peer import PeerInfo
 from tests.faults.trials import Trial, mark, marked, waits
 from tests.faults.workloads import WORKLOADS
 
@@ -31,33 +32,34 @@ def framed(data):
     return len(data).to_bytes(4, "little") + data
 
 
+GOOD_REQUEST = framed(b'{"service": "Query", "body": {}}')
 REQUESTS = [
     random.Random(0).randbytes(5000),
     b"GET / HTTP/1.1\r\n\r\n",
     b"\xff\xff\xff\xff",
-    framed(b'{"ask": "report", "wishes": {}}')[:-5],
+    GOOD_REQUEST[:-5],
     framed(b"\xff\xfe"),
     framed(b"[1]"),
     framed(b"[" * 100_000),
     framed(b"{}"),
-    framed(b'{"ask": []}'),
-    framed(b'{"ask": "nothing"}'),
-    framed(b'{"ask": "link", "card": 3}'),
-    framed(b'{"ask": "report", "wishes": {"history": -1}}'),
-    framed(b'{"ask": "report", "wishes": {"history": 1e400, "unknown": 1}}'),
+    framed(b'{"service": [], "body": {}}'),
+    framed(b'{"service": "nothing", "body": {}}'),
+    framed(b'{"service": "LinkRequest", "body": {"dialer": 3}}'),
+    framed(b'{"service": "Query", "body": {"history": -1}}'),
+    framed(b'{"service": "Query", "body": {"history": 1e400, "unknown": 1}}'),
 ]
 
 
 @contextlib.contextmanager
 def working_job():
-    """Yields rank 1's card. Whatever happens meanwhile, the job must go on without complaint."""
+    """Yields rank 1's PeerInfo. Whatever happens meanwhile, the job must go on without complaint."""
 
     def work(rank):
         run = WORKLOADS["blocking"](rank, 2, [])
         if rank == 1:
-            card = dist.group.WORLD.channel.node.card
-            with open(f"{os.environ['TMPDIR']}/card", "wb") as file:
-                pickle.dump(card, file)
+            peer_info = dist.group.WORLD.impl.node.me.info
+            with open(f"{os.environ['TMPDIR']}/peer_info", "wb") as file:
+                pickle.dump(peer_info, file)
             mark("listening")
         run(1)
         marked("abused")
@@ -65,7 +67,7 @@ def working_job():
 
     with Trial(work, "tcp", 2, env={"SHOAL_SECRET": SECRET.decode()}) as trial:
         trial.marked("listening")
-        yield pickle.loads((trial.folder / "card").read_bytes())
+        yield pickle.loads((trial.folder / "peer_info").read_bytes())
         trial.mark("abused")
         trial.results()
         assert not trial.warnings()
@@ -84,9 +86,9 @@ def answer_to(sock, data):
     return answer
 
 
-def dial(card: Card, secret, local=False):
+def dial(peer_info: PeerInfo, secret, local=False):
     async def connect():
-        return (await connection.dial(card, secret, local=local)).socket
+        return (await connection.dial(peer_info, secret, local=local)).socket
 
     return asyncio.run(connect())
 
@@ -94,25 +96,26 @@ def dial(card: Card, secret, local=False):
 @waits(1)
 @pytest.mark.parametrize("local", [True, False], ids=["unix", "tcp"])
 def test_a_bad_request_closes_its_connection_and_the_job_goes_on(local):
-    with working_job() as card:
+    with working_job() as peer_info:
         for request in REQUESTS:
-            assert answer_to(dial(card, SECRET, local), request) == b""
+            assert answer_to(dial(peer_info, SECRET, local), request) == b""
+        assert b'"rank": 1' in answer_to(dial(peer_info, SECRET, local), GOOD_REQUEST)
 
 
 @waits(1)
 def test_a_stranger_gets_a_challenge_and_nothing_else():
-    with working_job() as card:
+    with working_job() as peer_info:
         for data in (*REQUESTS, b"shoal\0\0\1", b"shoal\0\0\1" + bytes(64) + REQUESTS[3]):
-            answer = answer_to(socket.create_connection((card.addresses[0], card.port)), data)
+            answer = answer_to(socket.create_connection((peer_info.addresses[0], peer_info.port)), data)
             assert not answer[56:].strip(b"\0")
         for secret in (b"", b"a guess"):
             with pytest.raises(connection.WrongSecret):
-                dial(card, secret)
+                dial(peer_info, secret)
 
 
 @waits(1)
 def test_a_huge_stated_length_is_refused_without_waiting_for_the_bytes():
-    with working_job() as card, dial(card, SECRET) as sock:
+    with working_job() as peer_info, dial(peer_info, SECRET) as sock:
         sock.settimeout(10)
         sock.sendall(b"\xff\xff\xff\x7f")
         assert sock.recv(1) == b""
@@ -120,27 +123,27 @@ def test_a_huge_stated_length_is_refused_without_waiting_for_the_bytes():
 
 @waits(1)
 def test_strangers_that_say_nothing_do_not_keep_a_member_out():
-    async def ask(card):
-        with await connection.dial(card, SECRET, local=False) as member:
-            return await request_report(member)
+    async def ask(peer_info):
+        with await connection.dial(peer_info, SECRET, local=False) as member:
+            return await request_report(member, Query())
 
-    with working_job() as card, contextlib.ExitStack() as strangers:
+    with working_job() as peer_info, contextlib.ExitStack() as strangers:
         for _ in range(300):
-            strangers.enter_context(socket.create_connection((card.addresses[0], card.port)))
-        assert asyncio.run(ask(card))["rank"] == 1
+            strangers.enter_context(socket.create_connection((peer_info.addresses[0], peer_info.port)))
+        assert asyncio.run(ask(peer_info)).rank == 1
 
 
 @waits(1)
 def test_another_user_is_not_admitted():
-    def ask_as_nobody(card):
+    def ask_as_nobody(peer_info):
         os.setuid(65534)
         sock = socket.socket(socket.AF_UNIX)
-        sock.connect(f"\0{connection.UNIX_PREFIX}{card.id}")
-        return answer_to(sock, framed(b'{"ask": "report", "wishes": {}}'))
+        sock.connect(f"\0{connection.UNIX_PREFIX}{peer_info.id}")
+        return answer_to(sock, GOOD_REQUEST)
 
     if os.geteuid():
         pytest.skip("only root can become another user")
-    with working_job() as card, Trial(lambda _: ask_as_nobody(card), size=1, init=False) as stranger:
+    with working_job() as peer_info, Trial(lambda _: ask_as_nobody(peer_info), size=1, init=False) as stranger:
         assert stranger.outcomes()[0].value == b""
 
 

@@ -20,6 +20,8 @@ import torch.distributed as dist
 import shoal
 from shoal import rpc
 from shoal._diagnosis import trace
+from shoal._diagnosis.reports import Report
+from shoal._net import records
 from tests.faults.trials import Trial, hold_the_gil, join, line_of, mark, marked, shoal_command, waits
 from tests.support.hosts import network
 from tests.support.ranks import wait_until
@@ -205,7 +207,7 @@ def test_a_failing_job_leaves_one_trace_and_says_once_where():
 
 
 def test_a_trace_of_version_1_is_written_as_it_always_was():
-    reports = json.loads((SAMPLES / "reports.json").read_text())
+    reports = records.decode((SAMPLES / "reports.json").read_bytes(), list[Report])
     assert json.loads(trace.render(reports)) == json.loads((SAMPLES / "trace-version-1.json").read_text())
     assert len(slices(SAMPLES / "trace-version-1.json")["rank 0"]) == 3
 

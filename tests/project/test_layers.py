@@ -1,7 +1,9 @@
-"""Imports point down the layers of docs/architecture.md."""
+"""The structure of docs/architecture.md: imports point down its layers, and no files import each other in a circle."""
 
 import ast
+import graphlib
 import importlib
+import re
 import subprocess
 import sys
 
@@ -11,44 +13,91 @@ from tests.support.programs import ROOT
 from tests.support.ranks import run_ranks
 
 LAYERS = [
-    ["_version", "_errors", "_settings", "_host", "_lazy", "_wording", "_core", "_torch"],
+    ["_version", "_errors", "_settings", "_signature", "_host", "_lazy", "_wording", "_core", "_torch"],
     ["_lifecycle"],
     ["_net"],
     ["_mesh", "_store"],
-    ["_diagnosis"],
-    ["_collectives"],
+    ["_collectives", "_diagnosis"],
+    ["_membership"],
+    ["_group"],
     ["_backend", "rpc"],
     ["autograd", "checkpoint"],
     ["optim", "nn"],
     ["_drop_in", "_regroup"],
     ["_launch"],
-    ["_bench", "_demo"],
+    ["_bench"],
+    ["_demo"],
     ["_cli"],
     ["__init__", "__main__", "_autoload"],
 ]
 LEVEL = {part: level for level, parts in enumerate(LAYERS) for part in parts}
+WITHOUT_TORCH = ["_lifecycle", "_net", "_mesh", "_collectives", "_diagnosis", "_membership", "_group"]
 SOURCE = ROOT / "src" / "shoal"
 
 
-def imported_parts(path):
-    for node in ast.walk(ast.parse(path.read_text())):
-        if isinstance(node, ast.Import):
-            names = [alias.name for alias in node.names]
-        elif isinstance(node, ast.ImportFrom):
-            names = [f"{node.module}.{alias.name}" for alias in node.names]
-        else:
-            continue
-        yield from (name.split(".")[1] for name in names if name.startswith("shoal."))
+def modules_in(package):
+    """Each module's name and file."""
+    paths = [*package.rglob("*.py"), *package.rglob("*.pyi")]
+    return {".".join(p.relative_to(package.parent).with_suffix("").parts).removesuffix(".__init__"): p for p in paths}
+
+
+def import_graph(package):
+    """Counts every import statement, those in functions and under TYPE_CHECKING too."""
+    modules = modules_in(package)
+    graph = {name: set() for name in modules}
+    for name, path in modules.items():
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.Import):
+                graph[name] |= {alias.name for alias in node.names}
+            elif isinstance(node, ast.ImportFrom):
+                assert not node.level, f"{path} has a relative import"
+                full_names = [f"{node.module}.{alias.name}" for alias in node.names]
+                graph[name] |= {full if full in modules else node.module for full in full_names}
+    return {name: (imported & modules.keys()) - {name} for name, imported in graph.items()}
+
+
+def part_of(module):
+    return [*module.split("."), "__init__"][1]
+
+
+def imports_between_parts():
+    graph = import_graph(SOURCE)
+    return [(name, other) for name in graph for other in graph[name] if part_of(name) != part_of(other)]
 
 
 def test_no_module_imports_from_a_layer_above_its_own():
-    upward = [
-        f"{path.relative_to(SOURCE)} imports {part}"
-        for path in SOURCE.rglob("*.py")
-        for part in imported_parts(path)
-        if LEVEL.get(part, 0) > LEVEL[path.relative_to(SOURCE).parts[0].removesuffix(".py")]
-    ]
-    assert upward == []
+    assert [pair for pair in imports_between_parts() if LEVEL[part_of(pair[1])] > LEVEL[part_of(pair[0])]] == []
+
+
+def test_no_files_import_each_other_in_a_circle():
+    graph = import_graph(SOURCE)
+    assert "shoal._mesh.peer" in graph["shoal._mesh.node"]
+    graphlib.TopologicalSorter(graph).prepare()
+
+
+def test_a_circle_is_found_even_under_type_checking(tmp_path):
+    (package := tmp_path / "package").mkdir()
+    (package / "owner.py").write_text("from package import part")
+    (package / "part.py").write_text("if TYPE_CHECKING:\n    from package.owner import Owner")
+    with pytest.raises(graphlib.CycleError):
+        graphlib.TopologicalSorter(import_graph(package)).prepare()
+
+
+@pytest.mark.parametrize(
+    ("part", "forbidden"),
+    [("_collectives", ("shoal._mesh.node", "shoal._net", "shoal._diagnosis")), ("_diagnosis", ("shoal._core",))],
+    ids=["plans do no I/O", "diagnosis knows no engine ops"],
+)
+def test_a_part_does_not_import(part, forbidden):
+    assert [
+        pair for pair in imports_between_parts() if part_of(pair[0]) == part and pair[1].startswith(forbidden)
+    ] == []
+
+
+def test_only_lifecycle_registers_exit_and_fork_hooks():
+    hooks = re.compile(r"register_at_fork|atexit\.register|_register_atexit|\bFinalize\(")
+    files = {str(path.relative_to(SOURCE)) for path in SOURCE.rglob("*.py") if hooks.search(path.read_text())}
+    assert files == {"_lifecycle/exits.py", "_lifecycle/forks.py", "_launch/rank_main.py"}  # which cannot import shoal
 
 
 def loads_torch(code):
@@ -58,9 +107,16 @@ def loads_torch(code):
 
 
 def test_the_lower_layers_do_not_import_torch():
-    parts = ("_net", "_mesh", "_diagnosis", "_collectives")
-    modules = [f"shoal.{part}.{path.stem}" for part in parts for path in (SOURCE / part).glob("[a-z]*.py")]
-    assert not loads_torch(f"import {', '.join(modules)}")
+    assert not loads_torch(f"import {', '.join(name for name in modules_in(SOURCE) if part_of(name) in WITHOUT_TORCH)}")
+
+
+def test_an_ordinary_init_does_not_load_regroup():
+    code = (
+        "import sys, torch.distributed as dist\n"
+        "dist.init_process_group('shoal', store=dist.HashStore(), rank=0, world_size=1)\n"
+        "assert 'shoal._group' in sys.modules and 'shoal._regroup' not in sys.modules"
+    )
+    subprocess.run([sys.executable, "-c", code], check=True)
 
 
 @pytest.mark.parametrize("command", ["run", "status", "trace", "store", "ckpt", "bench", "doctor", "demo"])

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from shoal._regroup.agreement import Agreement, CutOff, Send, World
+from shoal._membership.agreement import Agreement, CutOff, Send, World
 
 
 class Simulation:
@@ -87,8 +87,8 @@ class Simulation:
             return False
         receiver, sender, what = self.pending.pop(self.random.choice(ready))
         if what == "death" and (receiver, sender, "word") in self.pending:
-            self.call(receiver, "read_word", sender)
-        events = {"loss": "lose", "word": "read_word", "death": "witness_death", "goodbye": "witness_death"}
+            self.call(receiver, "fenced_by", sender)
+        events = {"loss": "lose", "word": "fenced_by", "death": "confirm_death", "goodbye": "confirm_death"}
         self.call(receiver, *((events[what], sender) if isinstance(what, str) else ("receive", sender, what)))
         return True
 
@@ -192,8 +192,8 @@ def test_each_regroup_lets_one_newcomer_in_behind_the_others(size, newcomers, se
         assert [len(members) for members in job.going_on().values()] == [size + joined] * (size + joined)
 
 
-class DeafToWord(Agreement):
-    def read_word(self, member):
+class IgnoresFencing(Agreement):
+    def fenced_by(self, member):
         self.lose(member)
 
 
@@ -210,4 +210,4 @@ def wake_after_the_others_went_on_and_died(kind):
 def test_a_member_that_wakes_to_find_the_others_dead_does_not_go_on_alone():
     assert wake_after_the_others_went_on_and_died(Agreement).members["m0"].is_stuck
     with pytest.raises(AssertionError):  # so the simulation can tell
-        wake_after_the_others_went_on_and_died(DeafToWord)
+        wake_after_the_others_went_on_and_died(IgnoresFencing)

@@ -40,9 +40,11 @@ COUNTER = """
 # Reports a world as shoal would, and so tests the launcher's own rules without the seconds that torch takes.
 PRETENDER = """
     from shoal._mesh.membership_file import MembershipFile, WorldView
+    from shoal._mesh.peer import PeerInfo
     membership_file = MembershipFile.take()
     def report(*members, epoch=0):
-        membership_file.write(WorldView(str(rank), 1, 1, epoch, [{"id": str(member)} for member in members], [], ""))
+        peers = [PeerInfo(str(member), "", 0) for member in members]
+        membership_file.write(WorldView(str(rank), 1, 1, epoch, peers, [], ""))
 """
 
 

@@ -197,7 +197,7 @@ def test_the_variables_and_the_timeout_follow_the_new_world():
             os.environ["RANK"],
             os.environ["WORLD_SIZE"],
             os.environ["LOCAL_RANK"],
-            dist.group.WORLD.channel.timeout_s,
+            dist.group.WORLD.timeout_s,
         )
 
     def variables(rank):
@@ -284,9 +284,9 @@ def test_a_frozen_rank_that_wakes_up_is_told_that_it_is_out(others_end_first, li
         if rank == 0:
             os.kill(os.getpid(), signal.SIGSTOP)
         elif link_is_full:  # so that the news of its expulsion cannot reach the frozen rank that way
-            node = dist.group.WORLD.channel.node
+            world = dist.group.WORLD.impl
             for _ in range(200):
-                node.tell(dist.group.WORLD.channel.peers[0], {"type": "filler", "text": "x" * 16000})
+                world.node.send(world.log.members[0], "filler " * 2300)
         until_lost()
         outcome = outcome_of_regroup(rank)
         if rank == 0:
@@ -315,7 +315,7 @@ def test_the_first_stores_host_can_exit_while_a_lost_rank_stays_frozen():
     url = f"shoal://127.0.0.1:{free_port()}"
 
     def work(rank):
-        importlib.import_module("shoal._regroup.stores").OUTSTAY_S = 0.2
+        importlib.import_module("shoal._membership.stores").LINGER_S = 0.2
         dist.init_process_group("shoal", init_method=url, rank=rank, world_size=3)
         if rank == 2:
             os.kill(os.getpid(), signal.SIGSTOP)

@@ -15,6 +15,7 @@ import shoal
 from shoal import rpc
 from shoal._diagnosis import trace
 from shoal._diagnosis.monitor import Monitor
+from shoal._diagnosis.reports import Query
 from tests.rpc.workers import Thing, count_living, echo, fail, on_first, run_workers, signal, wait_for
 from tests.support.ranks import wait_until
 
@@ -283,7 +284,7 @@ def test_ctrl_c_ends_every_kind_of_wait():
 def report_of(name):
     """Asks as `shoal status` and `shoal trace` do."""
     agent = rpc._get_current_rpc_agent()
-    survey = Monitor.of(agent.node).surveyor.survey([agent.directory.find(name).peer], 20, history=100)
+    survey = Monitor.of(agent.node).surveyor.survey([agent.directory.find(name).peer], 20, Query(history=100))
     (report,) = agent.node.loop.submit(survey).result().values()
     return report
 
@@ -303,13 +304,13 @@ def test_calls_are_reported_to_status_and_trace():
     whole = on_first(2, main)
     slices = [event["name"] for event in json.loads(trace.render([whole]))["traceEvents"] if event["ph"] == "X"]
     assert slices == ["echo", "wait_for", "report_of"]
-    report = whole["parts"]["rpc"]
-    (done,), (pending, _) = report["recent"], report["pending"]
-    assert (report["name"], done["name"], pending["name"], pending["peer"]) == (
+    report = whole.rpc
+    (done,), (pending, _) = report.recent, report.pending
+    assert (report.name, done.name, pending.name, pending.peer) == (
         "w0",
         "echo",
         "wait_for",
         "w1",
     )
-    assert done["start_ns"] < done["end_ns"] < pending["start_ns"] and pending["end_ns"] is None
-    assert "test_calls.py:" in pending["site"]
+    assert done.start_ns < done.end_ns < pending.start_ns and pending.end_ns is None
+    assert "test_calls.py:" in pending.site

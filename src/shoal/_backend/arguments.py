@@ -1,6 +1,7 @@
 """Checks the arguments of a call, before anything is sent."""
 
-import numbers
+import contextlib
+import operator
 from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any, NamedTuple
@@ -43,6 +44,9 @@ def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
+DTYPE_NAMES = {dtype: dtype_name(dtype) for dtype in vars(torch).values() if isinstance(dtype, torch.dtype)}
+
+
 def reduction(opts: Any, dtype: torch.dtype) -> Reduction:
     """`opts` is torch's options object, a bare operator, or None for a sum."""
     op = _SUM if opts is None else getattr(opts, "reduceOp", opts)
@@ -73,12 +77,16 @@ def root(opts: Any, size: int) -> int:
 def rank(number: int, size: int, role: str) -> int:
     if not 0 <= number < size:
         raise ArgumentError(f"invalid {role} rank {number}: this group has the ranks 0 to {size - 1}.")
-    return number
+    return operator.index(number)
 
 
-def tag(value: Any) -> None:
-    if not (isinstance(value, numbers.Integral) and -(1 << 63) <= int(value) < 1 << 63):
+def tag(value: Any) -> int:
+    if type(value) is not int:
+        with contextlib.suppress(TypeError):
+            value = operator.index(value)
+    if type(value) is not int or not -(1 << 63) <= value < 1 << 63:
         raise ArgumentError(f"a tag must be an integer of 64 bits, and this one is {value!r}.")
+    return value
 
 
 def only(items: Any, what: str) -> Any:

@@ -4,17 +4,14 @@ import itertools
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from shoal._backend import arguments
 from shoal._backend.arguments import ArgumentError
 from shoal._backend.staging import Staging
-from shoal._collectives.communicator import Call
+from shoal._signature import Signature
 
-Prepared = tuple[Call, tuple[int, ...]]  # with the addresses of its buffers
-
-_DTYPE_NAMES = {dtype: arguments.dtype_name(dtype) for dtype in vars(torch).values() if isinstance(dtype, torch.dtype)}
+Prepared = tuple[Signature, tuple[int, ...]]  # with the addresses of its buffers
 
 
 class Calls:
@@ -27,7 +24,7 @@ class Calls:
     def all_reduce(self, staging: Staging, tensor: Tensor, opts: Any) -> Prepared:
         op, factor = arguments.reduction(opts, tensor.dtype)
         address = staging.output(tensor, is_input=True, factor=factor)
-        return _call("all_reduce", tensor, (tensor.numel(),), op), (address,)
+        return _signature("all_reduce", tensor, (tensor.numel(),), op), (address,)
 
     def all_reduce_coalesced(self, staging: Staging, tensors: Sequence[Tensor], opts: Any) -> list[Prepared]:
         if not tensors:
@@ -35,13 +32,13 @@ class Calls:
         (op, factor), *_ = [arguments.reduction(opts, tensor.dtype) for tensor in tensors]
         addresses = staging.outputs(tensors, is_input=True, factor=factor)
         return [
-            (_call("all_reduce", tensor, (tensor.numel(),), op), (address,))
+            (_signature("all_reduce", tensor, (tensor.numel(),), op), (address,))
             for tensor, address in zip(tensors, addresses, strict=True)
         ]
 
     def broadcast(self, staging: Staging, tensor: Tensor, root: int) -> Prepared:
         address = staging.input(tensor) if root == self._rank else staging.output(tensor)
-        return _call("broadcast", tensor, (tensor.numel(),), root=root), (address,)
+        return _signature("broadcast", tensor, (tensor.numel(),), root=root), (address,)
 
     def reduce(self, staging: Staging, tensor: Tensor, root: int, opts: Any) -> Prepared:
         op, factor = arguments.reduction(opts, tensor.dtype)
@@ -49,21 +46,21 @@ class Calls:
             address = staging.output(tensor, is_input=True, factor=factor)
         else:
             address = staging.input(tensor, factor=factor)
-        return _call("reduce", tensor, (tensor.numel(),), op, root), (address,)
+        return _signature("reduce", tensor, (tensor.numel(),), op, root), (address,)
 
     def all_gather(self, staging: Staging, outputs: Sequence[Tensor], tensor: Tensor) -> Prepared:
         arguments.same_dtype(tensor, outputs, "all_gather")
         arguments.count(outputs[self._rank], tensor.numel(), "this rank's entry in the output of all_gather")
         targets = staging.outputs(outputs)
         source = staging.input(tensor, may_lie_at=targets[self._rank])
-        return _call("all_gather", tensor, tuple(output.numel() for output in outputs)), (source, *targets)
+        return _signature("all_gather", tensor, tuple(output.numel() for output in outputs)), (source, *targets)
 
     def all_gather_single(self, staging: Staging, output: Tensor, tensor: Tensor) -> Prepared:
         arguments.same_dtype(tensor, (output,), "all_gather")
         counts = (tensor.numel(),) * self._size
         arguments.count(output, sum(counts), "the output of all_gather")
         targets = _blocks(staging.output(output), counts, tensor)
-        return _call("all_gather", tensor, counts), (
+        return _signature("all_gather", tensor, counts), (
             staging.input(tensor, may_lie_at=targets[self._rank]),
             *targets,
         )
@@ -77,7 +74,7 @@ class Calls:
             staging.input(tensor, factor=factor, may_lie_at=target if rank == self._rank else 0)
             for rank, tensor in enumerate(inputs)
         ]
-        return _call("reduce_scatter", output, tuple(tensor.numel() for tensor in inputs), op), (
+        return _signature("reduce_scatter", output, tuple(tensor.numel() for tensor in inputs), op), (
             target,
             *sources,
         )
@@ -89,12 +86,12 @@ class Calls:
         arguments.count(tensor, sum(counts), "the input of reduce_scatter")
         target = staging.output(output)
         source = staging.input(tensor, factor=factor, may_lie_at=target - self._rank * output.nbytes)
-        return _call("reduce_scatter", output, counts, op), (target, *_blocks(source, counts, output))
+        return _signature("reduce_scatter", output, counts, op), (target, *_blocks(source, counts, output))
 
     def gather(self, staging: Staging, outputs: Sequence[Any], tensor: Tensor, root: int) -> Prepared:
         targets = staging.outputs(self._root_list("gather", outputs, tensor, root))
         source = staging.input(tensor, may_lie_at=targets[root] if targets else 0)
-        return _call("gather", tensor, (tensor.numel(),), root=root), (source, *targets)
+        return _signature("gather", tensor, (tensor.numel(),), root=root), (source, *targets)
 
     def scatter(self, staging: Staging, output: Tensor, inputs: Sequence[Any], root: int) -> Prepared:
         target = staging.output(output)
@@ -102,13 +99,13 @@ class Calls:
             staging.input(tensor, may_lie_at=target if rank == root else 0)
             for rank, tensor in enumerate(self._root_list("scatter", inputs, output, root))
         ]
-        return _call("scatter", output, (output.numel(),), root=root), (target, *sources)
+        return _signature("scatter", output, (output.numel(),), root=root), (target, *sources)
 
     def all_to_all(self, staging: Staging, outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> Prepared:
         arguments.same_dtype(inputs[0], (*inputs, *outputs), "all_to_all")
         counts = self._all_to_all_counts([t.numel() for t in inputs], [t.numel() for t in outputs])
         targets = staging.outputs(outputs)
-        return _call("all_to_all", inputs[0], counts), (*map(staging.input, inputs), *targets)
+        return _signature("all_to_all", inputs[0], counts), (*map(staging.input, inputs), *targets)
 
     def all_to_all_single(
         self, staging: Staging, output: Tensor, tensor: Tensor, output_splits: Any, input_splits: Any
@@ -118,7 +115,7 @@ class Calls:
         received = arguments.split_counts(output, output_splits, self._size, "output")
         counts = self._all_to_all_counts(sent, received)
         targets = _blocks(staging.output(output), received, tensor)
-        return _call("all_to_all", tensor, counts), (*_blocks(staging.input(tensor), sent, tensor), *targets)
+        return _signature("all_to_all", tensor, counts), (*_blocks(staging.input(tensor), sent, tensor), *targets)
 
     def _all_to_all_counts(self, sent: list[int], received: list[int]) -> tuple[int, ...]:
         if sent[self._rank] != received[self._rank]:
@@ -140,9 +137,9 @@ class Calls:
         return tensors
 
 
-def _call(kind: str, like: Tensor, counts: tuple[int, ...], op: str = "", root: int = -1) -> Call:
+def _signature(kind: str, like: Tensor, counts: tuple[int, ...], op: str = "", root: int = -1) -> Signature:
     dtype = like.dtype
-    return Call(kind, _DTYPE_NAMES[dtype], dtype.itemsize, counts, op, root)
+    return Signature(kind, arguments.DTYPE_NAMES[dtype], dtype.itemsize, counts, op, root)
 
 
 def _blocks(address: int, counts: Sequence[int], like: Tensor) -> list[int]:

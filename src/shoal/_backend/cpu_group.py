@@ -1,4 +1,4 @@
-"""`shoal.cpu_group`: a CPU group on loan."""
+"""`shoal.cpu_group`."""
 
 import contextlib
 from collections.abc import Iterator

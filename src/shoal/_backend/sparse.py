@@ -8,7 +8,7 @@ import torch
 from shoal._backend import arguments
 from shoal._backend.arguments import ArgumentError
 from shoal._backend.calls import Prepared
-from shoal._collectives.communicator import Call
+from shoal._signature import Signature, Sparse
 from shoal._torch import process_group as private
 
 _ALIGNMENT = 16  # of the largest element
@@ -17,9 +17,7 @@ _ALIGNMENT = 16  # of the largest element
 class SparseSum:
     """The ranks trade their numbers of entries, which blocks. The entries then travel as in all_gather."""
 
-    def __init__(
-        self, tensor: torch.Tensor, opts: Any, size: int, run: Callable[[Call, tuple[int, ...]], None]
-    ) -> None:
+    def __init__(self, tensor: torch.Tensor, opts: Any, size: int, run: Callable[[Prepared], object]) -> None:
         self._op = arguments.reduction(opts, tensor.dtype).op
         if self._op not in ("sum", "avg"):
             raise ArgumentError(f"a sparse all_reduce takes SUM or AVG, not {self._op.upper()}. Use a dense tensor.")
@@ -27,15 +25,14 @@ class SparseSum:
         own = tensor.detach().cpu().coalesce()
         self._sparse_dim = own.sparse_dim()
         self._row_shape = own.values().shape[1:]
-        dtype = arguments.dtype_name(own.dtype)
-        shapes = f"of {dtype}{list(own.shape)} sparse_dim={self._sparse_dim} {self._op.upper()}"
+        sparse = Sparse(arguments.dtype_name(own.dtype), tuple(own.shape), self._sparse_dim, self._op)
 
         entries, counts = (
             torch.tensor([len(own.values())], device="cpu"),
             torch.empty(size, dtype=torch.int64, device="cpu"),
         )
-        call = Call("sparse all_reduce", "int64", 8, (1,) * size, shapes=shapes)
-        run(call, (entries.data_ptr(), *(count.data_ptr() for count in counts)))
+        signature = Signature("sparse all_reduce", "int64", 8, (1,) * size, sparse=sparse)
+        run((signature, (entries.data_ptr(), *(count.data_ptr() for count in counts))))
         self._counts: list[int] = counts.tolist()
 
         self._packs = [self._new_pack(count) for count in self._counts]
@@ -44,8 +41,8 @@ class SparseSum:
             self._unpack(self._own, len(own.values())), (own.indices(), own.values()), strict=True
         ):
             part.copy_(content)
-        call = Call("sparse all_reduce", "uint8", 1, tuple(map(len, self._packs)), shapes=shapes)
-        self.prepared: Prepared = call, (self._own.data_ptr(), *(pack.data_ptr() for pack in self._packs))
+        signature = Signature("sparse all_reduce", "uint8", 1, tuple(map(len, self._packs)), sparse=sparse)
+        self.prepared: Prepared = signature, (self._own.data_ptr(), *(pack.data_ptr() for pack in self._packs))
 
     def inputs(self, outputs: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
         return outputs

@@ -1,13 +1,13 @@
 """Work, and its contract: it finishes once, with a result or an error, and wakes every waiter and callback.
 
 `Work.settle` is the one place where that happens. Whoever first sees the op's outcome calls it: a waiter, a
-poller, or the completing thread in runtime.py.
+poller, or the completion thread of `shoal._group.runtime`.
 """
 
 import math
 import sys
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any, Protocol
 
@@ -16,12 +16,11 @@ import torch
 from shoal._backend import arguments
 from shoal._backend.future import Future, fresh
 from shoal._core.engine import PENDING, Op
-from shoal._diagnosis.channel import Channel
+from shoal._group.group import Group
+from shoal._group.runtime import CompletionThread
 from shoal._torch import functional
 from shoal._torch import process_group as private
 from shoal._torch.spans import Span
-
-_EXPLAIN_TIMEOUT_S = 0.25
 
 
 class Memory(Protocol):
@@ -32,14 +31,11 @@ class Memory(Protocol):
     def finish(self) -> None: ...
 
 
-class Completer(threading.Thread):
-    """A thread of shoal's that settles works, and so runs their callbacks."""
-
-    def __init__(self, target: Callable[[], None]) -> None:
-        super().__init__(target=target, name="shoal-completer", daemon=True)
-
-
 class Work(private.WorkBase):
+    """Implements `AsyncOp`."""
+
+    op: Op
+    group_id: int
     _error: Exception | None = None
     _settling = False
     _settled = False
@@ -49,20 +45,11 @@ class Work(private.WorkBase):
     limit_s: float | None = None  # the call's own timeout: running past it fails the group
     is_recv = False
 
-    def __init__(
-        self,
-        channel: Channel,
-        op: Op,
-        memory: Memory,
-        outputs: Sequence[torch.Tensor],
-        unsettled: dict[int, "Work"],
-    ) -> None:
+    def __init__(self, group: Group, memory: Memory, outputs: Sequence[torch.Tensor]) -> None:
         super().__init__()
-        self.channel = channel
-        self.op = op
+        self._group = group
         self._memory: Memory | None = memory
         self._outputs = outputs
-        self._unsettled = unsettled
         self._lock = threading.RLock()
 
     def settle(self) -> None:
@@ -90,7 +77,7 @@ class Work(private.WorkBase):
                 if span:
                     span.end()
                 if outcome:
-                    self._error = self.channel.error(outcome)
+                    self._error = self._group.error(outcome)
                 else:
                     self._memory.finish()
             except Exception as error:
@@ -98,7 +85,7 @@ class Work(private.WorkBase):
             self._memory = None
         if self._future is not None:
             self._future.complete(self._outputs, self._error)
-        self._unsettled.pop(self.op.id, None)
+        self._group.forget(self.op)
         self._settled = True
 
     def wait(self, timeout: timedelta | None = None) -> bool:
@@ -106,8 +93,7 @@ class Work(private.WorkBase):
         if not self._settled:
             seconds = arguments.timeout_s(timeout) or self.limit_s
             try:
-                if self.channel.node.engine.wait(self.op, seconds or math.inf) == PENDING:
-                    self._time_out(seconds or 0, for_good=seconds == self.limit_s)
+                self._group.wait(self.op, seconds or math.inf, fatal=seconds == self.limit_s)
             finally:
                 self.settle()
         if self._error is not None:
@@ -125,7 +111,7 @@ class Work(private.WorkBase):
     def is_completed(self) -> bool:
         if not (self._settled or self._settling):
             if self.op.outcome == PENDING:
-                self.channel.node.engine.poll()
+                self._group.poll()
             self.settle()
         return self._settled or (self._future is not None and self._future.done())
 
@@ -160,23 +146,15 @@ class Work(private.WorkBase):
                 self._future = Future(self.wait)
                 if self._settled:  # it has no callbacks yet
                     self._future.complete(self._outputs, self._error)
-                elif isinstance(threading.current_thread(), Completer):
-                    # This callback may block on the future in ways that we do not see, such as wait_all.
-                    Completer(self._settle_when_ended).start()
+                elif isinstance(threading.current_thread(), CompletionThread):
+                    # This callback may block the completion thread on the future, as with wait_all. So the op gets a
+                    # thread of its own, which ends with the op and is not joined.
+                    CompletionThread(self._settle_when_ended).start()
             return self._future
 
     def _settle_when_ended(self) -> None:
-        self.channel.node.engine.wait(self.op, math.inf)
+        self._group.wait(self.op)
         self.settle()
-
-    def _time_out(self, seconds: float, *, for_good: bool) -> None:
-        channel = self.channel
-        explaining = channel.monitor.watchdog.explain_timeout(channel, self.op.id, seconds, _EXPLAIN_TIMEOUT_S)
-        if (fault := channel.node.loop.run(explaining)) is None:
-            return
-        if not for_good:
-            raise fault.error()
-        channel.node.loop.call(channel.monitor.fail, channel, fault)
 
 
 class Done(private.WorkBase):
@@ -192,6 +170,9 @@ class Done(private.WorkBase):
         future: torch.futures.Future = torch.futures.Future()
         future.set_result([])
         return future
+
+
+DONE = Done()
 
 
 class Batch(private.WorkBase):

@@ -7,6 +7,7 @@ import time
 
 from shoal._diagnosis import overview
 from shoal._diagnosis.jobs import ADDRESS_HELP, find_jobs
+from shoal._diagnosis.reports import Query
 
 _JSON_VERSION = 1
 _RECENT_OPS = 256
@@ -24,7 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(args: argparse.Namespace) -> int:
     while True:
-        found = find_jobs(args.address, _ANSWER_S, history=_RECENT_OPS, stacks=args.stacks)
+        found = find_jobs(args.address, _ANSWER_S, Query(history=_RECENT_OPS, stacks=args.stacks))
         jobs = [overview.summarize(job) for job in found]
         if args.json:
             text = json.dumps({"version": _JSON_VERSION, "jobs": jobs})

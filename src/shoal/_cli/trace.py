@@ -6,6 +6,7 @@ from pathlib import Path
 
 from shoal._diagnosis import trace
 from shoal._diagnosis.jobs import ADDRESS_HELP, find_jobs
+from shoal._diagnosis.reports import Query
 from shoal._errors import Error
 
 _ANSWER_S = 10.0
@@ -17,21 +18,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(args: argparse.Namespace) -> int:
-    jobs = find_jobs(args.address, _ANSWER_S, history=trace.RECENT_OPS)
+    jobs = find_jobs(args.address, _ANSWER_S, Query(history=trace.RECENT_OPS))
     if not jobs:
         raise Error("no job of yours uses shoal on this host. One that failed has printed where its trace is.")
     if len(jobs) > 1:
         ids = ", ".join(job.id for job in jobs)
         raise Error(f"several jobs run here: {ids}. Name one; `shoal status` shows which is which.")
     (job,) = jobs
-    reports = [report for report in job.reports.values() if "history" in report]
+    reports = [report for report in job.reports.values() if report.history is not None]
     if not reports:
         raise Error(f"no rank of job {job.id} answers. `shoal status` shows why.")
     path = args.output or Path(f"shoal-trace-{job.id}.json")
     path.write_bytes(trace.render(reports))
-    for member in job.members.keys() - {report["id"] for report in reports}:
-        rank, card = job.members[member]["rank"], job.members[member]["card"]
-        who = f"pid {card['pid']}" if rank is None else f"rank {rank}"
+    for member in job.members.keys() - {report.id for report in reports}:
+        rank, peer = job.members[member].rank, job.members[member].peer
+        who = f"pid {peer.pid}" if rank is None else f"rank {rank}"
         print(f"shoal trace: {who} did not answer, and is left out", file=sys.stderr)
     print(f"Wrote the recent operations of {len(reports)} ranks to {path}. Open it at ui.perfetto.dev.")
     return 0

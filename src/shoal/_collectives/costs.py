@@ -6,10 +6,11 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 from shoal import _wording
-from shoal._collectives.communicator import Call, make_plan
 from shoal._collectives.plan import PEER, Place, Plan, Step
+from shoal._collectives.planner import make_plan
 from shoal._collectives.topology import Topology, team_of
-from shoal._mesh.join import neighbours
+from shoal._mesh.join.neighbours import neighbours
+from shoal._signature import Signature
 
 _RANKS_PER_HOST = 8
 
@@ -30,7 +31,7 @@ def worst(costs: Sequence[Cost]) -> Cost:
     return Cost(*map(max, zip(*costs, strict=True)))
 
 
-def estimate(topology: Topology, call: Call) -> Cost:
+def estimate(topology: Topology, call: Signature) -> Cost:
     """The most for any of a sample, on even hosts: the first and last ranks, and some that they wait for."""
     sample = _Sample(topology, call)
     hosts = [*topology.hosts[:2], topology.hosts[-1]]
@@ -53,17 +54,17 @@ def report(sizes: Sequence[int] = (1024, 16384)) -> str:
     )
 
 
-def examples(size: int) -> dict[str, Call]:
+def examples(size: int) -> dict[str, Signature]:
     count = 16 << 20
     shares = (count // size,) * size
     return {
-        "barrier": Call("barrier"),
-        "all_reduce 4 B": Call("all_reduce", "float32", 4, (1,), "sum"),
-        "all_reduce 64 MiB": Call("all_reduce", "float32", 4, (count,), "sum"),
-        "broadcast 64 MiB": Call("broadcast", "float32", 4, (count,), root=0),
-        "all_gather into 64 MiB": Call("all_gather", "float32", 4, shares),
-        "reduce_scatter of 64 MiB": Call("reduce_scatter", "float32", 4, shares, "sum"),
-        "all_to_all of 64 MiB": Call("all_to_all", "float32", 4, shares * 2),
+        "barrier": Signature("barrier"),
+        "all_reduce 4 B": Signature("all_reduce", "float32", 4, (1,), "sum"),
+        "all_reduce 64 MiB": Signature("all_reduce", "float32", 4, (count,), "sum"),
+        "broadcast 64 MiB": Signature("broadcast", "float32", 4, (count,), root=0),
+        "all_gather into 64 MiB": Signature("all_gather", "float32", 4, shares),
+        "reduce_scatter of 64 MiB": Signature("reduce_scatter", "float32", 4, shares, "sum"),
+        "all_to_all of 64 MiB": Signature("all_to_all", "float32", 4, shares * 2),
     }
 
 
@@ -79,7 +80,7 @@ class _Traffic(NamedTuple):
 
 
 class _Sample:
-    def __init__(self, topology: Topology, call: Call) -> None:
+    def __init__(self, topology: Topology, call: Signature) -> None:
         self._topology = topology
         self._call = call
         self.ranks: dict[int, _Traffic] = {}

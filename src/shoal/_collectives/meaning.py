@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
-from shoal._collectives.communicator import Call
 from shoal._collectives.symbolic import Term
+from shoal._signature import Signature
 
 SHARING_A_BLOCK = ("all_gather", "reduce_scatter", "gather", "scatter")  # buffer 0 may be buffer 1 + rank
 
@@ -14,7 +14,7 @@ class Buffer(NamedTuple):
     after: Term
 
 
-def buffers(call: Call, rank: int, size: int) -> list[Buffer]:
+def buffers(call: Signature, rank: int, size: int) -> list[Buffer]:
     sizes = [count * call.itemsize for count in call.counts]
     ranks, is_root = range(size), rank == call.root
 

@@ -14,10 +14,11 @@ from typing import NamedTuple
 
 from shoal import _wording
 from shoal._collectives import costs, meaning, symbolic
-from shoal._collectives.communicator import Call, make_plan
 from shoal._collectives.plan import BUFFER, PEER, Place, Plan, Stage, Step
+from shoal._collectives.planner import make_plan
 from shoal._collectives.symbolic import Flaw, Memory, Run
 from shoal._collectives.topology import SMALL_BYTES, Topology
+from shoal._signature import Signature
 
 _OPENING = -1  # in place of a pass
 _CHUNK, _READY = "chunk", "request"
@@ -49,7 +50,7 @@ class _Pass:
 
 def prove(
     topology: Topology,
-    calls: Sequence[Call],
+    calls: Sequence[Signature],
     plans: Sequence[Plan] | None = None,
     *,
     slow: int = 0,
@@ -65,7 +66,7 @@ def prove(
 
 class _Simulation:
     def __init__(
-        self, topology: Topology, calls: Sequence[Call], plans: Sequence[Plan], slow: int, in_place: bool
+        self, topology: Topology, calls: Sequence[Signature], plans: Sequence[Plan], slow: int, in_place: bool
     ) -> None:
         size = topology.size
         self._topology, self._plans, self._slow, self._call = topology, plans, slow, calls[0]

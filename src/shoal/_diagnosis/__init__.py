@@ -1,13 +1,15 @@
-"""Turns a dead, stuck or disagreeing rank into an error that names it. Start reading at monitor.py.
+"""Turns a dead, stuck or disagreeing rank into an error that names it. Start reading at oplog.py, then monitor.py.
 
-Deciding                                       Putting it into words
-monitor.py   when a channel has failed         losses.py    PeerLost
-channel.py   a group, as diagnosis sees it     mismatch.py  Mismatch
-watchdog.py  what to do about a stalled op     stalls.py    Deadlock and Timeout
-waits.py     who waits for whom
+What is known                                    Deciding
+oplog.py     all that is read of a group         monitor.py   fails a group when a member dies or disagrees
+groups.py    the groups, and who has left them   watchdog.py  examines stalled ops
+reports.py   a rank's report on itself           waits.py     who waits for whom
+reporter.py  writes that report                  notices.py   tells the other ranks
+stacks.py    the threads' stacks
+survey.py    fetches the others' reports
 
-Gathering facts                                For the command line
-reports.py   a rank's report on itself         jobs.py      finds running jobs
-stacks.py    its threads' stacks               overview.py  `shoal status`
-survey.py    the reports of the others         trace.py     `shoal trace`
+Wording                                          For the command line
+losses.py    PeerLost                            jobs.py      finds running jobs
+mismatch.py  Mismatch                            overview.py  `shoal status`
+stalls.py    Deadlock and Timeout                trace.py     `shoal trace`
 """

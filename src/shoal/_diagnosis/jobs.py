@@ -7,14 +7,14 @@ import re
 import socket
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 import psutil
 
 from shoal import _errors, _settings
-from shoal._diagnosis.reports import Report
+from shoal._diagnosis.reports import Member, Query, Report
 from shoal._diagnosis.survey import request_report, request_survey
 from shoal._mesh.connection import UNIX_PREFIX, Connection, WrongSecret, dial_tcp, dial_unix
+from shoal._mesh.peer import PeerInfo
 from shoal._net import addresses, dialing
 
 ADDRESS_HELP = (
@@ -30,17 +30,17 @@ _GREETING_S = 2.0
 
 @dataclass
 class Job:
-    """What could be learned of one job. Processes are named by their node's id."""
+    """What could be learned of one job. Processes are named by their id."""
 
-    members: dict[str, dict[str, Any]] = field(default_factory=dict)  # each a rank and a card
+    members: dict[str, Member] = field(default_factory=dict)
     reports: dict[str, Report] = field(default_factory=dict)
     stopped: set[str] = field(default_factory=set)  # on this host, by a signal or a debugger
 
     def add(self, report: Report) -> None:
-        self.reports[report["id"]] = report
-        self.members |= {peer["card"]["id"]: peer for peer in report.get("peers", ())}
-        rank = report["parts"].get("join", {}).get("rank") if report["rank"] is None else report["rank"]
-        self.members[report["id"]] = {"rank": rank, "card": report["card"]}
+        self.reports[report.id] = report
+        self.members |= {member.peer.id: member for member in report.members}
+        rank = report.joining.rank if report.rank is None and report.joining else report.rank
+        self.members[report.id] = Member(rank, report.peer)
 
     @property
     def tokens(self) -> set[str]:
@@ -53,25 +53,25 @@ class Job:
     @property
     def endpoints(self) -> list[str]:
         """Where the ranks that answer listen for other hosts, the lowest rank first."""
-        cards = [r["card"] for r in sorted(self.reports.values(), key=lambda report: report["rank"] or 0)]
+        peers = [r.peer for r in sorted(self.reports.values(), key=lambda report: report.rank or 0)]
         return [
-            addresses.endpoint(address, card["port"])
-            for card in cards
-            for address in card["addresses"]
+            addresses.endpoint(address, peer.port)
+            for peer in peers
+            for address in peer.addresses
             if not addresses.is_loopback(address)
         ]
 
     def answers_to(self, address: str) -> bool:
-        masters = {report["master"] for report in self.reports.values()}
+        masters = {report.master for report in self.reports.values()}
         return address in (self.id, *self.tokens, *masters, *self.endpoints)
 
 
-def find_jobs(address: str | None, timeout_s: float, **wishes: Any) -> list[Job]:
+def find_jobs(address: str | None, timeout_s: float, query: Query) -> list[Job]:
     """This user's jobs on this host, or those at an address. A rank has `timeout_s` to answer."""
-    return asyncio.run(_find(address, timeout_s, wishes))
+    return asyncio.run(_find(address, timeout_s, query))
 
 
-async def _find(address: str | None, timeout_s: float, wishes: dict[str, Any]) -> list[Job]:
+async def _find(address: str | None, timeout_s: float, query: Query) -> list[Job]:
     listeners = dict(_LISTENER.findall(Path("/proc/net/unix").read_text(errors="replace")))  # by inode
     endpoint = _ENDPOINT.fullmatch(address or "")
     if address is None:
@@ -83,10 +83,10 @@ async def _find(address: str | None, timeout_s: float, wishes: dict[str, Any]) -
     else:
         raise ValueError(f"{address!r} is not an address. Give {ADDRESS_HELP}.")
     if endpoint and not jobs:
-        return [await _visit(endpoint[1], int(endpoint[2]), timeout_s, wishes)]
+        return [await _visit(endpoint[1], int(endpoint[2]), timeout_s, query)]
     if address and not jobs:
         raise _errors.Error(f"no job of yours runs at {address}. `shoal status` lists those on this host.")
-    await asyncio.gather(*(_survey_from_here(job, timeout_s, wishes) for job in jobs))
+    await asyncio.gather(*(_survey_from_here(job, timeout_s, query) for job in jobs))
     return sorted(jobs, key=lambda job: job.id)
 
 
@@ -104,27 +104,26 @@ async def _greet(node_ids: set[str]) -> list[Job]:
                     if _is_stopped(pids[node_id]):
                         return stopped.add(node_id)
                     try:
-                        reports.append(await request_report(connection, peers=True))
+                        reports.append(await request_report(connection, Query(members=True)))
                     except ConnectionError:
                         del pids[node_id]
 
     await asyncio.gather(*map(ask, node_ids))
     jobs: list[Job] = []
     for report in reports:
-        known = {report["id"], *(peer["card"]["id"] for peer in report["peers"])}
+        known = {report.id, *(member.peer.id for member in report.members)}
         job = next((job for job in jobs if known & job.members.keys() or _token(report) in job.tokens), None)
         if job is None:
             jobs.append(job := Job())
         job.add(report)
     if strays := pids.keys() - {member for job in jobs for member in job.members}:
-        cards = {member: {"pid": pids[member], "hostname": socket.gethostname()} for member in strays}
-        jobs.append(Job({member: {"rank": None, "card": card} for member, card in cards.items()}))
+        jobs.append(Job({each: Member(None, PeerInfo(each, socket.gethostname(), pids[each])) for each in strays}))
     for job in jobs:
         job.stopped = stopped & job.members.keys()
     return jobs
 
 
-async def _survey_from_here(job: Job, timeout_s: float, wishes: dict[str, Any]) -> None:
+async def _survey_from_here(job: Job, timeout_s: float, query: Query) -> None:
     """Any rank can reach the others. One that is still joining knows none, and speaks only for itself."""
     surveyed: set[str] = set()
     for member in list(job.reports):
@@ -132,19 +131,19 @@ async def _survey_from_here(job: Job, timeout_s: float, wishes: dict[str, Any]) 
             with contextlib.suppress(OSError):
                 async with asyncio.timeout(timeout_s + 2 * _GREETING_S):
                     with await dial_unix(member) as connection:
-                        surveyed |= await _survey(job, connection, timeout_s, wishes)
+                        surveyed |= await _survey(job, connection, timeout_s, query)
 
 
-async def _survey(job: Job, connection: Connection, timeout_s: float, wishes: dict[str, Any]) -> set[str]:
+async def _survey(job: Job, connection: Connection, timeout_s: float, query: Query) -> set[str]:
     """Returns the processes that were asked."""
     asked = set()
-    async for report in request_survey(connection, timeout_s, **wishes):
+    async for report in request_survey(connection, timeout_s, query):
         job.add(report)
-        asked |= {peer["card"]["id"] for peer in report.get("peers", ())}
+        asked |= {member.peer.id for member in report.members}
     return asked
 
 
-async def _visit(host: str, port: int, timeout_s: float, wishes: dict[str, Any]) -> Job:
+async def _visit(host: str, port: int, timeout_s: float, query: Query) -> Job:
     job, where = Job(), addresses.endpoint(host, port)
     problem = "no answer"
     with contextlib.suppress(TimeoutError):
@@ -156,7 +155,7 @@ async def _visit(host: str, port: int, timeout_s: float, wishes: dict[str, Any])
             for target in targets:
                 try:
                     with await dial_tcp(target, port, _settings.secret()) as connection:
-                        await _survey(job, connection, timeout_s, wishes)
+                        await _survey(job, connection, timeout_s, query)
                     return job
                 except WrongSecret:
                     raise _errors.Error(
@@ -171,7 +170,7 @@ async def _visit(host: str, port: int, timeout_s: float, wishes: dict[str, Any])
 
 
 def _token(report: Report) -> str | None:
-    return report["job"] or report["parts"].get("join", {}).get("job")
+    return report.job or (report.joining.job if report.joining else None)
 
 
 def _sockets_under(pid: int) -> set[str]:

@@ -1,10 +1,10 @@
 """Says which ops can no longer finish because a member has gone, and why."""
 
 from shoal import _wording
-from shoal._core.engine import ANY_RANK, Record
-from shoal._diagnosis.channel import Channel
-from shoal._diagnosis.reports import describe, to_call
+from shoal._diagnosis.groups import TrackedGroup
+from shoal._diagnosis.oplog import OpLog, OpRecord
 from shoal._errors import Fault
+from shoal._mesh.liveness import Liveness
 
 _CURES = {
     "died": "Read its output, and look for the out-of-memory killer in that host's log (dmesg).",
@@ -15,73 +15,78 @@ _CURES = {
 }
 
 
-def find_crash(channel: Channel) -> Fault | None:
-    """A member that went without a word fails the whole channel, needed or not."""
-    if expelled := channel.node.liveness.expelled:
-        own = channel.ranks[channel.rank]
+def find_crash(group: TrackedGroup, liveness: Liveness) -> Fault | None:
+    """A member that went without a goodbye fails the whole group, whether or not an op needs it."""
+    log = group.log
+    if expelled := liveness.expelled:
+        own = log.ranks[log.rank]
         return Fault("PeerLost", [own], f"the other ranks gave this one up: rank {own} {expelled.describe()}")
     crashed = [
-        (channel.peers.index(peer), peer.departure)
-        for peer in channel.node.liveness.departed
-        if peer.departure and not peer.departure.orderly and peer in channel.peers
+        (log.members.index(peer), peer.departure)
+        for peer in liveness.departed
+        if peer.departure and not peer.departure.orderly and peer in log.members
     ]
-    crashed = [(rank, departure) for rank, departure in crashed if rank not in channel.left]
+    crashed = [(rank, departure) for rank, departure in crashed if rank not in group.left]
     if not crashed:
         return None
-    if failed := [rank for rank, leave in channel.left.items() if leave.failed and rank != channel.rank]:
-        return explain(channel, failed[0])  # a launcher kills the rest when one rank fails
+    if failed := [rank for rank, leave in group.left.items() if leave.failed and rank != log.rank]:
+        return explain(group, failed[0])  # a launcher kills the rest when one rank fails
     first, departure = crashed[0]
-    fault = explain(channel, first)
+    fault = explain(group, first)
     # A host that drops off the network takes all its ranks with it.
-    silent = [channel.ranks[rank] for rank, other in crashed if other.kind == "silent"]
+    silent = [log.ranks[rank] for rank, other in crashed if other.kind == "silent"]
     if departure.kind != "silent" or len(silent) == 1:
         return fault
     return Fault(fault.kind, silent, add_line(fault.text, f"silent too: {_wording.ranks(silent[1:])}"))
 
 
-def find_absentee(channel: Channel, record: Record) -> int | None:
+def find_absentee(group: TrackedGroup, op: OpRecord) -> int | None:
     """A member that has left, and without which this stalled op cannot finish."""
-    gone = {rank: leave.finished for rank, leave in channel.left.items() if rank != channel.rank}
-    for rank, peer in enumerate(channel.peers):
+    log = group.log
+    gone = {rank: leave.finished for rank, leave in group.left.items() if rank != log.rank}
+    for rank, peer in enumerate(log.members):
         if peer.departure:
             gone.setdefault(rank, 0)
-    if record.type == "collective":
-        needed = [rank for rank, finished in gone.items() if finished <= record.number]
-    elif record.rank != ANY_RANK:
-        needed = [record.rank] if record.rank in gone else []
+    if op.number is not None:
+        needed = [rank for rank, finished in gone.items() if finished < op.number]
+    elif op.peer is not None:
+        needed = [rank for rank in gone if log.ranks[rank] == op.peer]
     else:
-        failed = [rank for rank in gone if rank in channel.left and channel.left[rank].failed]
-        needed = failed or (list(gone) if len(gone) == len(channel.peers) - 1 else [])
+        failed = [rank for rank in gone if rank in group.left and group.left[rank].failed]
+        needed = failed or (list(gone) if len(gone) == len(log.members) - 1 else [])
     return needed[0] if needed else None
 
 
-def explain(channel: Channel, rank: int) -> Fault:
-    peer, leave = channel.peers[rank], channel.left.get(rank)
-    culprits = [channel.ranks[rank]]
+def explain(group: TrackedGroup, rank: int) -> Fault:
+    """Why the member with this rank in the group is gone."""
+    log = group.log
+    peer, leave = log.members[rank], group.left.get(rank)
+    culprits = [log.ranks[rank]]
     if leave and (cause := leave.cause):
         return Fault("PeerLost", cause.ranks, add_line(cause.text, f"that made rank {culprits[0]} leave too"))
     if leave and leave.exception:
         what, cure = f"raised {leave.exception}", _CURES["raised"]
     elif leave and leave.aborted:
-        what, cure = f'aborted group "{channel.name}"', "Destroy the group, and make a new one."
+        what, cure = f'aborted group "{log.name}"', "Destroy the group, and make a new one."
     elif leave:
         when = f"after collective {leave.finished}" if leave.finished else "before the first collective"
-        what, cure = f'finished {when} of group "{channel.name}", and the others need it', _CURES["exited"]
+        what, cure = f'finished {when} of group "{log.name}", and the others need it', _CURES["exited"]
     else:
         assert peer.departure is not None
         what, cure = peer.departure.describe(), _CURES[peer.departure.kind]
-    return Fault("PeerLost", culprits, f"rank {culprits[0]} ({peer.card.process}) {what}\n{cure}")
+    return Fault("PeerLost", culprits, f"rank {culprits[0]} ({peer.info.process}) {what}\n{cure}")
 
 
-def add_own_call(channel: Channel, text: str, pending: list[Record]) -> str:
-    if not pending:
-        return text
-    call = to_call(next((record for record in pending if record.waiters), pending[0]), channel)
-    own = channel.ranks[channel.rank]
-    return add_line(text, f'rank {own} was in {describe(call)} of group "{channel.name}" at {call["site"]}')
+def add_own_call(log: OpLog, fault: Fault) -> Fault:
+    """A PeerLost also says what this rank was doing."""
+    if fault.kind != "PeerLost" or not (pending := log.pending()):
+        return fault
+    op = next((op for op in pending if op.waiters), pending[0])
+    line = f'rank {log.ranks[log.rank]} was in {op.describe()} of group "{log.name}" at {op.site}'
+    return Fault(fault.kind, fault.ranks, add_line(fault.text, line))
 
 
 def add_line(text: str, line: str) -> str:
-    """The cure stays last."""
+    """Adds a line to an error's text, above the advice that ends it."""
     head, _, cure = text.rpartition("\n")
     return f"{head}\n  {line}\n{cure}" if head else f"{text}\n  {line}"

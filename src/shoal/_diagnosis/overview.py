@@ -8,8 +8,8 @@ from typing import Any
 from shoal import _wording
 from shoal._diagnosis import waits
 from shoal._diagnosis.jobs import Job
-from shoal._diagnosis.reports import Call, Report, describe
-from shoal._diagnosis.waits import Reports
+from shoal._diagnosis.oplog import OpRecord
+from shoal._diagnosis.reports import Report, Reports
 
 Overview = dict[str, Any]
 
@@ -20,10 +20,10 @@ def summarize(job: Job) -> Overview:
     """docs/status.md lists the fields."""
     ranks = [_summarize_rank(job, member) for member in job.members]
     ranks.sort(key=lambda rank: (rank["rank"] is None, rank["rank"], rank["pid"]))
-    first = min(job.reports.values(), key=lambda report: report["rank"] or 0, default=None)
+    first = min(job.reports.values(), key=lambda report: report.rank or 0, default=None)
     return {
         "id": job.id,
-        "command": first["command"] if first else [],
+        "command": first.command if first else [],
         "address": next(iter(job.endpoints), None),
         "ranks": ranks,
         "slowest": find_slowest(job.reports),
@@ -35,16 +35,15 @@ def find_slowest(reports: Reports) -> dict[str, Any] | None:
 
     Ranks leave a collective together, so the one that spent least time in it came last, by any clock.
     """
-    spent: dict[tuple[str, int], dict[int, float]] = {}
+    spent: dict[tuple[int, int], dict[int, float]] = {}
     for report in reports.values():
-        for call in report.get("history", ()):
-            if call["type"] == "collective" and call["end_ns"] and not call["failed"]:
-                seconds = (call["end_ns"] - call["start_ns"]) / 1e9
-                spent.setdefault((call["channel"], call["number"]), {})[report["rank"]] = seconds
-    widest: dict[str, int] = {}
-    for (channel, _), times in spent.items():
-        widest[channel] = max(widest.get(channel, 2), len(times))
-    whole = [times for (channel, _), times in spent.items() if len(times) == widest[channel]]
+        for op in report.history or ():
+            if op.number and op.end_ns and not op.failed and report.rank is not None:
+                spent.setdefault((op.group, op.number), {})[report.rank] = (op.end_ns - op.start_ns) / 1e9
+    widest: dict[int, int] = {}
+    for (group, _), times in spent.items():
+        widest[group] = max(widest.get(group, 2), len(times))
+    whole = [times for (group, _), times in spent.items() if len(times) == widest[group]]
     cost_s: dict[int, float] = {}
     came_last: Counter[int] = Counter()
     for times in whole:
@@ -84,24 +83,24 @@ def render(overview: Overview) -> str:
 
 
 def _summarize_rank(job: Job, member: str) -> Overview:
-    card, report = job.members[member]["card"], job.reports.get(member)
+    peer, report = job.members[member].peer, job.reports.get(member)
     blank: Overview = {"call": None, "line": None, "seconds": None, "waits_for": [], "detail": None}
     summary = {
-        "rank": job.members[member]["rank"],
-        "worker": report["parts"].get("rpc", {}).get("name") if report else None,
-        "host": card["hostname"],
-        "pid": card["pid"],
+        "rank": job.members[member].rank,
+        "worker": report.rpc.name if report and report.rpc else None,
+        "host": peer.hostname,
+        "pid": peer.pid,
         **blank,
         **(_activity(report, job.reports) if report else _absence(job, member)),
     }
-    return {**summary, "stacks": report["stacks"]} if report and "stacks" in report else summary
+    return {**summary, "stacks": report.stacks} if report and report.stacks is not None else summary
 
 
 def _absence(job: Job, member: str) -> Overview:
     for report in job.reports.values():
-        if member in report["departed"]:
-            return {"state": "gone", "detail": report["departed"][member]}
-    silence_s = max((report["silent"].get(member, 0) for report in job.reports.values()), default=0)
+        if member in report.departed:
+            return {"state": "gone", "detail": report.departed[member]}
+    silence_s = max((report.silent.get(member, 0) for report in job.reports.values()), default=0)
     if member in job.stopped:
         return {
             "state": "frozen",
@@ -114,39 +113,39 @@ def _absence(job: Job, member: str) -> Overview:
 
 
 def _activity(report: Report, reports: Reports) -> Overview:
-    if joining := report["parts"].get("join"):
-        return {"state": "joining", "line": joining["site"], "waits_for": joining["missing"]}
-    fault = next((group["fault"] for group in report["groups"].values() if group["fault"]), None)
-    detail = fault and fault.partition("\n")[0]
+    if joining := report.joining:
+        return {"state": "joining", "line": joining.site, "waits_for": joining.missing}
+    fault = next((group.fault for group in report.groups.values() if group.fault), None)
+    detail = fault and f"{fault.kind}: {fault.text}".partition("\n")[0]
     if blocked := waits.blocking_waits(report, reports):
         awaited = sorted({rank for wait in blocked for rank in wait.awaited.values()})
         return {
             "state": "waiting",
-            **_of_call(blocked[0].call, report),
+            **_of_op(blocked[0].op, report),
             "waits_for": awaited,
             "detail": detail,
         }
-    if calls := report["parts"].get("rpc", {}).get("pending"):
-        oldest = min(calls, key=lambda call: call["start_ns"])
+    if report.rpc and (calls := report.rpc.pending):
+        oldest = min(calls, key=lambda call: call.start_ns)
         return {
             "state": "calling",
-            "call": oldest["name"],
-            "line": oldest["site"],
-            "seconds": (report["time_ns"] - oldest["start_ns"]) / 1e9,
-            "waits_for": sorted({call["peer"] for call in calls}),
+            "call": oldest.name,
+            "line": oldest.site,
+            "seconds": (report.time_ns - oldest.start_ns) / 1e9,
+            "waits_for": sorted({call.peer for call in calls}),
         }
     state = {"state": "failed" if fault else "running", "detail": detail}
-    if report["pending"]:
-        return {**state, **_of_call(report["pending"][0], report, "started ")}
-    if report.get("history"):
-        return {**state, **_of_call(report["history"][-1], report, "after ")}
+    if report.pending:
+        return {**state, **_of_op(report.pending[0], report, "started ")}
+    if report.history:
+        return {**state, **_of_op(report.history[-1], report, "after ")}
     return state
 
 
-def _of_call(call: Call, report: Report, prefix: str = "") -> Overview:
-    group = "" if call["group"] == "world" else f' of group "{call["group"]}"'
-    seconds = max(0, report["time_ns"] - (call["end_ns"] or call["start_ns"])) / 1e9
-    return {"call": f"{prefix}{describe(call)}{group}", "line": call["site"], "seconds": seconds}
+def _of_op(op: OpRecord, report: Report, prefix: str = "") -> Overview:
+    group = "" if op.group_name == "world" else f' of group "{op.group_name}"'
+    seconds = max(0, report.time_ns - (op.end_ns or op.start_ns)) / 1e9
+    return {"call": f"{prefix}{op.describe()}{group}", "line": op.site, "seconds": seconds}
 
 
 def _row(ranks: list[Overview]) -> list[str]:

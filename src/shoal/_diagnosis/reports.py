@@ -1,136 +1,80 @@
-"""A rank's report on itself, as JSON. Other ranks and `shoal status` read it.
+"""A rank's report on itself. Other ranks, `shoal status` and `shoal trace` read it.
 
-`Reporter.report` shows what one holds. Ranks in it are global ranks.
+Processes are named by their `PeerInfo.id`, and ranks are global ranks.
 """
 
-import dataclasses
-import os
-import sys
-import threading
-import time
-from typing import TYPE_CHECKING, Any
+from collections.abc import Mapping
+from typing import Annotated
 
-from shoal._core.engine import ANY_RANK, PENDING, Record
-from shoal._diagnosis import stacks as thread_stacks
-from shoal._diagnosis.channel import Channel
-from shoal._mesh.peer import Peer
+import msgspec
 
-if TYPE_CHECKING:
-    from shoal._diagnosis.monitor import Monitor
-
-Report = dict[str, Any]
-Call = dict[str, Any]
-
-_SLACK = 64  # ops that may start while a report is made
+from shoal._diagnosis.oplog import OpRecord
+from shoal._errors import Fault
+from shoal._mesh.node import JoinProgress
+from shoal._mesh.peer import PeerInfo
 
 
-class Reporter:
-    def __init__(self, monitor: "Monitor") -> None:
-        self.excused: set[int] = set()  # shoal's own threads, while they run no code of the user's
-        self._monitor = monitor
-        self._node = monitor.node
+class Query(msgspec.Struct, frozen=True):
+    """Asks for a report, and says which optional parts it should have."""
 
-    def report(self, *, history: int = 0, op: int = 0, stacks: bool = False, peers: bool = False) -> Report:
-        node, engine, channels = self._node, self._node.engine, self._monitor.channels
-        ops_started, pending = engine.ops_started(), engine.pending()
-        busy = {record.channel for record in pending}
-        names = {thread.native_id: thread.name for thread in threading.enumerate()}
-        users = [thread for thread in engine.threads() if thread not in self.excused]
-        first = next(iter(channels.values()), None)
-        report: Report = {
-            "id": node.card.id,
-            "card": node.card.to_json(),
-            "job": f"{first.job:016x}" if first else None,
-            "rank": node.peers[0].rank,
-            "command": sys.argv,
-            "master": "{MASTER_ADDR}:{MASTER_PORT}".format_map(os.environ) if _has_master() else None,
-            "time_ns": time.time_ns(),
-            "ops_started": ops_started,
-            # Those that have used a group, and so could yet make a missing call.
-            "threads": {str(thread): names.get(thread, "a native thread") for thread in users},
-            "other_threads": sum(t not in users and not name.startswith("shoal-") for t, name in names.items()),
-            "groups": {str(key): self._group(channel, key in busy) for key, channel in channels.items()},
-            "pending": _share_idleness(self._calls(pending)),
-            "silent": {node.peers[index].card.id: seconds for index, seconds in engine.silences().items()},
-            "departed": {p.card.id: p.departure.describe() for p in node.liveness.departed if p.departure},
-            "stopped_by": self._fault_of_last_call(),
-            "parts": {name: reporter() for name, reporter in list(node.reporters.items())},
-        }
-        if history:
-            report["history"] = self._calls(engine.history(history))
-        if op:
-            report["op"] = self._calls([r for r in engine.history(max(0, ops_started - op) + _SLACK) if r.id == op])
-        if stacks:
-            report["stacks"] = thread_stacks.capture()
-        if peers:
-            report["peers"] = [{"rank": peer.rank, "card": peer.card.to_json()} for peer in self.members()]
-        return report
-
-    def members(self) -> list[Peer]:
-        """The other processes of the job. Those that have gone count only while a group still has them."""
-        grouped = {peer for channel in self._monitor.channels.values() for peer in channel.peers}
-        return [peer for peer in self._node.peers[1:] if peer in grouped or not peer.departure]
-
-    def _fault_of_last_call(self) -> dict[str, Any] | None:
-        for record in self._node.engine.history(1):
-            channel = self._monitor.find(record.channel)
-            if record.outcome > 0 and record.id > self._monitor.ops_overcome and channel and channel.fault:
-                return dataclasses.asdict(channel.fault)
-        return None
-
-    def _group(self, channel: Channel, with_members: bool) -> dict[str, Any]:
-        started, finished = self._node.engine.counts(channel.id)
-        group = {"name": channel.name, "started": started, "finished": finished}
-        group["fault"] = channel.fault and f"{channel.fault.kind}: {channel.fault.text}"
-        if with_members:
-            group["members"] = dict(zip((peer.card.id for peer in channel.peers), channel.ranks, strict=True))
-            group["left"] = [p.card.id for at, p in enumerate(channel.peers) if p.departure or at in channel.left]
-        return group
-
-    def _calls(self, records: list[Record]) -> list[Call]:
-        return [to_call(record, channel) for record in records if (channel := self._monitor.find(record.channel))]
+    history: Annotated[int, msgspec.Meta(ge=0)] = 0  # how many recent ops
+    op: int = 0  # the id of one op, which is then the whole history
+    stacks: bool = False
+    members: bool = False
 
 
-def to_call(record: Record, channel: Channel) -> Call:
-    collective = record.type == "collective"
-    other = None if collective or record.rank == ANY_RANK else channel.ranks[record.rank]
-    name = record.description
-    if not collective:
-        dtype, _, itemsize = record.description.partition("/")
-        side = f"{'to' if record.type == 'send' else 'from'} {'any rank' if other is None else f'rank {other}'}"
-        tag = f" tag={record.tag}" if record.tag else ""
-        name = f"{record.type} {dtype}[{record.bytes // int(itemsize)}] {side}{tag}"
-    return {
-        "id": record.id,
-        "type": record.type,
-        "name": name,
-        "channel": str(record.channel),
-        "group": channel.name,
-        "number": record.number + 1 if collective else None,  # people count from 1
-        "peer": other,
-        "tag": record.tag,
-        "site": record.site,
-        "start_ns": record.start_ns,
-        "end_ns": None if record.outcome == PENDING else record.end_ns,
-        "failed": record.outcome > 0,
-        "idle_s": record.idle_s,
-        "waiters": [str(thread) for thread in record.waiters],
-    }
+class Member(msgspec.Struct):
+    rank: int | None
+    peer: PeerInfo
 
 
-def describe(call: Call) -> str:
-    name = call["name"] if len(call["name"]) <= 160 else call["name"][:157] + "..."
-    return f"{name} (collective {call['number']})" if call["number"] else name
+class GroupReport(msgspec.Struct):
+    started: int  # collectives
+    fault: Fault | None = None
+    # Only for a group with pending ops:
+    members: dict[str, int] = {}
+    left: list[str] = []
 
 
-def _share_idleness(calls: list[Call]) -> list[Call]:
-    """A collective that is queued behind another has stood still for as long as that one."""
-    first: dict[str, Call] = {}
-    for call in calls:
-        if call["type"] == "collective":
-            call["idle_s"] = first.setdefault(call["channel"], call)["idle_s"]
-    return calls
+class RpcRecord(msgspec.Struct, gc=False):
+    name: str  # of the function
+    peer: str  # the callee's name
+    site: str
+    start_ns: int
+    end_ns: int | None
 
 
-def _has_master() -> bool:
-    return "MASTER_ADDR" in os.environ and "MASTER_PORT" in os.environ
+class RpcReport(msgspec.Struct):
+    name: str  # of this worker
+    pending: list[RpcRecord]
+    recent: list[RpcRecord]
+
+
+class Report(msgspec.Struct):
+    peer: PeerInfo
+    rank: int | None
+    time_ns: int
+    job: str | None = None
+    command: list[str] = []
+    master: str | None = None  # MASTER_ADDR:MASTER_PORT
+    ops_started: int = 0
+    threads: dict[int, str] = {}  # by native id, the names of those that have used a group
+    other_threads: int = 0
+    groups: dict[int, GroupReport] = {}
+    pending: list[OpRecord] = []
+    silent: dict[str, float] = {}  # the seconds since each silent peer's last heartbeat
+    departed: dict[str, str] = {}  # how each went
+    stopped_by: Fault | None = None  # what its last call raised
+    joining: JoinProgress | None = None
+    rpc: RpcReport | None = None
+    # As the query asks:
+    history: list[OpRecord] | None = None
+    stacks: dict[str, str] | None = None
+    members: list[Member] = []  # the other processes of the job
+
+    @property
+    def id(self) -> str:
+        return self.peer.id
+
+
+Reports = Mapping[str, Report]

@@ -5,27 +5,25 @@ from collections.abc import Iterable, Mapping
 
 from shoal import _wording
 from shoal._diagnosis import waits
-from shoal._diagnosis.channel import Channel
 from shoal._diagnosis.losses import add_line
-from shoal._diagnosis.reports import Call, Report, describe
-from shoal._diagnosis.waits import Reports, Wait
+from shoal._diagnosis.oplog import OpRecord
+from shoal._diagnosis.reports import Report, Reports
+from shoal._diagnosis.waits import Wait
 from shoal._errors import Fault
-from shoal._mesh.peer import Card
 
 _STACKS_SHOWN = 3
 
 
 class Stall:
-    """One of this rank's calls, and the chain of waits behind it."""
+    """One of this rank's ops, and the chain of waits behind it."""
 
-    def __init__(self, channel: Channel, call: Call, own: Report, reports: Reports) -> None:
-        self.channel = channel
-        self.call = call
+    def __init__(self, op: OpRecord, own: Report, reports: Reports) -> None:
+        self.op = op
         self.own = own
         self.reports = reports
         self.waits = {member: waits.blocking_waits(report, reports) for member, report in reports.items()}
-        self.waits[own["id"]] = [waits.wait_of(call, own, reports)]
-        chain = waits.reachable([own["id"]], self.waits)
+        self.waits[own.id] = [waits.wait_of(op, own, reports)]
+        chain = waits.reachable([own.id], self.waits)
         awaited = {m: rank for member in chain for w in self.waits.get(member, []) for m, rank in w.awaited.items()}
         # Ranks that wait for the same ones belong to the same event.
         beside = {m for m, found in self.waits.items() if any(awaited.keys() & wait.awaited for wait in found)}
@@ -36,38 +34,38 @@ class Stall:
     def timeout(self, waited_s: float) -> Fault:
         for member, rank in self.culprits.items():
             # It is late because it has just given up on another rank, in another group.
-            cause = self.reports.get(member, {}).get("stopped_by")
-            if cause and cause["ranks"] and rank not in cause["ranks"] and member not in self.waiting:
-                line = f'that kept rank {rank} from {describe(self.call)} of group "{self.channel.name}"'
-                return Fault("Timeout", cause["ranks"], add_line(cause["text"], f"{line} at {self.call['site']}"))
+            cause = self.reports[member].stopped_by if member in self.reports else None
+            if cause and cause.ranks and rank not in cause.ranks and member not in self.waiting:
+                line = f'that kept rank {rank} from {self.op.describe()} of group "{self.op.group_name}"'
+                return Fault("Timeout", cause.ranks, add_line(cause.text, f"{line} at {self.op.site}"))
         cure = "Find what holds it up, or give the group a longer timeout."
         return Fault("Timeout", sorted(self.culprits.values()), f"{self.explain(waited_s)}\n{cure}")
 
     def explain(self, waited_s: float) -> str:
         who = _wording.ranks(self.culprits.values()) if self.culprits else "data, although all ranks have entered it"
-        head = f'{describe(self.call)} of group "{self.channel.name}" has waited {waited_s:.3g} s for {who}'
+        head = f'{self.op.describe()} of group "{self.op.group_name}" has waited {waited_s:.3g} s for {who}'
         absent = sorted((rank, member) for member, rank in self.culprits.items() if member not in self.waiting)
         places = [self._whereabouts(member, rank) for rank, member in absent[:_STACKS_SHOWN]]
         return "\n".join([head, table_of(self.waiting, self.reports), *places])
 
     def is_silent(self, member: str) -> bool:
-        return any(member in report["silent"] for report in self.reports.values())
+        return any(member in report.silent for report in self.reports.values())
 
     def _whereabouts(self, member: str, rank: int) -> str:
         report = self.reports.get(member)
         if report is None:
-            if member in self.own["departed"]:
-                return f"  rank {rank} {self.own['departed'][member]}"
+            if member in self.own.departed:
+                return f"  rank {rank} {self.own.departed[member]}"
             if self.is_silent(member):
                 return f"  rank {rank} sends no heartbeats: it is frozen, or its network is down"
             return f"  rank {rank} is alive but does not answer: one of its threads holds the GIL"
-        stacks = [f"thread {name!r}:\n{stack}" for name, stack in report.get("stacks", {}).items()]
+        stacks = [f"thread {name!r}:\n{stack}" for name, stack in (report.stacks or {}).items()]
         shown = textwrap.indent("".join(stacks[:_STACKS_SHOWN]).rstrip(), "    ")
-        return f"  rank {rank} ({Card.from_json(report['card']).process}) is elsewhere:\n{shown}"
+        return f"  rank {rank} ({report.peer.process}) is elsewhere:\n{shown}"
 
 
 def explain_deadlock(stuck: Mapping[str, list[Wait]], reports: Reports) -> Fault:
-    culprits = sorted(reports[member]["rank"] for member in waits.in_cycles(stuck))
+    culprits = sorted(_rank_of(reports[member]) for member in waits.in_cycles(stuck))
     head = f"{_wording.ranks(culprits)} {'wait for each other' if len(culprits) > 1 else 'waits for itself'}"
     cure = "Make the ranks reach these calls in one order, or start them with async_op=True, isend or irecv."
     return Fault("Deadlock", culprits, f"{head}\n{table_of(stuck, reports)}\n{cure}")
@@ -77,17 +75,22 @@ def explain_doubt(members: Iterable[str], reports: Reports, idle_s: float) -> st
     """Why a cycle is only a warning."""
     for member in members:
         if free := waits.free_threads(reports[member], idle_s):
-            rank = reports[member]["rank"]
+            rank = reports[member].rank
             return f"On rank {rank}, {free[0]} could yet make the missing call, so shoal waits."
     return "SHOAL_DEADLOCK is warn, so shoal waits for the group's timeout."
+
+
+def _rank_of(report: Report) -> int:
+    assert report.rank is not None  # as it waits in a group
+    return report.rank
 
 
 def table_of(waiting: Mapping[str, list[Wait]], reports: Reports) -> str:
     rows: dict[tuple[str, str, str], list[int]] = {}
     for member, found in waiting.items():
-        for call, awaited, any_will_do in found:
+        for op, awaited, any_will_do in found:
             whom = f"waits for {'any of ' * any_will_do}{_wording.ranks(awaited.values())}" if awaited else ""
-            key = (f'{describe(call)} of group "{call["group"]}"', call["site"], whom)
-            rows.setdefault(key, []).append(reports[member]["rank"])
+            key = (f'{op.describe()} of group "{op.group_name}"', op.site, whom)
+            rows.setdefault(key, []).append(_rank_of(reports[member]))
     ordered = sorted(rows.items(), key=lambda row: min(row[1]))
     return _wording.table([(_wording.ranks(ranks), *key) for key, ranks in ordered])

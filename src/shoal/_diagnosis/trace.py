@@ -10,7 +10,8 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import IO, Any
 
-from shoal._diagnosis.reports import Report
+from shoal._diagnosis.oplog import OpRecord
+from shoal._diagnosis.reports import Report, RpcRecord
 
 RECENT_OPS = 2048
 FORMAT_VERSION = 1
@@ -25,8 +26,8 @@ def render(reports: Iterable[Report]) -> bytes:
     return _OPENING + b",\n".join(map(_events, reports)) + _CLOSING
 
 
-def leave_behind(job: int, report: Report) -> None:
-    """Adds this rank to the job's file on this host. The first to come says where that is."""
+def append_to_job_file(job: int, report: Report) -> None:
+    """Adds this rank to the job's file on this host. The first rank to do so logs the path."""
     path = Path(tempfile.gettempdir(), f"shoal-trace-{job:016x}.json")
     try:
         with open(os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600), "r+b") as file:
@@ -59,31 +60,29 @@ def _lock(file: IO[bytes]) -> None:
 
 def _events(report: Report) -> bytes:
     """One process for the rank. Calls that overlap get tracks of their own, as a track's slices must nest."""
-    card, rpc = report["card"], report["parts"].get("rpc", {})
-    pid = int(report["id"][:7], 16)
-    who = f"rank {report['rank']}" if report["rank"] is not None else rpc.get("name", "worker")
+    pid, rpc = int(report.id[:7], 16), report.rpc
+    who = f"rank {report.rank}" if report.rank is not None else rpc.name if rpc else "worker"
     events: list[dict[str, Any]] = [
-        _label("process_name", pid, 0, name=f"{who} (pid {card['pid']} on {card['hostname']})"),
-        _label("process_sort_index", pid, 0, sort_index=report["rank"] or 0),
+        _label("process_name", pid, 0, name=f"{who} ({report.peer.process})"),
+        _label("process_sort_index", pid, 0, sort_index=report.rank or 0),
     ]
-    calls = list({call["id"]: call for call in (*report["history"], *report["pending"])}.values())
-    calls += [{**call, "group": None} for call in (*rpc.get("recent", ()), *rpc.get("pending", ()))]
-    tracks: list[list[Any]] = []  # each a title and the end of its last slice
-    for call in sorted(calls, key=lambda call: call["start_ns"]):
-        title = "RPC" if call["group"] is None else f"group {call['group']}"
-        start, end = call["start_ns"], call["end_ns"] or report["time_ns"]
-        tid = next(
-            (at for at, (name, busy_until) in enumerate(tracks, 1) if name == title and busy_until <= start),
-            0,
-        )
+    calls: list[OpRecord | RpcRecord] = [*{op.id: op for op in (*(report.history or ()), *report.pending)}.values()]
+    calls += [*rpc.recent, *rpc.pending] if rpc else []
+    tracks: list[tuple[str, int]] = []  # each a title and the end of its last slice
+    for call in sorted(calls, key=lambda call: call.start_ns):
+        title, number, failed = "RPC", None, False
+        if isinstance(call, OpRecord):
+            title, number, failed = f"group {call.group_name}", call.number, call.failed
+        start, end = call.start_ns, call.end_ns or report.time_ns
+        tid = next((at for at, (name, busy_until) in enumerate(tracks, 1) if name == title and busy_until <= start), 0)
         if not tid:
-            tracks.append([title, 0])
+            tracks.append((title, end))
             events.append(_label("thread_name", pid, tid := len(tracks), name=title))
-        tracks[tid - 1][1] = end
-        state = "pending" if call["end_ns"] is None else "failed" if call.get("failed") else "done"
-        details = {"line": call["site"], "state": state, "number": call.get("number"), "peer": call["peer"]}
+        tracks[tid - 1] = title, end
+        state = "pending" if call.end_ns is None else "failed" if failed else "done"
+        details = {"line": call.site, "state": state, "number": number, "peer": call.peer}
         times = {"ts": start / 1000, "dur": max(0, end - start) / 1000}
-        events.append({"ph": "X", "name": call["name"], "pid": pid, "tid": tid, **times, "args": details})
+        events.append({"ph": "X", "name": call.name, "pid": pid, "tid": tid, **times, "args": details})
     return json.dumps(events)[1:-1].encode()
 
 

@@ -1,56 +1,52 @@
-"""Who waits for whom, worked out from reports. Ranks are named by their node's id. There is no I/O here."""
+"""Who waits for whom, worked out from reports. Processes are named by their id. There is no I/O here."""
 
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
-from shoal._diagnosis.reports import Call, Report
-
-Reports = Mapping[str, Report]
+from shoal._diagnosis.oplog import OpRecord
+from shoal._diagnosis.reports import Report, Reports
 
 
 class Wait(NamedTuple):
-    call: Call
+    op: OpRecord
     awaited: dict[str, int]  # the ranks that have yet to do their part: id to global rank
     any_will_do: bool
 
 
-def wait_of(call: Call, report: Report, reports: Reports) -> Wait:
+def wait_of(op: OpRecord, report: Report, reports: Reports) -> Wait:
     """A rank with no report counts as not having done its part."""
-    own_group = report["groups"].get(call["channel"], {})
-    members = own_group.get("members", {})
-    if call["type"] == "collective":
-
-        def has_entered(member: str) -> bool:
-            group = reports.get(member, {}).get("groups", {}).get(call["channel"], {})
-            return group.get("started", 0) >= call["number"]
-
-        return Wait(call, {member: rank for member, rank in members.items() if not has_entered(member)}, False)
-    if call["peer"] is None:
-        others = {m: rank for m, rank in members.items() if m not in (report["id"], *own_group["left"])}
+    group = report.groups[op.group]
+    answered = [member for member in group.members if member in reports]
+    if op.number is not None:
+        theirs = {member: reports[member].groups.get(op.group) for member in answered}
+        entered = {member for member, their in theirs.items() if their and their.started >= op.number}
+        return Wait(op, {member: rank for member, rank in group.members.items() if member not in entered}, False)
+    if op.peer is None:
+        others = {m: rank for m, rank in group.members.items() if m not in (report.id, *group.left)}
     else:
-        others = {member: rank for member, rank in members.items() if rank == call["peer"]}
+        others = {member: rank for member, rank in group.members.items() if rank == op.peer}
 
-    def answers(other: Call) -> bool:
-        same_line = (other["channel"], other["tag"]) == (call["channel"], call["tag"])
-        opposite = {other["type"], call["type"]} == {"send", "recv"}
-        return same_line and opposite and other["peer"] in (None, members[report["id"]])
+    def matches(other: OpRecord) -> bool:
+        opposite = {other.signature.kind, op.signature.kind} == {"send", "recv"}
+        same_tag = (other.group, other.tag) == (op.group, op.tag)
+        return opposite and same_tag and other.peer in (None, group.members[report.id])
 
-    if any(answers(other) for member in others for other in reports.get(member, {}).get("pending", ())):
-        return Wait(call, {}, False)  # both sides are there, and wait for the link
-    return Wait(call, others, call["peer"] is None)
+    if any(matches(other) for member in answered if member in others for other in reports[member].pending):
+        return Wait(op, {}, False)  # both sides are there, and wait for the link
+    return Wait(op, others, op.peer is None)
 
 
 def blocking_waits(report: Report, reports: Reports, idle_s: float = 0) -> list[Wait]:
     """The calls that a thread has been blocked in, with nothing moving, for at least so long."""
-    calls = [call for call in report["pending"] if call["waiters"] and call["idle_s"] >= idle_s]
-    return [wait_of(call, report, reports) for call in calls]
+    ops = [op for op in report.pending if op.waiters and op.idle_s >= idle_s]
+    return [wait_of(op, report, reports) for op in ops]
 
 
 def free_threads(report: Report, idle_s: float = 0) -> list[str]:
     """What could yet make a missing call: RPC, and threads that have used a group and are not blocked."""
-    blocked = {thread for call in report["pending"] if call["idle_s"] >= idle_s for thread in call["waiters"]}
-    free = [f"thread {name!r}" for thread, name in report["threads"].items() if thread not in blocked]
-    return [*free, "an RPC agent"] if "rpc" in report["parts"] else free
+    blocked = {thread for op in report.pending if op.idle_s >= idle_s for thread in op.waiters}
+    free = [f"thread {name!r}" for thread, name in report.threads.items() if thread not in blocked]
+    return [*free, "an RPC agent"] if report.rpc else free
 
 
 def stuck(reports: Reports, idle_s: float, *, provably: bool) -> dict[str, list[Wait]]:
@@ -83,8 +79,8 @@ def reachable(starts: Iterable[str], waits: Mapping[str, list[Wait]]) -> set[str
     return found
 
 
-def around(member: str, waits: Mapping[str, list[Wait]]) -> dict[str, list[Wait]]:
-    """The ranks that this one waits for, and all that wait for those: another knot is another event."""
+def connected_to(member: str, waits: Mapping[str, list[Wait]]) -> dict[str, list[Wait]]:
+    """The ranks that this one waits for, and all that wait for those. So each distinct cycle is reported by itself."""
     found = reachable([member], waits) & waits.keys()
     while more := {
         other for other in waits.keys() - found if any(wait.awaited.keys() & found for wait in waits[other])

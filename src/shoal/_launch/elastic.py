@@ -142,7 +142,7 @@ class ElasticAttempt(Attempt):
             process.view = view = process.membership_file.read()
             if view and view.version > status.version:
                 status.version, status.expelled = view.version, view.expelled
-                status.members = [card["id"] for card in view.cards]
+                status.members = [member.id for member in view.members]
         status.running, status.finished = [], []
         for rank, process in self._processes.items():
             if process.name in self._job.newest.expelled and not process.failure:

@@ -1,16 +1,15 @@
-"""Who is in the job, the links between them, and whether they live. Start reading at node.py.
+"""The processes of a job, the links between them, and whether they are alive. Start reading at node.py.
 
-A *node* is this process in the mesh, and a *peer* is another. A *connection* is a socket that carries JSON for
-a while. A *link* is one that the engine has taken over for good, to carry tensors, messages and heartbeats.
+A *node* is this process in the mesh, and a *peer* is any process that it knows. A *connection* is a socket that
+carries one request. A *link* is a socket that the engine has taken over, to carry tensors, messages and heartbeats.
 
-Members                                      Reaching them
-node.py      this process                    connection.py  dialing, and the trust check
-peer.py      another process                 listener.py    accepting
-join/        how they find each other        links.py       making a link of a connection
-membership_file.py  the launcher's view of them
+Members                                          Reaching them
+node.py             this process                 connection.py  dialing, and authentication
+peer.py             what it knows of the others  listener.py    accepting
+join/               how they find each other     links.py       turning a connection into a link
+membership_file.py  the launcher's view of them  control.py     typed messages over the links
 
-Losing them                                  Tools
-liveness.py  who has gone, and the news      loop.py        the mesh's thread
-silence.py   when heartbeats stop            shared.py      one object for each process
-exits.py     this process's own end          recent.py      a dict that forgets
+Losing them                                      Tools
+liveness.py         deaths and goodbyes          loop.py        the mesh's thread
+silence.py          missing heartbeats           recent.py      a dict of bounded size
 """

@@ -1,34 +1,51 @@
-"""A connection that has passed the trust check, and carries JSON objects.
+"""An authenticated connection, which carries one request and its replies as typed records.
 
 On a unix socket each side checks that the other is its own user. On TCP each proves the job's secret.
 """
 
 import asyncio
 import contextlib
-import json
 import os
 import socket
 from collections.abc import Collection, Sequence
 from typing import Any
 
+import msgspec
+
 from shoal._lifecycle import forks
-from shoal._mesh.peer import Card
-from shoal._net import addresses, dialing, handshake, sockets
+from shoal._mesh.peer import PeerInfo
+from shoal._net import addresses, dialing, handshake, records, sockets
 from shoal._net.handshake import WrongSecret
 
 UNIX_PREFIX = "shoal/node/"  # in the abstract namespace, which leaves nothing behind
 CONNECT_TIMEOUT_S = 5.0  # the kernel answers, so this does not depend on the other process
-_MAX_OBJECT_BYTES = 64 << 20
+_MAX_RECORD_BYTES = 64 << 20
 _NEXT_ADDRESS_AFTER_S = 0.2
 
 
+class Request(msgspec.Struct):
+    """The first record on a connection."""
+
+    service: str
+    body: Any
+
+    @classmethod
+    def of(cls, body: object, key: object = "") -> "Request":
+        return cls(service_name(type(body), key), body)
+
+
+def service_name(kind: type, key: object = "") -> str:
+    """A listener has one service for each type of request, or several that differ in `key`."""
+    return f"{kind.__name__}{key}"
+
+
 class Connection:
-    """Over a socket that `forks` has made."""
+    """The socket must come from `forks`, so that a forked child closes it."""
 
     def __init__(self, sock: socket.socket) -> None:
         sock.setblocking(False)
         self.socket = sock
-        self.secret: bytes | None = None  # the one that was proved
+        self.secret: bytes | None = None  # the one that was proved, on TCP
         self._loop = asyncio.get_running_loop()
 
     def __enter__(self) -> "Connection":
@@ -48,23 +65,21 @@ class Connection:
     def is_local(self) -> bool:
         return self.socket.family == socket.AF_UNIX
 
-    async def send(self, fields: dict[str, Any]) -> None:
-        await self.send_encoded(encode(fields))
+    async def request(self, body: object, key: object = "") -> None:
+        await self.send(Request.of(body, key))
 
-    async def send_encoded(self, data: bytes) -> None:
+    async def send(self, record: object) -> None:
+        await self.send_bytes(records.frame(record))
+
+    def send_now(self, record: object) -> None:
+        """Sends a small record without yielding to other tasks."""
+        self.socket.sendall(records.frame(record))
+
+    async def send_bytes(self, data: bytes) -> None:
         await self._loop.sock_sendall(self.socket, data)
 
-    async def receive(self) -> dict[str, Any]:
-        size = int.from_bytes(await self._read(4), "little")
-        if size > _MAX_OBJECT_BYTES:
-            raise ConnectionError(f"the other side announced {size} bytes")
-        try:
-            fields = json.loads(await self._read(size))
-        except (ValueError, RecursionError):
-            fields = None
-        if not isinstance(fields, dict):
-            raise ConnectionError("the other side sent something that is not a JSON object")
-        return fields
+    async def receive(self, kind: Any) -> Any:
+        return await records.read_frame(self._read, kind, _MAX_RECORD_BYTES)
 
     def send_fds(self, fds: Sequence[int]) -> None:
         socket.send_fds(self.socket, [b"\0"], fds)
@@ -84,17 +99,17 @@ class Connection:
         return fds
 
     async def admit(self, own_id: str, known_secrets: Collection[bytes]) -> None:
-        """The listener's half of the trust check."""
+        """The listener's half of the authentication."""
         if self.is_local:
             return self._check_user()
-        self.secret = await handshake.admit(self._read, self.send_encoded, bytes.fromhex(own_id), known_secrets)
+        self.secret = await handshake.admit(self._read, self.send_bytes, bytes.fromhex(own_id), known_secrets)
 
     async def introduce(self, expected_id: str | None, secret: bytes | None) -> None:
         """The dialer's half."""
         if self.is_local:
             return self._check_user()
         self.secret = secret or b""
-        await handshake.introduce(self._read, self.send_encoded, bytes.fromhex(expected_id or ""), self.secret)
+        await handshake.introduce(self._read, self.send_bytes, bytes.fromhex(expected_id or ""), self.secret)
 
     def credentials(self) -> sockets.Credentials:
         return sockets.credentials(self.socket)
@@ -114,20 +129,15 @@ class Connection:
         return bytes(data)
 
 
-def encode(fields: dict[str, Any]) -> bytes:
-    data = json.dumps(fields).encode()
-    return len(data).to_bytes(4, "little") + data
-
-
-async def dial(card: Card, secret: bytes | None, *, local: bool) -> Connection:
+async def dial(peer: PeerInfo, secret: bytes | None, *, local: bool) -> Connection:
     """Raises ConnectionRefusedError if the process is no longer there. The caller sets the time limit."""
     if local:
-        return await dial_unix(card.id)
-    if not card.addresses:
+        return await dial_unix(peer.id)
+    if not peer.addresses:
         raise ConnectionError("it does not listen for other hosts")
     tries = [
-        dial_tcp(address, card.port, secret, card.id, turn * _NEXT_ADDRESS_AFTER_S)
-        for turn, address in enumerate(card.addresses)
+        dial_tcp(address, peer.port, secret, peer.id, turn * _NEXT_ADDRESS_AFTER_S)
+        for turn, address in enumerate(peer.addresses)
     ]
     return await dialing.first_to_connect(tries, _refusal_only_if_all_refused)
 
@@ -163,12 +173,12 @@ async def dial_tcp(
         return connection
 
 
-def explain_failure(own: Card, card: Card, reason: object) -> str:
+def explain_failure(own: PeerInfo, peer: PeerInfo, reason: object) -> str:
     """Why a dial failed, with both addresses and the setting to try."""
-    if not card.addresses:
+    if not peer.addresses:
         return str(reason)
-    theirs = " or ".join(addresses.endpoint(address, card.port) for address in card.addresses)
-    ours = addresses.source_toward(card.addresses[0]) or " or ".join(own.addresses or addresses.advertised(None))
+    theirs = " or ".join(addresses.endpoint(address, peer.port) for address in peer.addresses)
+    ours = addresses.source_toward(peer.addresses[0]) or " or ".join(own.addresses or addresses.advertised(None))
     advice = "Check the firewall, or set SHOAL_INTERFACE on each host to the interface that they share"
     text = f"connecting from {ours} to {theirs} failed: {reason}"
     return text if isinstance(reason, WrongSecret) else f"{text}. {advice}"

@@ -1,21 +1,23 @@
-"""Accepts connections, checks them, and hands each to the service that it asks for."""
+"""Accepts connections, authenticates them, and hands each to the service that it asks for."""
 
 import asyncio
 import contextlib
 import logging
 import socket
 from collections.abc import Awaitable, Callable
-from typing import Any
+from typing import Any, TypeVar
 
 from shoal._lifecycle import forks
-from shoal._mesh.connection import UNIX_PREFIX, Connection
+from shoal._mesh.connection import UNIX_PREFIX, Connection, Request, service_name
 from shoal._mesh.loop import Loop
+from shoal._net import records
 
-Service = Callable[[Connection, dict[str, Any]], Awaitable[None]]
+R = TypeVar("R")
+Service = Callable[[Connection, R], Awaitable[None]]
 
 _BACKLOG = 4096
 _GREETING_TIMEOUT_S = 20
-_MAX_STRANGERS = 256  # connections that have yet to pass the trust check; the oldest makes room
+_MAX_UNAUTHENTICATED = 256  # connections; beyond that the oldest is dropped
 _MALFORMED = (LookupError, TypeError, ValueError, AttributeError, OverflowError)
 
 _log = logging.getLogger("shoal")
@@ -23,15 +25,21 @@ _log = logging.getLogger("shoal")
 
 class Listener:
     def __init__(self, loop: Loop, node_id: str) -> None:
-        self.services: dict[str, Service] = {}
         self.secrets: list[bytes] = []  # a process may be in several jobs
+        self._services: dict[str, tuple[type, Service[Any]]] = {}
         self._loop = loop
         self._id = node_id
-        self._strangers: dict[asyncio.Task[Any], None] = {}  # oldest first
+        self._unauthenticated: dict[asyncio.Task[Any], None] = {}  # oldest first
         sock = forks.new_socket(socket.AF_UNIX)
         sock.bind(f"\0{UNIX_PREFIX}{node_id}")
         sock.listen(_BACKLOG)
         loop.spawn(self._accept(sock))
+
+    def serve(self, kind: type[R], service: Service[R], key: object = "") -> None:
+        self._services[service_name(kind, key)] = kind, service
+
+    def stop_serving(self, kind: type, key: object = "") -> None:
+        self._services.pop(service_name(kind, key), None)
 
     def listen_on_tcp(self, addresses: tuple[str, ...]) -> int:
         """Returns the port."""
@@ -51,7 +59,7 @@ class Listener:
         return port
 
     async def _accept(self, sock: socket.socket) -> None:
-        """Not `sock_accept`: it fails when cancelled late, and holds a socket that a fork could copy."""
+        """Not `sock_accept`, which fails when cancelled late, and whose new socket a forked child would keep."""
         loop, readable = asyncio.get_running_loop(), asyncio.Event()
         sock.setblocking(False)
         with sock:
@@ -70,22 +78,23 @@ class Listener:
                     _log.debug("cannot accept a connection: %s", error)
                     await asyncio.sleep(0.1)
                     continue
-                if len(self._strangers) >= _MAX_STRANGERS:
-                    next(iter(self._strangers)).cancel()
+                if len(self._unauthenticated) >= _MAX_UNAUTHENTICATED:
+                    next(iter(self._unauthenticated)).cancel()
                 self._loop.spawn(self._serve(connection))
 
     async def _serve(self, connection: Connection) -> None:
         with connection, contextlib.suppress(OSError, *_MALFORMED):
             request = await self._greet(connection)
-            await self.services[request["ask"]](connection, request)
+            kind, service = self._services[request.service]
+            await service(connection, records.convert(request.body, kind))
 
-    async def _greet(self, connection: Connection) -> dict[str, Any]:
+    async def _greet(self, connection: Connection) -> Request:
         task = asyncio.current_task()
         assert task is not None
-        self._strangers[task] = None
+        self._unauthenticated[task] = None
         try:
             async with asyncio.timeout(_GREETING_TIMEOUT_S):
                 await connection.admit(self._id, self.secrets)
-                return await connection.receive()
+                return await connection.receive(Request)
         finally:
-            del self._strangers[task]
+            del self._unauthenticated[task]

@@ -1,78 +1,80 @@
-"""Notices that a peer has gone, and spreads the news.
+"""Records that a peer has gone, and spreads the news.
 
-News of a crash goes to everybody. A goodbye goes only over the leaver's own links, or the end of a large
-job would be a storm of news. Whoever finds out later, by dialing in vain, asks around for it.
+News of a crash goes to everybody. A goodbye goes only over the leaver's own links, or the end of a large job would
+cost a quadratic number of messages. A process that later dials the leaver in vain asks the others for its goodbye.
 """
 
 import secrets
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+
+import msgspec
 
 from shoal import _settings
-from shoal._mesh.peer import Departure, Peer
+from shoal._core.engine import Engine
+from shoal._mesh.control import Control
+from shoal._mesh.peer import Departure, Peer, PeerTable
 
-if TYPE_CHECKING:
-    from shoal._mesh.node import Node
+
+class Goodbye(msgspec.Struct):
+    """From the leaver itself, or relayed in answer to a `GoodbyeQuery`."""
+
+    peer_id: str
+    departure: Departure
+
+
+class GoodbyeQuery(msgspec.Struct):
+    peer_id: str
+
+
+class Crash(msgspec.Struct):
+    peer_id: str
+    departure: Departure
 
 
 class Liveness:
     """Runs on the mesh's thread."""
 
-    def __init__(self, node: "Node") -> None:
+    def __init__(self, engine: Engine, peers: PeerTable, control: Control) -> None:
         self.timeout_s = _settings.peer_timeout_s()
         self.departed: list[Peer] = []  # in the order in which this process heard of it
-        self.expelled: Departure | None = None  # set once the others have given this process up
-        self.callbacks: list[Callable[[Peer], None]] = []
-        self._node = node
-        node.handlers.update(
-            goodbye=self._on_goodbye,
-            departed=self._on_news,
-            inquiry=self._on_inquiry,
-            hearsay=self._on_hearsay,
-        )
+        self.expelled: Departure | None = None  # set once the others count this process as lost
+        self.on_departure: list[Callable[[Peer], None]] = []
+        self._engine = engine
+        self._peers = peers
+        self._control = control
+        control.on(Goodbye, self._on_goodbye)
+        control.on(GoodbyeQuery, self._on_query)
+        control.on(Crash, self._on_crash)
 
     def record(self, peer: Peer, departure: Departure) -> None:
         if peer.departure:
             return
         if not departure.orderly and not self.expelled:
-            # This reaches the peer too, should it be alive or come back.
-            news = {"id": peer.card.id, "kind": departure.kind, "detail": departure.detail}
-            self._node.broadcast({"type": "departed", **news})
-        self._node.engine.disconnect(peer.index)
+            self._control.broadcast(Crash(peer.id, departure))  # to the peer too, in case it is alive or comes back
+        self._engine.disconnect(peer.index)
         peer.departure = departure
         self.departed.append(peer)
-        for callback in list(self.callbacks):
+        for callback in list(self.on_departure):
             callback(peer)
 
-    def on_link_ended(self, peer: Peer, reason: str) -> None:
-        self.record(peer, Departure("died", reason))
+    def ask_for_goodbye(self, peer: Peer) -> None:
+        self._control.flood(secrets.token_hex(8), GoodbyeQuery(peer.id))
 
-    def inquire(self, peer: Peer) -> None:
-        """Asks everybody whether the peer said goodbye to them."""
-        self._node.flood(secrets.token_hex(8), {"type": "inquiry", "id": peer.card.id})
-
-    def _on_goodbye(self, peer: Peer, fields: dict[str, Any]) -> None:
-        exception = fields["exception"]
-        self.record(peer, Departure("raised" if exception else "exited", exception, fields["last_words"]))
-
-    def _on_inquiry(self, _: Peer, fields: dict[str, Any]) -> None:
-        peer = self._node.find(fields["id"])
+    def _on_query(self, _: Peer, query: GoodbyeQuery) -> None:
+        peer = self._peers.find(query.peer_id)
         if peer and peer.departure and peer.departure.orderly:
-            goodbye = {"exception": peer.departure.detail, "last_words": peer.departure.last_words}
-            self._node.flood(f"goodbye {peer.card.id}", {"type": "hearsay", "id": peer.card.id, **goodbye})
+            self._control.flood(f"goodbye {peer.id}", Goodbye(peer.id, peer.departure))
 
-    def _on_hearsay(self, _: Peer, fields: dict[str, Any]) -> None:
-        peer = self._node.find(fields["id"])
-        if peer and peer.link != "up":  # or it would overtake what the link still holds
-            self._on_goodbye(peer, fields)
+    def _on_goodbye(self, sender: Peer, goodbye: Goodbye) -> None:
+        peer = self._peers.find(goodbye.peer_id)
+        if peer and (peer is sender or peer.link != "up"):  # a relayed one could overtake data on the link
+            self.record(peer, goodbye.departure)
 
-    def _on_news(self, sender: Peer, fields: dict[str, Any]) -> None:
-        departure = Departure(fields["kind"], fields["detail"])
-        peer = self._node.find(fields["id"])
-        if peer is self._node.peers[0]:
-            self.expelled = self.expelled or departure
+    def _on_crash(self, sender: Peer, crash: Crash) -> None:
+        peer = self._peers.find(crash.peer_id)
+        if peer is self._peers.me:
+            self.expelled = self.expelled or crash.departure
         elif peer and not sender.departure and not self.expelled:
-            if peer.link == "up" and departure.kind in ("died", "unreachable"):
-                # The link will say the same if it is true, after the peer's last words.
-                return
-            self.record(peer, departure)
+            if peer.link == "up" and crash.departure.kind in ("died", "unreachable"):
+                return  # if that is true our own link will end too, after delivering the peer's last messages
+            self.record(peer, crash.departure)

@@ -7,11 +7,11 @@ The launcher gives each process a path, in a private folder that it deletes at t
 import os
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import msgspec
 
 from shoal import _settings
+from shoal._mesh.peer import PeerInfo
 from shoal._net import records
 
 _VARIABLE = "SHOAL_RUN_SEAT"
@@ -25,7 +25,7 @@ class WorldView(msgspec.Struct, frozen=True):
     job: int
     generation: int  # counts the program's own calls of init_process_group
     epoch: int  # counts the regroups since the last of them
-    cards: list[dict[str, Any]]  # the members, by rank
+    members: list[PeerInfo]  # by rank
     expelled: list[str]  # former members that may still be running
     secret: str
 

@@ -1,31 +1,25 @@
-"""What a process knows about another."""
+"""What a process knows about the others."""
 
-import dataclasses
+import threading
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, Literal
 
+import msgspec
 
-@dataclass(frozen=True)
-class Card:
+
+class PeerInfo(msgspec.Struct, frozen=True):
     """Who a process is, and how to reach it."""
 
     id: str  # random; also names its unix socket
-    host: str  # see _host.identity
-    hostname: str  # for people only: it is never looked up
+    hostname: str  # for messages only: it is never looked up
     pid: int
-    cpus: int  # its affinity, as a bit mask
-    cpu_quota: float | None
-    shares_memory: bool  # false under SHOAL_TRANSPORT=tcp
+    host: str = ""  # see _host.identity
+    cpus: int = 0  # its affinity, as a bit mask
+    cpu_quota: float | None = None
+    shares_memory: bool = True  # false under SHOAL_TRANSPORT=tcp
     addresses: tuple[str, ...] = ()  # empty until it listens on TCP
     port: int = 0
-
-    def to_json(self) -> dict[str, Any]:
-        return {**vars(self), "cpus": hex(self.cpus)}
-
-    @classmethod
-    def from_json(cls, fields: dict[str, Any]) -> "Card":
-        known = {field.name: fields[field.name] for field in dataclasses.fields(cls)}
-        return cls(**{**known, "cpus": int(known["cpus"], 16), "addresses": tuple(known["addresses"])})
 
     @property
     def machine(self) -> str:
@@ -36,20 +30,19 @@ class Card:
     def process(self) -> str:
         return f"pid {self.pid} on {self.hostname}"
 
-    def is_same_process(self, other: "Card") -> bool:
+    def is_same_process(self, other: "PeerInfo") -> bool:
         return (self.host, self.pid) == (other.host, other.pid)
 
-    def can_share_memory_with(self, other: "Card") -> bool:
+    def can_share_memory_with(self, other: "PeerInfo") -> bool:
         return self.host == other.host and self.shares_memory and other.shares_memory
 
 
-@dataclass(frozen=True)
-class Departure:
-    """How a peer went."""
+class Departure(msgspec.Struct, frozen=True):
+    """How a peer left the job."""
 
     kind: Literal["exited", "raised", "died", "silent", "unreachable"]
     detail: str = ""  # the exception, the length of the silence, or what went wrong with the link
-    last_words: dict[str, Any] = dataclasses.field(default_factory=dict)  # see Node.last_words
+    notes: dict[int, Any] = {}  # see Node.goodbye_notes
 
     @property
     def orderly(self) -> bool:
@@ -73,13 +66,60 @@ class Departure:
 @dataclass(eq=False)
 class Peer:
     index: int  # the engine's number for it
-    card: Card
+    info: PeerInfo
     secret: bytes | None  # what to prove when dialing it over TCP
     rank: int | None = None  # its global rank, once it has one
     link: Literal["none", "dialing", "up"] = "none"
-    trouble: str = ""  # why the last attempt to dial it failed
+    dial_error: str = ""  # why the last attempt to dial it failed
     departure: Departure | None = None
 
     @property
+    def id(self) -> str:
+        return self.info.id
+
+    @property
+    def is_self(self) -> bool:
+        return self.index == 0
+
+    @property
     def name(self) -> str:
-        return self.card.process if self.rank is None else f"rank {self.rank} ({self.card.process})"
+        return self.info.process if self.rank is None else f"rank {self.rank} ({self.info.process})"
+
+
+class PeerTable:
+    """Every process that this one knows, itself included, by the engine's index. Any thread may use it."""
+
+    def __init__(self, own: PeerInfo, add_to_engine: Callable[[], int]) -> None:
+        self.me = Peer(0, own, None, link="up")
+        self._add_to_engine = add_to_engine
+        self._by_index = [self.me]
+        self._by_id = {own.id: self.me}
+        self._lock = threading.Lock()
+
+    def __getitem__(self, index: int) -> Peer:
+        return self._by_index[index]
+
+    def __iter__(self) -> Iterator[Peer]:
+        return iter(self._by_index)
+
+    def others(self) -> list[Peer]:
+        return self._by_index[1:]
+
+    def linked(self) -> list[Peer]:
+        """The living peers whose link is up or being dialed."""
+        return [peer for peer in self.others() if peer.link != "none" and not peer.departure]
+
+    def find(self, peer_id: str) -> Peer | None:
+        return self._by_id.get(peer_id)
+
+    def add(self, info: PeerInfo, secret: bytes | None) -> Peer:
+        """Adds a peer, or updates the addresses of a known one. Nothing is dialed yet."""
+        with self._lock:
+            peer = self._by_id.get(info.id)
+            if peer is None:
+                peer = self._by_id[info.id] = Peer(len(self._by_index), info, secret)
+                self._by_index.append(peer)
+                self._add_to_engine()
+            elif not peer.is_self and info.addresses:
+                peer.info, peer.secret = info, secret or peer.secret
+            return peer

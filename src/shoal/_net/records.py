@@ -24,8 +24,16 @@ def encode(record: object) -> bytes:
 def decode(data: bytes | str, kind: Any) -> Any:
     """`kind` is a type, or a union of `Message` types. Raises ValueError for anything else."""
     try:
-        return msgspec.convert(json.loads(data), kind)
-    except (msgspec.ValidationError, RecursionError) as error:
+        return convert(json.loads(data), kind)
+    except RecursionError as error:
+        raise ValueError(str(error)) from None
+
+
+def convert(fields: Any, kind: Any) -> Any:
+    """Gives a type to the part of a decoded record that was declared as `Any`."""
+    try:
+        return msgspec.convert(fields, kind, str_keys=True)
+    except msgspec.ValidationError as error:
         raise ValueError(str(error)) from None
 
 

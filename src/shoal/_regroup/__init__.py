@@ -1,10 +1,4 @@
-"""`shoal.regroup`: the survivors of a fault form a new world.
-
-agreement.py    the protocol, with no I/O            worlds.py       torch's default group, old and new
-membership.py   the protocol, over the mesh          stores.py       a new world's store
-witness.py      proof of a death on this host        replacement.py  a process that comes to join
-verdicts.py     the wording of errors
-"""
+"""`shoal.regroup`: the survivors of a fault form a new default group. `shoal._membership` has their protocol."""
 
 import math
 import numbers
@@ -16,14 +10,16 @@ import torch
 import torch.distributed as dist
 
 from shoal import _errors
-from shoal._backend.group import ShoalGroup
-from shoal._regroup import worlds
+from shoal._backend.process_group import ShoalGroup
+from shoal._group.group import Group
+from shoal._group.world import default_group
+from shoal._regroup.swap import replace_default_group
 
 __all__ = ["Regrouped", "regroup"]
 
 _lock = threading.Lock()
-_made_outright: int | None = None  # the token of the world that the last call made, if it had no `if_needed`
-_verdict: _errors.Fault | None = None  # why the last regroup left this process with no default group
+_unconditional_token: int | None = None  # of the world that the last call made, if it had no `if_needed`
+_last_failure: _errors.Fault | None = None  # why the last regroup left this process with no default group
 
 
 @dataclass(frozen=True)
@@ -45,36 +41,36 @@ def regroup(*, if_needed: bool = False, timeout: timedelta | float | None = None
     rank has been lost or a replacement waits. Ranks that have not called within `timeout`, by default the
     group's, are left out. Raises `shoal.PeerLost` if this rank is out of the job, or too few are left.
     """
-    global _verdict, _made_outright
+    global _last_failure, _unconditional_token
     timeout_s = _seconds(timeout)
     if not _lock.acquire(blocking=False):
         raise _errors.Error("another thread is in shoal.regroup(). Call it from one thread of each rank.")
     try:
-        world = _default_group()
+        world = _current_world()
         if if_needed:
             # After one fault, some ranks regroup in their `except` and then come to the top of the loop, while
             # others regroup right there, with `if_needed`. The first must not make a collective more.
-            is_repeat = _made_outright == world.channel.id and not world.collectives_started()
-            _made_outright = None
+            is_repeat = _unconditional_token == world.id and not world.log.counts()[0]
+            _unconditional_token = None
             if is_repeat or not _is_needed():
                 return None
-        old, is_new = world.channel, not worlds.has_joined()
+        old, is_new = world.log, not default_group.membership.has_joined
         try:
-            formed = worlds.replace(timeout_s or old.timeout_s, old.timeout_s)
+            formed = replace_default_group(timeout_s or old.timeout_s, old.timeout_s)
         except _errors.RankError as error:
-            _verdict = _errors.Fault.of(error)
+            _last_failure = _errors.Fault.of(error)
             raise error.with_traceback(None)  # noqa: B904 (it came from the mesh's thread, by frames of no interest)
-        _made_outright = None if if_needed else formed.token
+        _unconditional_token = None if if_needed else formed.token
         if is_new:
             return Regrouped([], None, dist.get_rank())
-        lost = [rank for rank, peer in enumerate(old.peers) if peer not in formed.peers]
+        lost = [rank for rank, peer in enumerate(old.members) if peer not in formed.peers]
         return Regrouped(lost, old.rank, dist.get_rank())
     finally:
         _lock.release()
 
 
 def _is_needed() -> bool:
-    flag = torch.tensor([worlds.has_newcomer()], dtype=torch.uint8, device="cpu")
+    flag = torch.tensor([default_group.membership.newcomer() is not None], dtype=torch.uint8, device="cpu")
     try:
         dist.all_reduce(flag, dist.ReduceOp.MAX)
     except _errors.PeerLost:
@@ -82,12 +78,12 @@ def _is_needed() -> bool:
     return bool(flag)
 
 
-def _default_group() -> ShoalGroup:
-    global _verdict
+def _current_world() -> Group:
+    global _last_failure
     world = dist.group.WORLD
-    if world is None and _verdict:
-        raise _verdict.error()
-    _verdict = None
+    if world is None and _last_failure:
+        raise _last_failure.error()
+    _last_failure = None
     if world is None:
         raise _errors.Error(
             "there is no default group to regroup. Call shoal.regroup() after init_process_group, and do not "
@@ -97,11 +93,11 @@ def _default_group() -> ShoalGroup:
         raise _errors.Error(
             f'the default group is "{dist.get_backend()}", which cannot regroup. Use the backend "shoal".'
         )
-    if world.channel.node.inherited:
+    if world.impl.node.inherited:
         raise _errors.Error("this process is a fork of a rank. Call shoal.regroup() in the rank itself.")
-    if world.channel.node.closed:
+    if world.impl.node.closed:
         raise _errors.Error("the default group was aborted, so this rank has left the job and cannot regroup.")
-    return world
+    return world.impl
 
 
 def _seconds(timeout: timedelta | float | None) -> float | None:

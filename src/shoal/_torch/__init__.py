@@ -1,4 +1,4 @@
-"""Every use of a private torch name, with a file for each part of shoal that needs one.
+"""The private torch names that shoal imports or calls, with a file for each part of shoal that needs some.
 
-A new torch release can break shoal only here.
+docs/architecture.md lists what is patched, and the few other files that rest on torch's undocumented behaviour.
 """

@@ -18,9 +18,9 @@ import torch.distributed as dist
 
 from shoal._backend.cpu_group import cpu_group, resolve
 from shoal._backend.create import make_group
-from shoal._backend.group import ShoalGroup
-from shoal._backend.runtime import Runtime
+from shoal._backend.process_group import ShoalGroup
 from shoal._errors import Error
+from shoal._group.runtime import Runtime
 from shoal._lifecycle import signals
 from shoal._torch.cpu_group import carries_cpu, default_store, next_name, timeout_of
 from shoal.checkpoint import _background
@@ -122,7 +122,7 @@ def saving_team(group: dist.ProcessGroup | None, alone: bool = False) -> Iterato
     parent = None if alone else resolve(group)
     if isinstance(parent, ShoalGroup) and isinstance(dist.group.WORLD, ShoalGroup):
         with private_team(parent) as team:
-            if not parent.channel.fault:  # a regroup fails only the groups that exist when it begins
+            if not parent.impl.log.fault:  # a regroup fails only the groups that exist when it begins
                 yield team
                 return
     with team_of(group, alone) as team:
@@ -174,7 +174,7 @@ def _team_in(make: Callable[[], ShoalGroup], members: Sequence[int]) -> Iterator
 def _timeout_of(group: dist.ProcessGroup) -> timedelta:
     if not isinstance(group, ShoalGroup):
         return timeout_of(group)
-    seconds = group.channel.timeout_s
+    seconds = group.timeout_s
     return timedelta(seconds=seconds if math.isfinite(seconds) else 0)  # zero is torch's way to write "none"
 
 

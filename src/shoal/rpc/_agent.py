@@ -67,8 +67,7 @@ class Agent:
     def start(self) -> None:
         global current
         current = self
-        Monitor.of(self.node)  # answers `shoal status` and `shoal trace`
-        self.node.reporters["rpc"] = self.client.report
+        Monitor.of(self.node).reporter.rpc = self.client.report  # for `shoal status` and `shoal trace`
         self.control.start()
         self.callbacks.start(self.server.handle)
         self.handlers.start(self.server.handle)
@@ -110,7 +109,7 @@ class Agent:
                 _log.warning("RPC has stopped on %s, and %d of its threads still run your code.", self.me, left)
         finally:
             _forget_current()
-            self.node.reporters.pop("rpc", None)
+            Monitor.of(self.node).reporter.rpc = None
             self.node.release()
         for callback in _call_context.on_shutdown:
             callback()

@@ -12,6 +12,7 @@ from typing import Any
 import msgspec
 
 from shoal._core.engine import Engine, call_site
+from shoal._diagnosis.reports import RpcRecord, RpcReport
 from shoal._errors import Error, Timeout
 from shoal.rpc import _call_context
 from shoal.rpc._control import Control
@@ -52,7 +53,7 @@ class Client:
         self.pending: dict[int, PendingRpc] = {}
         self.last_number = 0
         self._numbers = itertools.count(1)
-        self._recent: deque[tuple[str, str, str, int, int]] = deque(maxlen=_RECENT_CALLS)
+        self._recent: deque[RpcRecord] = deque(maxlen=_RECENT_CALLS)
         self._new_ports = itertools.count(me.control_port + 1)
         self._free_ports: list[int] = []
         self._abandoned: dict[int, Worker] = {}  # ports on which a reply may still come, after a timeout or Ctrl-C
@@ -174,14 +175,9 @@ class Client:
         for port in [*self._free_ports, *self._abandoned.copy()]:
             self._engine.close_port(port)
 
-    def report(self) -> dict[str, Any]:
-        keys = ("name", "peer", "site", "start_ns", "end_ns")
-        pending = [(c.name, c.worker.name, c.site, c.start_ns, None) for c in self.pending.copy().values()]
-        return {
-            "name": self._me.name,
-            "pending": [dict(zip(keys, call, strict=True)) for call in pending],
-            "recent": [dict(zip(keys, call, strict=True)) for call in self._recent.copy()],
-        }
+    def report(self) -> RpcReport:
+        pending = [RpcRecord(c.name, c.worker.name, c.site, c.start_ns, None) for c in self.pending.copy().values()]
+        return RpcReport(self._me.name, pending, list(self._recent.copy()))
 
     def limit(self, timeout: float) -> float:
         """The seconds that a `timeout` argument stands for."""
@@ -244,7 +240,7 @@ class Client:
         """Returns the call to only one thread, which must complete it."""
         call = self.pending.pop(number, None)
         if call:
-            self._recent.append((call.name, call.worker.name, call.site, call.start_ns, time.time_ns()))
+            self._recent.append(RpcRecord(call.name, call.worker.name, call.site, call.start_ns, time.time_ns()))
         return call
 
     def _fail(self, number: int, error: MakeError) -> None:

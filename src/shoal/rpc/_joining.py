@@ -7,7 +7,7 @@ import msgspec
 import torch.distributed as dist
 
 from shoal._errors import Error
-from shoal._mesh.join import join
+from shoal._mesh.join.fixed_size import join
 from shoal._mesh.node import Node
 from shoal._torch import rpc as torch_rpc
 from shoal.rpc import _config
@@ -42,11 +42,11 @@ def start(name: str, rank: int, world_size: int | None, options: TensorPipeRpcBa
     settings = options.num_worker_threads, options.rpc_timeout, RRef
     try:
         if world_size:
-            roster = join(node, store, "RPC", rank, world_size, timeout, info=msgspec.to_builtins(config))
+            roster = join(node, store, "RPC", rank, world_size, timeout, payload=config)
             roster.close()
-            configs = msgspec.convert(roster.infos, list[_config.WorkerConfig])
+            configs = msgspec.convert(roster.payloads, list[_config.WorkerConfig])
             _config.check_world(configs)
-            agent = Agent(node, Worker(rank, config, node.peers[0], config), *settings, static=True)
+            agent = Agent(node, Worker(rank, config, node.me, config), *settings, static=True)
             for other, peer in zip(configs, roster.peers, strict=True):
                 if other.rank != rank:
                     agent.directory.list_publicly(agent.add(other.rank, other, peer))
@@ -55,7 +55,7 @@ def start(name: str, rank: int, world_size: int | None, options: TensorPipeRpcBa
             _config.check_device_maps(config, config)
             log = JoinLog(node, _store)
             earlier = log.append(config)
-            agent = Agent(node, Worker(len(earlier), config, node.peers[0], config), *settings, static=False)
+            agent = Agent(node, Worker(len(earlier), config, node.me, config), *settings, static=False)
             JoinProtocol(agent, log).join(earlier, timeout)
     except BaseException:
         if agent:

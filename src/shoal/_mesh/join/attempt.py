@@ -1,6 +1,5 @@
-"""What rank 0 and its guests share: one process's part in a join, and the two keys in the store."""
+"""One process's state during a join, and the two keys in the store, for rank 0 and the others alike."""
 
-import json
 import secrets
 import time
 from collections.abc import Callable, Iterator
@@ -8,74 +7,65 @@ from typing import Any
 
 from shoal import _settings
 from shoal._core.engine import call_site
-from shoal._mesh.node import Node
-from shoal._net import addresses
+from shoal._mesh.join.messages import Claim, Contact
+from shoal._mesh.node import JoinProgress, Node
+from shoal._net import addresses, records
 from shoal._version import __version__
 
-LAST_WORD_S = 2.0  # how long past its own deadline a rank waits to hear who is missing
+GRACE_S = 2.0  # how long past its own deadline a rank waits to hear who is missing
 
 
 class Attempt:
     """Store calls stay on the caller's thread."""
 
     def __init__(
-        self, node: Node, store: Any, key: str, names: list[int], rank: int, timeout_s: float, info: Any
+        self, node: Node, store: Any, key: str, global_ranks: list[int], rank: int, timeout_s: float, payload: Any
     ) -> None:
         self.node = node
-        self.names = names  # the members' global ranks
+        self.global_ranks = global_ranks
         self.rank = rank
         self.timeout_s = timeout_s
         self.deadline = time.monotonic() + timeout_s
-        self.token = secrets.randbits(63)  # a guest takes over that of the invitation
+        self.token = secrets.randbits(63)  # the other ranks take over rank 0's
         self.secret = _settings.secret()
-        self.missing: Callable[[], list[int]] = list  # only rank 0 knows
+        self.missing: Callable[[], list[int]] = list
         self._store = store
         self._store_host = host_of(store)
         self._key = key
-        self._knock_key = f"{key}/from-afar"
-        self._info = info
+        self._remote_key = f"{key}/remote"
+        self._payload = payload
         self._site = call_site()
         if _settings.interface():
-            addresses.advertised(None)  # a wrong name is an error here, and not on the mesh's thread
+            addresses.advertised(None)  # a wrong name raises here, and not on the mesh's thread
 
-    def claim(self) -> dict[str, Any]:
-        """For `Claim.from_json`."""
-        card = self.node.card.to_json()
-        return {"rank": self.rank, "size": len(self.names), "version": __version__, "info": self._info, "card": card}
+    def claim(self) -> Claim:
+        return Claim(self.rank, len(self.global_ranks), __version__, self.node.me.info, self._payload)
 
-    def report(self) -> dict[str, Any]:
-        """For `shoal status`."""
-        rank = self.names[self.rank]
-        return {"job": f"{self.token:016x}", "rank": rank, "missing": self.missing(), "site": self._site}
+    def progress(self) -> JoinProgress:
+        return JoinProgress(f"{self.token:016x}", self.global_ranks[self.rank], self.missing(), self._site)
 
-    def listen(self, wide: bool) -> None:
-        """On TCP: for other hosts, or only on loopback."""
+    def listen(self, on_network: bool) -> None:
         assert self.secret is not None
-        self.node.listen(addresses.advertised(self._store_host) if wide else addresses.loopback(), self.secret)
+        self.node.listen(addresses.advertised(self._store_host) if on_network else addresses.loopback(), self.secret)
 
-    def invite(self, **extras: str) -> bytes:
-        text = json.dumps({"token": self.token, "card": self.node.card.to_json(), **extras})
-        self._store.set(self._key, text)
-        return text.encode()
+    def invite(self, secret: str | None = None) -> bytes:
+        invitation = records.encode(Contact(self.node.me.info, secret, self.token))
+        self._store.set(self._key, invitation.decode())
+        return invitation
 
     def invitation(self) -> bytes | None:
         return self._read(self._key)
 
-    def knock(self) -> None:
+    def ask_for_remote_access(self) -> None:
         """Asks rank 0 for an invitation that another host can follow."""
-        self._store.set(self._knock_key, str(self.token))
+        self._store.set(self._remote_key, str(self.token))
 
-    def has_knock(self) -> bool:
-        return self._read(self._knock_key) == str(self.token).encode()
+    def is_asked_for_remote_access(self) -> bool:
+        return self._read(self._remote_key) == str(self.token).encode()
 
     def _read(self, key: str) -> bytes | None:
         """A store's own `wait` may ignore Ctrl-C, so never wait in it."""
         return bytes(self._store.get(key)) if self._store.check([key]) else None
-
-
-def service_of(token: int) -> str:
-    """What to ask rank 0's listener for."""
-    return f"join {token}"
 
 
 def pauses(first_s: float) -> Iterator[float]:

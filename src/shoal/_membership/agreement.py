@@ -1,17 +1,17 @@
 """How the members of a world agree on the next one: one member's part, with no I/O.
 
-A *world* is a list of members and its number, the *epoch*. A member that *opens* tells all others whom it
-would leave out and whom it would let in, and takes over what they tell it. Both only ever move one way, so
-the members that hear each other come to the same proposal. One that has that proposal back from every member
-in it, and finds a quorum there, enters the next world and says so. The world has *formed* once all have.
+A *world* is a list of members and its number, the *epoch*. A member that wants a new one sends all others a *vote*:
+whom it would exclude, and which newcomer it would admit. It merges their votes into its own. Both parts only ever move
+one way, so members that hear each other converge on one proposal, with no leader. A member that has that proposal from
+everybody in it, and finds a quorum there, enters the next world and says so. The world has *formed* once all have.
 
-A quorum is a majority of the members that are not proven dead. Two sides can both have one only if one of
-them counts the death of a member that voted with the other. Three rules prevent that:
+A quorum is a majority of the members that are not proven dead. Two sides can both have one only if one of them counts
+the death of a member that voted with the other. Three rules prevent that:
 
-- A member cuts another off before it votes without it. On one host that leaves word with the other, which
-  from then on is no witness to this member's death.
+- A member cuts another off before it votes without it. On one host that fences the other, which from then on may not
+  count this member's death.
 - Nobody listens to a member that it has cut off.
-- A world lets in one newcomer at most, who is no witness until a world has formed with it.
+- A world admits one newcomer at most, which may not report deaths until a world has formed with it.
 """
 
 from dataclasses import dataclass
@@ -71,8 +71,8 @@ class Agreement:
         self.votes: dict[str, Vote] = {}  # each member's latest in this world
         self._present = set(self.world.members)
         self._newcomer: str | None = None
-        self._is_witness = world is not None
-        self._disowned_by: set[str] = set()
+        self._may_report_deaths = world is not None
+        self._fenced_by: set[str] = set()
 
     def open(self, newcomer: str | None = None) -> None:
         """This member wants a new world, and knows of a process that waits to join."""
@@ -85,15 +85,15 @@ class Agreement:
         self._cut_off(member)
         self._advance()
 
-    def witness_death(self, member: str) -> None:
-        """Its host shows that it has ended, or it said goodbye. Any word that it left must come first."""
-        if self._is_witness and member not in self._disowned_by:
+    def confirm_death(self, member: str) -> None:
+        """Its host shows that it has ended, or it said goodbye. Any fence notice from it must come first."""
+        if self._may_report_deaths and member not in self._fenced_by:
             self.dead.add(member)
         self.lose(member)
 
-    def read_word(self, member: str) -> None:
+    def fenced_by(self, member: str) -> None:
         """It has cut this member off."""
-        self._disowned_by.add(member)
+        self._fenced_by.add(member)
         self.lose(member)
 
     def receive(self, sender: str, message: Message) -> None:
@@ -142,7 +142,7 @@ class Agreement:
         if self.own in self.votes or cannot_form or any(vote.out for vote in self.votes.values()):
             self._vote()
         elif not self.awaited:
-            self.regrouping, self._is_witness = False, True
+            self.regrouping, self._may_report_deaths = False, True
 
     def _vote(self) -> None:
         members = frozenset(self.world.members)

@@ -6,16 +6,17 @@ import time
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+
+import msgspec
 
 from shoal import _errors
-from shoal._collectives.communicator import fingerprint
 from shoal._diagnosis.monitor import Monitor
+from shoal._membership import errors, fencing, stores
+from shoal._membership.agreement import Agreement, CutOff, Enter, Message, Send, World
 from shoal._mesh.connection import Connection
 from shoal._mesh.node import Node
-from shoal._mesh.peer import Card, Departure, Peer
-from shoal._regroup import stores, verdicts, witness
-from shoal._regroup.agreement import Agreement, CutOff, Enter, Message, Send, Vote, World
+from shoal._mesh.peer import Departure, Peer, PeerInfo
+from shoal._signature import fingerprint
 from shoal._store.server import Server
 
 _PROOFS_COME_S = 1.0  # how long too few survivors wait for proof that the others are dead
@@ -24,6 +25,18 @@ _WARN_AFTER_S = 10.0
 _TICK_S = 0.1
 
 _log = logging.getLogger("shoal")
+
+
+class RegroupMessage(msgspec.Struct):
+    job: int
+    message: Message
+    introductions: list[PeerInfo]  # of members that the receiver may not know
+    reasons: dict[str, str]  # how each excluded member went
+    store_port: int  # counts only from the world's rank 0
+
+
+class AdmissionRequest(msgspec.Struct):
+    """From a replacement."""
 
 
 @dataclass(frozen=True)
@@ -43,10 +56,10 @@ class Membership:
         self.node = node
         self.job = 0  # the token of the first world, which marks the messages of all that follow from it
         self.secret: bytes | None = None
-        self.agreement = Agreement(node.card.id, None)
+        self.agreement = Agreement(node.me.id, None)
         self._monitor = Monitor.of(node)
-        self._early: deque[tuple[Peer, dict[str, Any]]] = deque(maxlen=4096)  # of a job yet to begin here
-        self._knockers: list[Peer] = []
+        self._early: deque[tuple[Peer, RegroupMessage]] = deque(maxlen=4096)  # of a job yet to begin here
+        self._applicants: list[Peer] = []
         self._reasons: dict[str, str] = {}  # how others say that a member went
         self._cut_off_by: list[Peer] = []
         self._server: Server | None = None
@@ -54,37 +67,43 @@ class Membership:
         self._changed = asyncio.Event()
         self._acting = False
         self._interrupting: World | None = None
-        node.handlers.update(regroup=self._on_message, knock=self._on_knock)
-        node.listener.services[witness.SERVICE] = self._on_word
+        node.control.on(RegroupMessage, self._on_message)
+        node.control.on(AdmissionRequest, self._on_admission_request)
+        node.listener.serve(fencing.FenceNotice, self._on_fence_notice)
         node.on_departure(self._on_departure)
 
     def begin(self, job: int, peers: Sequence[Peer] | None, secret: bytes | None) -> None:
         """Starts from the world that `init_process_group` made, or from none in a replacement."""
-        world = World(0, tuple(peer.card.id for peer in peers)) if peers else None
-        self.job, self.secret, self.agreement = job, secret, Agreement(self.node.card.id, world)
-        self._knockers, self._cut_off_by, self._interrupting = [], [], None
+        world = World(0, tuple(peer.id for peer in peers)) if peers else None
+        self.job, self.secret, self.agreement = job, secret, Agreement(self.node.me.id, world)
+        self._applicants, self._cut_off_by, self._interrupting = [], [], None
         for peer in list(self.node.liveness.departed):
             self._on_departure(peer)
         for _ in range(len(self._early)):
             self._on_message(*self._early.popleft())
 
     @property
+    def has_joined(self) -> bool:
+        """False in a replacement that the job has yet to admit."""
+        return bool(self.agreement.world.members)
+
+    @property
     def token(self) -> int:
         world = self.agreement.world
-        return fingerprint(f"{self.job} {world}") >> 1 if world.epoch else self.job
+        return fingerprint((self.job, world)) >> 1 if world.epoch else self.job
 
     def newcomer(self) -> str | None:
-        """A replacement that waits to be let in. Any thread may ask."""
+        """A replacement that waits to be admitted. Any thread may ask."""
         members = self.agreement.world.members
-        return next((p.card.id for p in self._knockers if not p.departure and p.card.id not in members), None)
+        return next((p.id for p in self._applicants if not p.departure and p.id not in members), None)
 
     def expelled(self) -> list[str]:
         """Those who were left out, and may still be running."""
         doubtful = self.peers(sorted(self.agreement.gone - self.agreement.dead))
-        return [peer.card.id for peer in doubtful if not (peer.departure and peer.departure.orderly)]
+        return [peer.id for peer in doubtful if not (peer.departure and peer.departure.orderly)]
 
     def open(self) -> None:
-        if self.agreement.world.members and not self.node.liveness.expelled:
+        if self.has_joined and not self.node.liveness.expelled:
             self.agreement.open(self.newcomer())
             self._act()
 
@@ -96,7 +115,7 @@ class Membership:
         while agreement.regrouping or self.node.liveness.expelled:
             now = time.monotonic()
             if expelled := self.node.liveness.expelled:
-                raise verdicts.expelled(self.node.peers[0], expelled)
+                raise errors.expelled(self.node.me, expelled)
             if stage != (agreement.world, agreement.kept):  # the others need a moment to follow
                 stage, since = (agreement.world, agreement.kept), now
             if not agreement.is_stuck:
@@ -117,7 +136,7 @@ class Membership:
         return Formed(agreement.world.epoch, self.token, peers, self._store_port)
 
     def peers(self, members: Sequence[str]) -> list[Peer]:
-        return [peer for member in members if (peer := self.node.find(member))]
+        return [peer for member in members if (peer := self.node.peers.find(member))]
 
     def _late(self) -> list[Peer]:
         awaited = self.agreement.awaited
@@ -125,54 +144,53 @@ class Membership:
 
     def _warn_of_the_late(self, timeout_s: float) -> None:
         late = self._late()
-        if next(peer for peer in self.peers(self.agreement.kept) if peer not in late).index == 0:
-            _log.warning("shoal: %s", verdicts.waiting(late, timeout_s))
+        if next(peer for peer in self.peers(self.agreement.kept) if peer not in late).is_self:
+            _log.warning("shoal: %s", errors.waiting(late, timeout_s))
 
     def _leave_out_the_late(self, timeout_s: float) -> None:
         late = self._late()
         if not self.agreement.is_quorum(len(self.agreement.kept) - len(late)):
-            raise verdicts.too_many_late(late, timeout_s)  # and leave the majority in peace
+            raise errors.too_many_late(late, timeout_s)  # and leave the majority in peace
         departure = Departure("died", f"did not call shoal.regroup() within {timeout_s:g} s")
         for peer in late:
             self.node.liveness.record(peer, departure)
 
     def _explain_no_quorum(self) -> _errors.Error:
         if self._cut_off_by:
-            return verdicts.cut_off(self.node.peers[0], self._cut_off_by)
+            return errors.cut_off(self.node.me, self._cut_off_by)
         agreement = self.agreement
         doubtful = [member for member in agreement.world.members if member in agreement.gone - agreement.dead]
-        return verdicts.no_quorum(self.peers(agreement.kept), self.peers(doubtful))
+        return errors.no_quorum(self.peers(agreement.kept), self.peers(doubtful))
 
-    def _on_knock(self, sender: Peer, _: dict[str, Any]) -> None:
-        self._knockers = [*(peer for peer in self._knockers if not peer.departure), sender]
+    def _on_admission_request(self, sender: Peer, _: AdmissionRequest) -> None:
+        self._applicants = [*(peer for peer in self._applicants if not peer.departure), sender]
 
-    async def _on_word(self, _: Connection, request: dict[str, Any]) -> None:
-        if peer := self.node.find(request.get("by", "")):
+    async def _on_fence_notice(self, _: Connection, notice: fencing.FenceNotice) -> None:
+        if peer := self.node.peers.find(notice.by):
             self._cut_off_by.append(peer)
-            self._reasons.setdefault(peer.card.id, "has given this rank up")
-            self.agreement.read_word(peer.card.id)
+            self._reasons.setdefault(peer.id, "has given this rank up")
+            self.agreement.fenced_by(peer.id)
             self._act()
 
     def _on_departure(self, peer: Peer) -> None:
-        # A goodbye that others passed on may have been meant for them alone.
+        # Only a goodbye over our own link proves the end. A relayed one may come from a peer that has excluded us.
         if peer.departure and peer.departure.orderly and peer.link == "up":
-            self.agreement.witness_death(peer.card.id)
+            self.agreement.confirm_death(peer.id)
         else:
-            self.agreement.lose(peer.card.id)
+            self.agreement.lose(peer.id)
         self._act()
 
-    def _on_message(self, sender: Peer, fields: dict[str, Any]) -> None:
-        if fields["job"] != self.job:
-            return self._early.append((sender, fields))
-        for card in fields["cards"]:
-            self.node.meet(Card.from_json(card), self.secret)
-        self._reasons = fields["reasons"] | self._reasons
-        world, vote = World(fields["epoch"], tuple(fields["members"])), fields["vote"]
-        vote = vote and Vote(frozenset(vote["out"]), frozenset(vote["dead"]), vote["newcomer"])
-        self.agreement.receive(sender.card.id, Message(world, vote))
+    def _on_message(self, sender: Peer, envelope: RegroupMessage) -> None:
+        if envelope.job != self.job:
+            return self._early.append((sender, envelope))
+        for info in envelope.introductions:
+            self.node.peers.add(info, self.secret)
+        self._reasons = envelope.reasons | self._reasons
+        self.agreement.receive(sender.id, envelope.message)
         self._act()
-        if world == self.agreement.world and sender.card.id == world.members[0]:
-            self._store_port = fields["store_port"]
+        world = envelope.message.world
+        if world == self.agreement.world and sender.id == world.members[0]:
+            self._store_port = envelope.store_port
 
     def _act(self) -> None:
         if self._acting:  # cutting a peer off is a departure too
@@ -197,39 +215,31 @@ class Membership:
     def _send(self, to: Sequence[str], message: Message) -> None:
         world, vote = message.world, message.vote
         gone = self.peers(sorted(vote.out)) if vote else []
-        fields = {
-            "type": "regroup",
-            "job": self.job,
-            "epoch": world.epoch,
-            "members": world.members,
-            "vote": vote and {"out": list(vote.out), "dead": list(vote.dead), "newcomer": vote.newcomer},
-            "reasons": {peer.card.id: peer.departure.describe() for peer in gone if peer.departure},
-            "store_port": self._store_port,
-        }
+        reasons = {peer.id: peer.departure.describe() for peer in gone if peer.departure}
         for member in to:
             # A newcomer is the last member. It may know none of the others, and they may not know it.
             strangers = list(world.members if member == world.members[-1] else world.members[-1:])
             strangers += [vote.newcomer] if vote and vote.newcomer else []
-            cards = [peer.card.to_json() for peer in self.peers(strangers)]
-            self.node.tell(self.peers([member])[0], {**fields, "cards": cards})
+            infos = [peer.info for peer in self.peers(strangers)]
+            self.node.send(self.peers([member])[0], RegroupMessage(self.job, message, infos, reasons, self._store_port))
 
     def _cut_off(self, member: str) -> None:
         [peer] = self.peers([member])
         self.node.liveness.record(peer, Departure("died", self._reasons.pop(member, "is in another world")))
-        if peer.card.host == self.node.card.host and member not in self.agreement.dead:
-            witness.leave_word(self.node, peer)
-            self.node.loop.spawn(self._witness(peer))
+        if peer.info.host == self.node.me.info.host and member not in self.agreement.dead:
+            fencing.fence(self.node.me, peer)
+            self.node.loop.spawn(self._probe_death(peer))
 
-    async def _witness(self, peer: Peer) -> None:
-        await witness.see_death(self.node, peer)
-        self.agreement.witness_death(peer.card.id)
+    async def _probe_death(self, peer: Peer) -> None:
+        await fencing.await_death(self.node.me, peer)
+        self.agreement.confirm_death(peer.id)
         self._act()
 
     def _enter(self, world: World) -> None:
         if self._server:
             self._server.close()
         self._server = None
-        if world.members[0] == self.node.card.id:
+        if world.members[0] == self.node.me.id:
             self._server = stores.host(self.peers(world.members), self.secret)
             self._store_port = self._server.port
 
@@ -239,8 +249,8 @@ class Membership:
         while self._interrupting is world and self.agreement.world is world:
             lost = [peer for peer in self.peers(world.members) if peer.departure]
             if lost or time.monotonic() > until:
-                fault = verdicts.interruption(lost, self.peers(list(self.agreement.votes)[:1]))
-                for channel in list(self._monitor.channels.values()):
-                    if channel.job == token:
-                        self._monitor.fail(channel, fault)
+                fault = errors.interruption(lost, self.peers(list(self.agreement.votes)[:1]))
+                for group in list(self._monitor.groups.open.values()):
+                    if group.log.job == token:
+                        self._monitor.notices.fail(group.log, fault)
             await asyncio.sleep(_TICK_S)

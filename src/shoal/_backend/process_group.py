@@ -6,7 +6,6 @@
 # torch declares each call as overloads with differing names, and one signature here takes them all.
 # mypy: disable-error-code="override,assignment"
 
-import functools
 from collections.abc import Sequence
 from datetime import timedelta
 from types import SimpleNamespace
@@ -14,34 +13,37 @@ from typing import Any
 
 import torch
 from torch import Tensor, strided
-from torch.distributed import AllreduceOptions, Work
+from torch.distributed import AllreduceOptions, Store, Work
 
 from shoal._backend import arguments
 from shoal._backend.arguments import one_for_each_rank, only
-from shoal._backend.base import DONE, Group
+from shoal._backend.base import GroupAdapter
 from shoal._backend.calls import Calls
 from shoal._backend.sparse import SparseSum
 from shoal._backend.staging import Staging
-from shoal._collectives.communicator import Call, fingerprint
 from shoal._core import engine
+from shoal._group.group import Group
+from shoal._signature import Signature
 from shoal._torch.process_group import is_profiling
 
-_BARRIER = [(Call("barrier"), ())]
+_BARRIER = [(Signature("barrier"), ())]
+_BLOCKING = SimpleNamespace(asyncOp=False)
 _SHORTCUTS = 256
 
 
-class ShoalGroup(Group):
-    def __init__(self, *args: Any) -> None:
-        super().__init__(*args)
-        self._size = len(self.channel.peers)
-        self._calls = Calls(self.channel.rank, self._size)
+class ShoalGroup(GroupAdapter):
+    def __init__(self, impl: Group, store: Store, name: str) -> None:
+        super().__init__(impl, store, name)
+        self._size = impl.size
+        self._launch, self._transfer = self._dispatcher.collective, self._dispatcher.transfer
+        self._calls = Calls(impl.rank, impl.size)
         self._shortcuts: dict[tuple[torch.dtype, int, int], engine.Plan] = {}
 
     def allreduce(self, tensors: Any, opts: Any = None, **named: Any) -> Work:
         tensor = only(tensors, "all_reduce")
         opts = _options(opts, named) if named else opts
-        # The most common call of all skips what an equal one has been through. Each Python call saved here is a few
-        # percent of a small all_reduce, so this spells out `is_plain`, less what the dtype settles, and `_run`.
+        # A fast path for the most common call: a plain tensor like an earlier one reuses its plan, unchecked.
+        # Each Python call is a few percent of a small all_reduce, so the conditions of `is_plain` are inlined.
         if (
             type(opts) is AllreduceOptions
             and opts.timeout.days < 0
@@ -54,22 +56,15 @@ class ShoalGroup(Group):
             key = (tensor.dtype, tensor.numel(), hash(opts.reduceOp))
             if (plan := self._shortcuts.get(key)) is not None and (address := tensor.data_ptr()):
                 if opts.asyncOp:
-                    return self.keep_if_lent_to_ddp(self._start([(plan, (address,))], Staging(), [tensor]), tensor)
-                try:
-                    outcome = self._engine.run(self.channel.id, plan, (address,))
-                except BaseException as error:
-                    self._on_interruption(error)
-                    raise
-                if outcome:
-                    raise self.channel.error(outcome)
-                return DONE
+                    return self.keep_if_lent_to_ddp(self._dispatcher.planned(plan, tensor, address, True), tensor)
+                return self._dispatcher.planned(plan, tensor, address, False)
             self._add_shortcut(key, tensor, opts)
         if tensor.is_sparse:
-            total = SparseSum(tensor, opts, self._size, lambda call, at: self._run(self._plan(call), at))
+            total = SparseSum(tensor, opts, self._size, lambda part: self._launch([part], Staging(), [], _BLOCKING))
             return self._launch([total.prepared], total, [tensor], opts)
         staging = Staging()
-        work = self._launch([self._calls.all_reduce(staging, tensor, opts)], staging, [tensor], opts)
-        return self.keep_if_lent_to_ddp(work, tensor)
+        prepared = self._calls.all_reduce(staging, tensor, opts)
+        return self.keep_if_lent_to_ddp(self._launch([prepared], staging, [tensor], opts), tensor)
 
     def allreduce_coalesced(self, tensors: Sequence[Tensor], opts: Any = None) -> Work:
         staging = Staging()
@@ -128,7 +123,7 @@ class ShoalGroup(Group):
         tensor, staging, opts = only(input_tensors, "gather"), Staging(), _options(opts, named)
         root = arguments.root(opts, self._size)
         prepared = self._calls.gather(staging, output_tensors, tensor, root)
-        outputs = one_for_each_rank(output_tensors, self._size, "gather") if root == self.channel.rank else []
+        outputs = one_for_each_rank(output_tensors, self._size, "gather") if root == self.impl.rank else []
         return self._launch([prepared], staging, outputs, opts)
 
     def scatter(self, output_tensors: Any, input_tensors: Any, opts: Any = None, **named: Any) -> Work:
@@ -162,52 +157,28 @@ class ShoalGroup(Group):
         if timeout == timedelta(0):  # here, unlike elsewhere in torch, that does not mean "none"
             timeout = timedelta(microseconds=1)
         opts = SimpleNamespace(asyncOp=False, timeout=timeout)
-        self._launch([(Call("monitored_barrier"), ())], Staging(), [], opts)
+        self._launch([(Signature("monitored_barrier"), ())], Staging(), [], opts)
 
     def send(self, tensors: Any, dstRank: int, tag: int = 0) -> Work:
-        tensor, staging = only(tensors, "send"), Staging()
-        self.channel.connect(arguments.rank(dstRank, self._size, "destination"))
-        address, span = staging.input(tensor), self._open_span("send", staging, (tensor,))
-        try:
-            op = self._engine.send(self.channel.id, dstRank, tag, _dtype(tensor.dtype), address, tensor.nbytes)
-            return self._track(op, staging, [tensor], span)
-        except BaseException as error:
-            arguments.tag(tag)  # with a bad one, no op has started
-            self._on_interruption(error)
-            raise
+        return self._transfer("send", only(tensors, "send"), arguments.rank(dstRank, self._size, "destination"), tag)
 
     def recv(self, tensors: Any, srcRank: int, tag: int = 0) -> Work:
-        self.channel.connect(arguments.rank(srcRank, self._size, "source"))
-        return self._recv(only(tensors, "recv"), srcRank, tag, "recv")
+        return self._transfer("recv", only(tensors, "recv"), arguments.rank(srcRank, self._size, "source"), tag)
 
     def recv_anysource(self, tensors: Any, tag: int = 0) -> Work:
-        return self._recv(only(tensors, "recv"), engine.ANY_RANK, tag, "recvAnySource")
+        return self._transfer("recvAnySource", only(tensors, "recv"), engine.ANY_RANK, tag)
 
     # The names of torch before 2.13.
     allgather_into_tensor_coalesced = all_gather_single_coalesced
     reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced
     alltoall_base = all_to_all_single
 
-    def _recv(self, tensor: Tensor, source: int, tag: int, kind: str) -> Work:
-        staging = Staging()
-        address = staging.output(tensor, is_input=True)  # a shorter send leaves the rest as it was
-        span = self._open_span(kind, staging, (tensor,))
-        try:
-            op = self._engine.recv(self.channel.id, source, tag, _dtype(tensor.dtype), address, tensor.nbytes)
-            work = self._track(op, staging, [tensor], span)
-        except BaseException as error:
-            arguments.tag(tag)
-            self._on_interruption(error)
-            raise
-        work.is_recv = True
-        return work
-
     def _add_shortcut(self, key: tuple[torch.dtype, int, int], tensor: Tensor, opts: Any) -> None:
         """Not for a complex dtype, whose tensors may be conjugate views."""
         if not tensor.is_complex() and arguments.reduction(opts, tensor.dtype).factor is None:
             if len(self._shortcuts) >= _SHORTCUTS:
                 self._shortcuts.clear()
-            self._shortcuts[key] = self._plan(self._calls.all_reduce(Staging(), tensor, opts)[0])
+            self._shortcuts[key] = self.impl.plan(self._calls.all_reduce(Staging(), tensor, opts)[0])
 
 
 def _options(opts: Any, named: dict[str, Any]) -> Any:
@@ -220,9 +191,3 @@ def _options(opts: Any, named: dict[str, Any]) -> Any:
     op = named.get("op") if opts is None or isinstance(opts, int) else opts
     op = torch.distributed.ReduceOp.SUM if op is None else op
     return SimpleNamespace(reduceOp=op, rootRank=root, timeout=named.get("timeout"))
-
-
-@functools.cache
-def _dtype(dtype: torch.dtype) -> engine.Dtype:
-    name = arguments.dtype_name(dtype)
-    return engine.Dtype(f"{name}/{dtype.itemsize}", fingerprint(name))

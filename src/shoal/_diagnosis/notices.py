@@ -1,0 +1,52 @@
+"""How one rank's conclusion reaches the others: a fault goes to all, and a warning to the one that logs it."""
+
+import logging
+
+import msgspec
+
+from shoal._diagnosis.oplog import OpLog
+from shoal._errors import Fault
+from shoal._mesh.node import Node
+from shoal._mesh.peer import Peer
+from shoal._mesh.recent import Recent
+
+_REMEMBERED_WARNINGS = 4096
+
+_log = logging.getLogger("shoal")
+
+
+class GroupFault(msgspec.Struct):
+    group: int
+    fault: Fault
+
+
+class StallWarning(msgspec.Struct):
+    key: str
+    text: str
+
+
+class Notices:
+    """Runs on the mesh's thread. The monitor handles each `GroupFault`, this process's own too."""
+
+    def __init__(self, node: Node) -> None:
+        self._node = node
+        self._warned: Recent[str, None] = Recent(_REMEMBERED_WARNINGS)
+        node.control.on(StallWarning, self._on_warning)
+
+    def fail(self, log: OpLog, fault: Fault) -> None:
+        """Fails the group on all its members. The first fault stands."""
+        if not log.fault:
+            self.fail_by_id(log.id, fault)
+
+    def fail_by_id(self, group_id: int, fault: Fault) -> None:
+        """The same, for a group that this rank need not be in."""
+        self._node.control.flood(f"fault {group_id}", GroupFault(group_id, fault))
+
+    def warn(self, speaker: Peer, key: str, text: str) -> None:
+        """Has `speaker` log the warning once, however many ranks send it with this key."""
+        self._node.send(speaker, StallWarning(key, text))
+
+    def _on_warning(self, _: Peer, warning: StallWarning) -> None:
+        if warning.key not in self._warned:
+            self._warned[warning.key] = None
+            _log.warning("shoal: %s", warning.text)

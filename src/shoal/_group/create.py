@@ -1,0 +1,28 @@
+"""The two ways to make a group: its members meet through a store, or already share a parent group."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from shoal._group.group import Group
+from shoal._group.runtime import Runtime
+from shoal._mesh.join.fixed_size import join
+from shoal._signature import fingerprint
+
+
+def join_group(store: Any, rank: int, size: int, timeout_s: float, name: str, ranks: Sequence[int]) -> Group:
+    """Blocks until all members have come. `ranks` are their global ranks."""
+    with Runtime.acquire() as runtime:
+        roster = join(runtime.node, store, "group", rank, size, timeout_s, global_ranks=ranks)
+        group = runtime.open_group(roster.token, roster.token, name, roster.peers, ranks, timeout_s)
+    group.after_shutdown.append(roster.close)
+    return group
+
+
+def subgroup(world: Group, timeout_s: float, name: str, ranks: Sequence[int]) -> Group:
+    """Returns at once: the members know each other already, and each derives the same id."""
+    key = name, tuple(map(int, ranks))
+    if not name.isdecimal():  # torch never repeats a number, but it does repeat a hashed name
+        world.subgroups[key] += 1
+    job, members = world.log.job, [world.log.members[rank] for rank in ranks]
+    with Runtime.acquire() as runtime:
+        return runtime.open_group(fingerprint((job, key, world.subgroups[key])), job, name, members, key[1], timeout_s)

@@ -1,0 +1,84 @@
+"""What the groups of a process share: the node, and the thread that settles the ops which nobody waits for."""
+
+import threading
+from collections.abc import Callable, Sequence
+
+from shoal._diagnosis.monitor import Monitor
+from shoal._group.group import AsyncOp, Group
+from shoal._group.oplog import EngineLog
+from shoal._lifecycle import exits
+from shoal._lifecycle.shared import Shared
+from shoal._mesh.node import Node
+from shoal._mesh.peer import Peer
+
+
+class CompletionThread(threading.Thread):
+    """A thread of shoal's that settles ops, and so runs the user's callbacks."""
+
+    def __init__(self, target: Callable[[], None]) -> None:
+        super().__init__(target=target, name="shoal-completer", daemon=True)
+
+
+class Runtime:
+    """It lives from the first `acquire` to the last `release`. As a context manager, it releases at the end."""
+
+    def __init__(self) -> None:
+        self.node = Node.acquire()
+        self.monitor = Monitor.of(self.node)
+        self._groups: list[Group] = []  # oldest first
+        self._unsettled: dict[int, AsyncOp] = {}  # by op; this keeps a dropped handle, and its buffers, alive
+        self._stopping = False
+        self._thread = CompletionThread(self._complete)
+        self._thread.start()
+        exits.at_exit(exits.Stage.CALLS, _shut_down_groups)  # a daemon thread inside torch would abort the process
+
+    @staticmethod
+    def acquire() -> "Runtime":
+        return _shared.acquire()
+
+    def release(self) -> None:
+        _shared.release(self)
+
+    def __enter__(self) -> "Runtime":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.release()
+
+    def open_group(
+        self, group_id: int, job: int, name: str, members: Sequence[Peer], ranks: Sequence[int], timeout_s: float
+    ) -> Group:
+        """The arguments are the fields of `OpLog`. The group holds the runtime until its shutdown."""
+        group = Group(self.node, EngineLog(self.node, group_id, job, name, members, ranks, timeout_s), self._unsettled)
+        self._groups.append(group)
+        group.after_shutdown += [self.acquire().release, lambda: self._groups.remove(group)]
+        return group
+
+    def _close(self) -> None:
+        self._stopping = True
+        self.node.engine.interrupt_take_finished()
+        if threading.current_thread() is not self._thread:
+            self._thread.join()
+        self.node.release()
+
+    def _complete(self) -> None:
+        engine, idle_threads, own_id = self.node.engine, self.monitor.reporter.idle_threads, threading.get_native_id()
+        while not self._stopping:
+            idle_threads.add(own_id)
+            finished = engine.take_finished()
+            idle_threads.discard(own_id)  # a callback may make the call that ends a deadlock
+            if not finished:
+                return
+            for op in finished:
+                if (handle := self._unsettled.get(op)) is not None:
+                    handle.settle()
+            handle = None  # or its buffers would live until the next one
+
+
+def _shut_down_groups() -> None:
+    if runtime := _shared.current:
+        for group in reversed(list(runtime._groups)):
+            group.shutdown()
+
+
+_shared = Shared(Runtime, Runtime._close)

@@ -1,0 +1,91 @@
+"""Makes the default group, and keeps what must outlive it so that its ranks can regroup."""
+
+import secrets
+from collections.abc import Sequence
+from typing import Any
+
+import msgspec
+
+from shoal._errors import Fault
+from shoal._group.create import join_group
+from shoal._group.group import Group
+from shoal._group.runtime import Runtime
+from shoal._lifecycle import forks
+from shoal._membership import replacement
+from shoal._membership.protocol import Formed, Membership
+from shoal._mesh.join.secret import secret_to_text
+from shoal._mesh.membership_file import MembershipFile, WorldView
+from shoal._mesh.peer import Departure, Peer
+
+
+class DefaultGroupState:
+    membership: Membership  # set by the first `open`
+
+    def __init__(self) -> None:
+        self.membership_file: MembershipFile | None = None
+        self.agreed: Formed | None = None  # set by a regroup while it has torch make the next default group
+        self.store: Any = None  # the one that the last regroup made
+        self._generation = 0  # how often the program itself has made a default group
+
+    def open(self, store: Any, rank: int, size: int, timeout_s: float) -> Group:
+        with Runtime.acquire() as runtime:
+            node = runtime.node
+            if self.agreed:
+                return _open(runtime, self.agreed.token, self.agreed.peers, timeout_s)
+            # It must listen before the join ends: another rank may be through the join, and regroup at once.
+            if not hasattr(self, "membership") or self.membership.node is not node:
+                self.membership = node.loop.call(Membership, node)
+            self.membership_file = file = self.membership_file or MembershipFile.take()
+            if file and file.is_replacement and not self._generation:
+                return self._open_placeholder(runtime, file.newest_view(), rank, size, timeout_s)
+            group = join_group(store, rank, size, timeout_s, "world", range(size))
+            members = group.log.members
+            secret = next((peer.secret for peer in members if peer.secret), None)
+            node.loop.call(self.membership.begin, group.log.job, members, secret)
+            self._generation += 1
+            self.store = None
+            self.publish(0, members)
+            return group
+
+    def publish(self, epoch: int, members: Sequence[Peer]) -> None:
+        """Tells `shoal run --min-ranks`, and through it any replacement, who is in the job."""
+        if self.membership_file:
+            membership = self.membership
+            view = WorldView(
+                own=membership.node.me.id,
+                job=membership.job,
+                generation=self._generation,
+                epoch=epoch,
+                members=[peer.info for peer in members],
+                expelled=membership.node.loop.call(membership.expelled),
+                secret=secret_to_text(membership.secret),
+            )
+            self.membership_file.write(view)
+
+    def _open_placeholder(self, runtime: Runtime, view: WorldView, rank: int, size: int, timeout_s: float) -> Group:
+        """A replacement's first default group. Every call on it fails, which leads the program to `regroup`."""
+        node = runtime.node
+        node.loop.call(self.membership.begin, view.job, None, replacement.listen(node, view))
+        self._generation = view.generation
+        made_up = [
+            node.peers.add(msgspec.structs.replace(node.me.info, id=secrets.token_hex(16)), None)
+            for _ in range(size - 1)
+        ]
+        group = _open(runtime, int(node.me.id[:15], 16), [*made_up[:rank], node.me, *made_up[rank:]], timeout_s)
+
+        def fail() -> None:
+            cure = "Make every collective call inside the loop that calls shoal.regroup()."
+            group.log.fail(Fault("PeerLost", [], f"{replacement.NOT_JOINED}\n{cure}"))
+            for peer in made_up:  # so that subgroups fail too
+                node.liveness.record(peer, Departure("died", f"is out of reach: {replacement.NOT_JOINED}"))
+
+        node.loop.call(fail)
+        return group
+
+
+def _open(runtime: Runtime, token: int, members: Sequence[Peer], timeout_s: float) -> Group:
+    return runtime.open_group(token, token, "world", members, range(len(members)), timeout_s)
+
+
+default_group = DefaultGroupState()
+forks.in_child(default_group.__init__)  # type: ignore[misc]

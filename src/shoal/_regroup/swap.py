@@ -1,0 +1,67 @@
+"""Swaps torch's default group for the one that the survivors agreed on."""
+
+import math
+import os
+from datetime import timedelta
+
+import torch.distributed as dist
+
+from shoal._group.runtime import Runtime
+from shoal._group.world import default_group
+from shoal._lifecycle import exits
+from shoal._membership import replacement, stores
+from shoal._membership.protocol import Formed
+from shoal._store.torch_store import TorchStore
+from shoal._torch import regroup as private
+
+
+def replace_default_group(patience_s: float, group_timeout_s: float) -> Formed:
+    """Ends the default group, and makes the next one of the ranks that come within `patience_s`."""
+    membership, backend = default_group.membership, dist.get_backend()
+    loop = membership.node.loop
+    with Runtime.acquire() as runtime:  # or the links would close with the last group
+        loop.call(membership.open)
+        _destroy()
+        loop.call(runtime.monitor.note_regroup, exits.exception_in_flight())
+        if default_group.membership_file and not membership.has_joined:
+            loop.run(replacement.ask_for_admission(membership, default_group.membership_file))
+        while not _install(formed := loop.run(membership.outcome(patience_s)), backend, group_timeout_s):
+            loop.call(membership.open)
+        return formed
+
+
+def _destroy() -> None:
+    """Ends every group, and their store if shoal made it."""
+    store = default_group.store or private.store_of_init_method()
+    dist.destroy_process_group()
+    private.forget_world()
+    if isinstance(store, TorchStore):
+        store.set_timeout(stores.LINGER_S)  # or its host would wait at exit for a frozen rank to leave
+        store.close()
+    default_group.store = None
+
+
+def _install(formed: Formed, backend: str, timeout_s: float) -> bool:
+    """Makes it the default group, unless it loses a member before this rank has reached its store."""
+    node, secret, size = default_group.membership.node, default_group.membership.secret, len(formed.peers)
+    timeout = timedelta(seconds=timeout_s) if math.isfinite(timeout_s) else timedelta(0)
+    if any(peer.departure and not peer.departure.orderly for peer in formed.peers):
+        return False
+    if (client := stores.connect(formed.peers, formed.store_port, secret, timeout_s)) is None:
+        return False
+    for peer in node.liveness.departed:
+        peer.rank = None  # another process has its number now
+    for number, peer in enumerate(formed.peers):
+        peer.rank = number
+    node.update_crowding()
+    node.failed = False
+    rank = formed.peers.index(node.me)
+    default_group.store, default_group.agreed = TorchStore(client), formed
+    try:
+        dist.init_process_group(backend, store=default_group.store, rank=rank, world_size=size, timeout=timeout)
+    finally:
+        default_group.agreed = None
+    numbers = {"RANK": rank, "ROLE_RANK": rank, "WORLD_SIZE": size, "ROLE_WORLD_SIZE": size}
+    os.environ.update({name: str(number) for name, number in numbers.items() if name in os.environ})
+    default_group.publish(formed.epoch, formed.peers)
+    return True
