@@ -24,11 +24,12 @@ LAYERS = [
     ["autograd", "checkpoint"],
     ["optim", "nn"],
     ["_drop_in", "_regroup"],
+    ["__init__", "_autoload"],
     ["_launch"],
     ["_bench"],
     ["_demo"],
     ["_cli"],
-    ["__init__", "__main__", "_autoload"],
+    ["__main__"],
 ]
 LEVEL = {part: level for level, parts in enumerate(LAYERS) for part in parts}
 WITHOUT_TORCH = ["_lifecycle", "_net", "_mesh", "_collectives", "_diagnosis", "_membership", "_group"]

@@ -48,9 +48,9 @@ def test_workers_on_two_hosts_call_each_other_and_share_references(size):
 def test_nothing_is_unpickled_from_a_connection_that_has_not_proved_the_secret(tmp_path):
     def main():
         worker = rpc._get_current_rpc_agent().directory.find("w1")
-        card, trap = worker.peer.card, pickle.dumps(Trap(tmp_path / "stranger"))
+        address, trap = worker.peer.info, pickle.dumps(Trap(tmp_path / "stranger"))
         for data in trap, len(trap).to_bytes(4, "big") + trap, bytes(64) + trap * 50:
-            stranger = socket.create_connection((card.addresses[0], card.port), 20)
+            stranger = socket.create_connection((address.addresses[0], address.port), 20)
             with stranger, contextlib.suppress(OSError):
                 stranger.sendall(data)
                 stranger.shutdown(socket.SHUT_WR)
