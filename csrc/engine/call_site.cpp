@@ -37,10 +37,12 @@ bool is_library(PyFrameObject* frame) {
 
 const std::string* describe(PyFrameObject* frame, nb::handle code) {
   const auto file = nb::cast<nb::bytes>(code.attr("co_filename").attr("encode")("utf-8", "replace"));
-  return &*sites.insert(std::string(file.c_str()) + ":" + std::to_string(PyFrame_GetLineNumber(frame))).first;
+  return keep_site(std::string(file.c_str()) + ":" + std::to_string(PyFrame_GetLineNumber(frame)));
 }
 
 }  // namespace
+
+const std::string* keep_site(std::string_view site) { return &*sites.insert(std::string(site)).first; }
 
 const std::string* call_site() {
   static const auto* const kUnknown = new std::string("an unknown line");

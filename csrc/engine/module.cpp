@@ -107,11 +107,12 @@ nb::object start(EngineHandle& self, uint64_t channel, Make make) {
   return handle;
 }
 
-OpPtr make_collective(uint64_t channel, const PlanHandle& plan, nb::tuple addresses) {
+OpPtr make_collective(uint64_t channel, const PlanHandle& plan, nb::tuple addresses,
+                      std::optional<std::string_view> site = {}) {
   auto op = std::make_shared<Op>();
   op->channel_id = channel;
   op->description = plan.plan->description;
-  op->site = call_site();
+  op->site = site ? keep_site(*site) : call_site();
   op->run = std::make_unique<Run>();
   op->run->plan = plan.plan;
   op->run->buffers.reserve(addresses.size());
@@ -119,6 +120,11 @@ OpPtr make_collective(uint64_t channel, const PlanHandle& plan, nb::tuple addres
     op->run->buffers.push_back(reinterpret_cast<std::byte*>(nb::cast<uintptr_t>(address)));
   if (addresses.size() < plan.plan->buffers) throw std::invalid_argument("the plan needs more buffers");
   return op;
+}
+
+nb::object start_collective(EngineHandle& self, uint64_t channel, const PlanHandle& plan, nb::tuple addresses,
+                            std::optional<std::string_view> site) {
+  return start(self, channel, [&] { return make_collective(channel, plan, addresses, site); });
 }
 
 int run(EngineHandle& self, uint64_t channel, const PlanHandle& plan, nb::tuple addresses) {
@@ -271,10 +277,7 @@ void bind_engine(nb::module_& m) {
       .def("fail_channel", forward(&Engine::fail_channel))
       .def("fail_op", forward(&Engine::fail_op))
       .def("run", run)
-      .def("start",
-           [](EngineHandle& self, uint64_t channel, const PlanHandle& plan, nb::tuple addresses) {
-             return start(self, channel, [&] { return make_collective(channel, plan, addresses); });
-           })
+      .def("start", start_collective, "channel"_a, "plan"_a, "addresses"_a, "site"_a = nb::none())
       .def("send", transfer<Op::kSend>)
       .def("recv", transfer<Op::kRecv>)
       .def("wait",

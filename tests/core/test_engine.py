@@ -193,3 +193,12 @@ def test_a_kernel_keeps_within_buffers_of_any_length(path, dtype):
         assert core.run(1, plan, tuple(x.ctypes.data for x in arrays)) == 0
         assert np.array_equal(arrays[0], arrays[1] * sources)
     core.close()
+
+
+def test_a_collective_records_the_site_that_it_is_given():
+    def run(member):
+        ops = [member.engine.start(*member._arguments("barrier", (), (), -1), site) for site in ("train.py:7", None)]
+        assert [member.wait(op) for op in ops] == [0, 0]
+        return [record.site.rpartition(":")[0] for record in member.engine.history(2)]
+
+    assert run_members(2, run) == [["train.py", __file__]] * 2
