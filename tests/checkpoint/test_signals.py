@@ -8,7 +8,9 @@ import pytest
 import torch
 import torch.distributed as dist
 
+import shoal
 from shoal import checkpoint
+from shoal.checkpoint import _background
 from tests.checkpoint.support import assert_same, both_backends, contents, files
 from tests.support.ranks import run_ranks
 
@@ -77,6 +79,11 @@ def test_a_handler_that_saves_to_the_same_folder_and_exits_has_the_last_word(tmp
     assert len(files(tmp_path)) == 2
 
 
+def test_a_save_from_inside_the_copy_of_another_is_refused_and_does_not_hang():
+    with _background.exclusive(), pytest.raises(shoal.Error, match="Use save here"):
+        checkpoint.async_save({"n": 1}, checkpoint_id="unused")
+
+
 def test_a_handler_does_not_save_a_state_that_is_half_loaded(tmp_path):
     class Part:
         number = 0
@@ -93,9 +100,9 @@ def test_a_handler_does_not_save_a_state_that_is_half_loaded(tmp_path):
         checkpoint.save({"a": {"number": 1}, "b": {"number": 1}}, checkpoint_id=tmp_path)
         signal.signal(signal.SIGUSR1, lambda *_: seen.append([part.number for part in state.values()]))
         checkpoint.load(state, checkpoint_id=tmp_path)
-        return seen
+        return seen[0]
 
-    assert run_ranks(1, rank_main) == [[[1, 1]]]
+    assert run_ranks(1, rank_main) == [[1, 1]]
 
 
 @pytest.mark.parametrize("call", CALLS)

@@ -267,6 +267,16 @@ def test_a_commit_that_the_store_drops_is_an_error_and_deletes_nothing():
     assert held(stored) == 1 and shard_count(stored) == 2  # the store may yet show the new manifest
 
 
+def test_a_store_that_cannot_be_listed_can_be_read():
+    def refuse_listings(request):
+        if request == "list":
+            raise RuntimeError("403")
+
+    install("replaces")
+    save(1, stored := {})
+    assert number_in(URL, storage_options={"files": stored, "before": refuse_listings}) == 1
+
+
 def mount_without_rename(patch, deletes):
     """Makes the local disk answer as Mountpoint for S3 does."""
 

@@ -166,7 +166,7 @@ def test_a_forked_child_closes_sockets_and_then_runs_every_callback_in_order(run
     assert run(body)[0] == ["-1", "last", "True"]
 
 
-def test_deferred_handlers_each_run_once_at_the_end_even_if_one_raises():
+def test_deferred_handlers_each_run_at_the_end_even_if_one_raises():
     def main(rank):
         events = []
         signal.signal(signal.SIGUSR1, lambda *_: (events.append("first"), 1 / 0))
@@ -180,6 +180,27 @@ def test_deferred_handlers_each_run_once_at_the_end_even_if_one_raises():
         return events
 
     assert run_ranks(1, main) == [["end", "first", "second"]]
+
+
+@pytest.mark.parametrize(
+    ("stop", "calls"),
+    [
+        (lambda: None, 3),
+        (lambda: signal.signal(signal.SIGALRM, signal.SIG_IGN), 1),
+        (lambda: signal.setitimer(signal.ITIMER_REAL, 0), 1),
+    ],
+)
+def test_a_deferred_handler_runs_as_often_as_it_would_have(stop, calls):
+    def main(rank):
+        callers = []
+        signal.signal(signal.SIGALRM, lambda _, frame: (callers.append(frame.f_code.co_name), stop()))
+        signal.setitimer(signal.ITIMER_REAL, 600, 600)
+        with signals.deferred():
+            for _ in range(3):
+                signal.raise_signal(signal.SIGALRM)
+        return callers
+
+    assert run_ranks(1, main) == [["main"] * calls]
 
 
 def test_ctrl_c_and_a_forked_childs_signals_are_not_deferred():

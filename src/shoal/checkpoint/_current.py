@@ -39,7 +39,9 @@ def read(folder: Folder) -> bytes | None:
     content = folder.read(_manifest.NAME)
     try:
         sizes = folder.sizes()
-    except PermissionError:  # a reader may be allowed to open files, and not to list them
+    except Exception as error:  # a web server, or a folder's permissions, may allow reads and no listing
+        if content is None and not isinstance(error, PermissionError):
+            raise
         return content
     if not _copies(sizes):
         return content
