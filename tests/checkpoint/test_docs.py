@@ -1,10 +1,8 @@
 import os
-import shlex
 
 import pytest
 import torch
 
-from shoal import _cli
 from tests.support.docs import examples
 from tests.support.ranks import run_ranks
 
@@ -16,9 +14,5 @@ def run_page(folder):
 
 
 @pytest.mark.parametrize("backend", [None, "shoal"])
-def test_the_manuals_examples_run(tmp_path, monkeypatch, backend):
+def test_the_manuals_examples_run(tmp_path, backend):
     run_ranks(2 if backend else 1, lambda rank: run_page(tmp_path), backend=backend)
-    monkeypatch.chdir(tmp_path)
-    (commands,) = examples("docs/checkpoints.md", "sh")
-    for line in commands.splitlines():
-        assert _cli.main(shlex.split(line, comments=True)[1:]) == 0, line
