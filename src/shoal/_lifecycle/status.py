@@ -16,7 +16,7 @@ def add_failure(key: object, description: str) -> None:
     with _lock:
         _failures[key] = description
         if multiprocessing.parent_process():  # if it was forked it ends in `os._exit`, which runs no C exit handler
-            os._exit = _exit_child  # type: ignore[assignment]
+            os._exit = _exit_child
         _update()
 
 

@@ -7,7 +7,7 @@ import errno
 import functools
 import os
 import posixpath
-import time
+import threading
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from typing import Any, BinaryIO
@@ -25,7 +25,7 @@ Bytes = bytes | memoryview
 _BLOCK_BYTES = 8 << 20
 _PUT_BYTES = 32 << 20
 _MOST_UPLOAD_PARTS = 9000  # S3 admits 10,000
-_LOOKUP_THREADS = 4
+_MOST_EXECUTOR_THREADS = 32  # of an event loop's default executor
 _SYNC_FILE_RANGE_WRITE = 2
 # How a mounted store says that it has no rename, or none onto an existing file.
 _RENAME_DECLINED = (errno.ENOSYS, errno.ENOTSUP, errno.EEXIST, errno.EPERM, errno.EACCES, errno.EXDEV, errno.EINVAL)
@@ -197,13 +197,8 @@ class Folder:
 
     def start_threads(self) -> None:
         """Starts the threads in which an object store's client looks up host names, which it would do on demand."""
-
-        async def occupy_executor() -> None:
-            for _ in range(_LOOKUP_THREADS):
-                asyncio.get_running_loop().run_in_executor(None, time.sleep, 0.02)
-
         if self._is_object_store:
-            fsspec.asyn.sync(self._innermost.loop, occupy_executor)
+            _fill_executor(self._innermost.loop)
 
     def _block_size(self, size: int) -> dict[str, int]:
         """Only object stores gain from large blocks, and DBFS refuses any size but its own."""
@@ -286,6 +281,21 @@ class LocalFolder(Folder):
             problem = f"{path} is a link to {os.readlink(path)}, which does not exist. Is its disk mounted?"
             raise FileNotFoundError(errno.ENOENT, problem) from None
         raise NotADirectoryError(errno.ENOTDIR, f"{path} is a file. Checkpoints need a folder.")
+
+
+@functools.cache
+def _fill_executor(loop: asyncio.AbstractEventLoop) -> None:
+    """An executor that has all the threads it may have never tries to start another."""
+
+    async def occupy() -> None:
+        all_started = threading.Event()
+        try:
+            for _ in range(_MOST_EXECUTOR_THREADS):
+                loop.run_in_executor(None, all_started.wait)
+        finally:
+            all_started.set()
+
+    fsspec.asyn.sync(loop, occupy)
 
 
 def _is_link(item: dict[str, Any]) -> bool:
