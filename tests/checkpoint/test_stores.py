@@ -1,6 +1,7 @@
 """Commits on stores with every kind of rename, under kills, and beside a second writer that no lock keeps out."""
 
 import base64
+import contextlib
 import errno
 import fcntl
 import io
@@ -157,6 +158,34 @@ def test_a_request_that_fails_leaves_a_whole_checkpoint_and_a_save_that_returns_
         if next(requests) <= moment:
             break
     assert moment > 10
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("second_finishes", [False, True])
+def test_a_save_that_another_overtakes_at_any_request_leaves_a_whole_checkpoint(kind, second_finishes):
+    class Killed(BaseException):
+        pass
+
+    def overtake(request):
+        def die_before_writing(request):
+            if request == "create" and not second_finishes:
+                raise Killed
+
+        if next(requests) == moment:
+            with contextlib.suppress(Killed):
+                save(3, stored, die_before_writing)
+
+    install(kind)
+    for moment in itertools.count():
+        save(1, stored := {})
+        requests = itertools.count()
+        try:
+            save(2, stored, overtake)
+        except shoal.Error as error:
+            assert "another save is writing" in str(error)
+        assert held(stored) is not None
+        if next(requests) <= moment:
+            break
 
 
 def race(count, write, choose, check):
