@@ -296,3 +296,24 @@ def test_a_folder_with_no_model_says_what_it_holds(tmp_path, name, advice):
     (tmp_path / name).touch()
     with pytest.raises(FileNotFoundError, match=advice):
         contents(tmp_path)
+
+
+def test_a_model_under_fsdp2_computes_with_the_loaded_weights_and_its_own_hooks_run(tmp_path):
+    write_sharded(tmp_path, weights())
+    tokens = torch.arange(7)
+
+    def rank_main(rank):
+        with torch.device("meta"):
+            unused = parallel(Model(2), "fsdp")
+        trained, unsharded, hooked = (train(trainer(2, "fsdp"))["model"] for _ in range(3))
+        unsharded.unshard()
+        calls = []
+        hooked.up.register_load_state_dict_post_hook(lambda *_: calls.append(rank))
+        models = [unused.to_empty(device="cpu"), trained, unsharded, hooked]
+        for model in models:
+            checkpoint.load(model, checkpoint_id=tmp_path)
+        return [model(tokens).detach() for model in models], calls
+
+    for rank, (outputs, calls) in enumerate(run_ranks(2, rank_main, backend="shoal")):
+        torch.testing.assert_close(outputs, [Model(1)(tokens)] * 4)
+        assert calls == [rank]

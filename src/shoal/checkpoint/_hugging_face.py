@@ -103,18 +103,23 @@ def _entries(folder: Folder, headers: list[Header], weight_map: Mapping[str, str
                     parts.setdefault(entry.key, []).append(entry)
         except (ValueError, LookupError, RecursionError) as error:
             raise CorruptCheckpoint(f"{folder.child(name)} has damaged metadata: {error}") from None
-    entries = []
     for key, found in parts.items():
         if not found:
             raise CorruptCheckpoint(f"{folder.child(weight_map[key])} lacks the tensor {key!r} that the index lists")
-        entry = found[0]
-        entry.shape = tuple(map(max, zip(*(part.shape for part in found), strict=False)))
-        entry.pieces = [piece for part in found for piece in part.pieces]
-        same_dtype = all(part.dtype == entry.dtype for part in found)
-        if not same_dtype or (entry.dtype and not tile(tuple(piece.box for piece in entry.pieces), entry.shape)):
-            raise CorruptCheckpoint(f"the files in {folder} do not hold each element of tensor {key!r} once")
-        entries.append(entry)
-    return entries
+    return [_joined(folder, found) for found in parts.values()]
+
+
+def _joined(folder: Folder, parts: list[Entry]) -> Entry:
+    """One entry from the parts of a tensor, of which there are several if DCP wrote it from several ranks."""
+    entry = parts[0]
+    if len(parts) == 1 and (not entry.size or [piece.box[1] for piece in entry.pieces] == [entry.shape]):
+        return entry
+    entry.shape = tuple(map(max, zip(*(part.shape for part in parts), strict=False)))
+    entry.pieces = [piece for part in parts for piece in part.pieces]
+    same_dtype = all(part.dtype == entry.dtype for part in parts)
+    if not (same_dtype and tile(tuple(piece.box for piece in entry.pieces), entry.shape)):
+        raise CorruptCheckpoint(f"the files in {folder} do not hold each element of tensor {entry.key!r} once")
+    return entry
 
 
 def _file_entries(header: Header, number: int) -> Iterator[Entry]:

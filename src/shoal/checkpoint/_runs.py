@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from typing import BinaryIO
 
 from shoal.checkpoint._boxes import Box, split
-from shoal.checkpoint._manifest import DTYPES, PIECE_BYTES
+from shoal.checkpoint._manifest import DTYPES, PIECE_BYTES, size_of
 from shoal.checkpoint._storage import Folder, LocalFolder
 
 _LOCAL_READ_BYTES = 2 << 20  # still in the CPU's cache when it is converted to another dtype
@@ -34,6 +34,8 @@ def boxes_to_read(needed: Box, stored: Box, dtype: str, folder: Folder) -> Itera
 def run_offsets(box: Box, stored: Box, dtype: str, stored_offset: int) -> list[int]:
     """Where in the file each run of a box begins. The runs all have one length."""
     shape, whole = box[1], stored[1]
+    if shape and shape[1:] == whole[1:]:  # whole rows, as under FSDP2
+        return [stored_offset + (box[0][0] - stored[0][0]) * size_of(dtype, whole[1:])]
     strides = [DTYPES[dtype][0] * math.prod(whole[dim + 1 :]) for dim in range(len(whole))]
     offsets = [stored_offset + sum((a - b) * stride for a, b, stride in zip(box[0], stored[0], strides, strict=True))]
     last_cut = max((dim for dim in range(len(shape)) if shape[dim] != whole[dim]), default=0)
