@@ -4,7 +4,7 @@ gloo and torch's RPC raise RuntimeError for these events, so each is one. Where 
 own (a store's timeout, a checkpoint's failure), that part of shoal raises a subclass of both.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -76,3 +76,13 @@ class Fault:
 
     def error(self) -> Error:
         return _KINDS[self.kind](self.text, self.ranks) if self.kind in _KINDS else Error(self.text)
+
+
+def with_culprits(error: BaseException | None) -> Iterator[RankError]:
+    """Those of an exception and its causes that name ranks."""
+    seen = set()
+    while error and id(error) not in seen:
+        if isinstance(error, RankError) and error.ranks:
+            yield error
+        seen.add(id(error))
+        error = error.__cause__ or error.__context__

@@ -22,9 +22,9 @@ class Member:
     def __init__(self, node, roster, number=0):
         self.node, self.roster, self.engine, self.size = node, roster, node.engine, len(roster.peers)
         self.log = EngineLog(
-            node, roster.token + number, roster.token, f"group {number}", roster.peers, range(self.size), 60
+            node, {}, roster.token + number, roster.token, f"group {number}", roster.peers, range(self.size), 60
         )
-        self.group = Group(node, self.log, {})
+        self.group = Group(node, self.log)
         self.id, self.rank = self.group.id, self.group.rank
 
     def subgroup(self, number):

@@ -149,7 +149,7 @@ def test_a_late_rank_is_a_timeout_and_no_deadlock(job):
 def test_a_recv_posted_ahead_fails_alone_when_its_sender_leaves(job):
     pair = job.group(1, "pair", [1, 2])
     recv = job.start(pair[1], Signature("recv", "int8", 1, (4,)), "train.py:3", peer=2, waiters=[])
-    job.call(2, "leave", pair[2], None, False)
+    job.call(2, "leave", pair[2], None)
     assert wait_until(lambda: pair[1].failed_ops)[recv].ranks == [2]
     assert pair[1].fault is None
 

@@ -7,15 +7,18 @@ import msgspec
 import torch
 import torch.distributed as dist
 
-from shoal._backend import arguments
+from shoal._backend import arguments, order
 from shoal._backend.calls import Prepared
-from shoal._backend.staging import Staging
-from shoal._backend.work import DONE, Batch, Memory, Work
+from shoal._backend.staging import Staging, check_extent
+from shoal._backend.work import Batch, Done, Work
 from shoal._core import engine
+from shoal._diagnosis.monitor import Monitor
 from shoal._group.group import Addresses, Group, transfer_dtype
-from shoal._torch import functional
+from shoal._torch import callbacks, functional
 from shoal._torch import process_group as private
 from shoal._torch.spans import Span
+
+Runs = Sequence[tuple[engine.Plan, Addresses]]
 
 _DTYPES = {dtype: transfer_dtype(name, dtype.itemsize) for dtype, name in arguments.DTYPE_NAMES.items()}
 
@@ -24,38 +27,48 @@ class Dispatcher:
     """For one group. `backend_name` gives the prefix of its events in torch.profiler."""
 
     def __init__(self, group: Group, backend_name: Callable[[], str]) -> None:
+        Monitor.of(group.node).reporter.find_free_agents = callbacks.describe_pending
         self._group = group
         self._backend_name = backend_name
         self._batch: list[Work] | None = None
+        self._unfinished: dict[Work, Staging] = {}  # collectives, oldest first
+        self._with_copies: dict[Work, None] = {}  # those of them that go through a copy
 
     def collective(
-        self, parts: Sequence[Prepared], memory: Memory, outputs: Sequence[torch.Tensor], opts: Any
+        self, parts: Sequence[Prepared], staging: Staging, outputs: Sequence[torch.Tensor], opts: Any
     ) -> dist.Work:
         """Starts the collectives of one call. Only a call that torch marks as blocking waits here."""
-        if not parts:
-            return DONE
         if len(parts) > 1:
             parts = [(msgspec.structs.replace(s, part=(n, len(parts))), at) for n, (s, at) in enumerate(parts, 1)]
         group, blocking = self._group, not getattr(opts, "asyncOp", True)
         limit_s = arguments.timeout_s(getattr(opts, "timeout", None))
-        if blocking and limit_s is None and not private.is_profiling():
+        may_wait = order.queue or self._with_copies or (staging.has_copies and self._unfinished)
+        if not parts or (blocking and not (limit_s or may_wait or private.is_profiling())):
+            staging.load()
             for signature, addresses in parts:
                 group.run(group.plan(signature), addresses)
-            memory.finish()
-            return DONE
-        work = self._new_work(parts[0][0].kind, memory, outputs)
+            staging.finish()
+            (done := Done()).outputs = outputs
+            return done
+        work = self._new_work(parts[0][0].kind, staging, outputs)
         work.limit_s = limit_s
-        self._start([(group.plan(signature), addresses) for signature, addresses in parts], work)
-        if blocking:
-            work.wait()
-        return work
+        return self._start([(group.plan(signature), at) for signature, at in parts], work, staging, blocking)
 
     def planned(self, plan: engine.Plan, tensor: torch.Tensor, address: int, is_async: bool) -> dist.Work:
         """The fast path: a collective in place on one plain tensor, with no timeout of its own and no profiler."""
-        if is_async:
-            return self._start([(plan, (address,))], Work(self._group, Staging(), [tensor]))
+        check_extent(tensor, address + tensor.nbytes)
+        if is_async or order.queue or self._with_copies:
+            (staging := Staging()).tensors.append(tensor)
+            return self._start([(plan, (address,))], Work(self._group, staging, [tensor]), staging, not is_async)
         self._group.run(plan, (address,))
-        return DONE
+        (done := Done()).outputs = (tensor,)
+        return done
+
+    def await_writers_of(self, tensor: torch.Tensor) -> None:
+        """For a call that must read this very tensor before it can start, as a sparse all_reduce does."""
+        for work in self._unfinished.copy():
+            if any(output is tensor for output in work.outputs):
+                work.drive()
 
     def transfer(self, kind: str, tensor: torch.Tensor, rank: int, tag: int) -> dist.Work:
         """Starts a send or a recv."""
@@ -63,7 +76,8 @@ class Dispatcher:
         # A recv's tensor is an input too, since a shorter send leaves the rest of it as it was.
         address = staging.input(tensor) if is_send else staging.output(tensor, is_input=True)
         tag, work = arguments.tag(tag), self._new_work(kind, staging, [tensor])
-        work.is_recv = not is_send
+        work.is_transfer, work.is_recv = True, not is_send
+        staging.load()
         self._group.transfer(is_send, rank, tag, _DTYPES[tensor.dtype], address, tensor.nbytes, work)
         if self._batch is not None:
             self._batch.append(work)
@@ -76,17 +90,67 @@ class Dispatcher:
         works, self._batch = self._batch or [], None
         return Batch(works)
 
-    def _start(self, runs: Sequence[tuple[engine.Plan, Addresses]], work: Work) -> Work:
-        self._group.start(runs, work)
+    def _start(self, runs: Runs, work: Work, staging: Staging, blocking: bool) -> Work:
+        needs = self._in_the_way_of(staging) if staging.has_copies or self._with_copies else ()
+        if not needs:
+            staging.load()
+        self._unfinished[work], work.listed_in = staging, (self._unfinished, self._with_copies)
+        if staging.has_copies:
+            self._with_copies[work] = None
+        try:
+            if not ((needs or order.queue) and self._hold(runs, work, staging, needs)):
+                self._group.start(runs, work)
+        except BaseException:
+            for works in work.listed_in:
+                works.pop(work, None)
+            raise
         if self._batch is not None:
             self._batch.append(work)
         if functional.graphs_await_works():
             work.offer_to_graphs()
+        if blocking:
+            work.wait()
         return work
 
-    def _new_work(self, kind: str, memory: Memory, outputs: Sequence[torch.Tensor]) -> Work:
-        work = Work(self._group, memory, outputs)
+    def _in_the_way_of(self, staging: Staging) -> list[Work]:
+        """The earlier calls that this one must wait for. The engine keeps ops in order, but not their copies."""
+        found, extents = [], staging.extents()
+        for work, earlier in reversed(self._unfinished.copy().items()):
+            if not (staging.has_copies or earlier.has_copies):
+                continue
+            theirs = earlier.extents()
+            if any(start < other_end and other < end for start, end in extents for other, other_end in theirs):
+                found.append(work)
+                if earlier.has_copies and extents == theirs:  # that one waits for the rest
+                    break
+        return found
+
+    def _hold(self, runs: Runs, work: Work, staging: Staging, needs: Sequence[Work]) -> bool:
+        """False if it is the call's turn already."""
+        group, site = self._group, engine.call_site()
+
+        def start() -> None:
+            try:
+                staging.load()
+                group.start(runs, work, site)
+            except BaseException as error:  # also from a signal handler
+                work.fail_to_start(error if isinstance(error, Exception) else group.error(engine.INTERRUPTED))
+                if not isinstance(error, Exception):
+                    raise
+            finally:
+                group.held.pop(work, None)
+
+        work.held = order.call_entry(group.id, group.log.name, needs, start)
+        group.held[work] = None
+        if order.hold(work.held):
+            return True
+        work.held = None
+        del group.held[work]
+        return False
+
+    def _new_work(self, kind: str, staging: Staging, outputs: Sequence[torch.Tensor]) -> Work:
+        work = Work(self._group, staging, outputs)
         if private.is_profiling():
             name = f"{self._backend_name()}:{kind.replace(' ', '_')}"
-            work.span = Span(name, memory.inputs(outputs), self._group.node.loop.call)
+            work.span = Span(name, staging.inputs(outputs), self._group.node.loop.call)
         return work

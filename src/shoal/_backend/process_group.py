@@ -60,6 +60,7 @@ class ShoalGroup(GroupAdapter):
                 return self._dispatcher.planned(plan, tensor, address, False)
             self._add_shortcut(key, tensor, opts)
         if tensor.is_sparse:
+            self._dispatcher.await_writers_of(tensor)
             total = SparseSum(tensor, opts, self._size, lambda part: self._launch([part], Staging(), [], _BLOCKING))
             return self._launch([total.prepared], total, [tensor], opts)
         staging = Staging()

@@ -8,16 +8,18 @@ import torch
 from shoal._backend import arguments
 from shoal._backend.arguments import ArgumentError
 from shoal._backend.calls import Prepared
+from shoal._backend.staging import Staging
 from shoal._signature import Signature, Sparse
 from shoal._torch import process_group as private
 
 _ALIGNMENT = 16  # of the largest element
 
 
-class SparseSum:
+class SparseSum(Staging):
     """The ranks trade their numbers of entries, which blocks. The entries then travel as in all_gather."""
 
     def __init__(self, tensor: torch.Tensor, opts: Any, size: int, run: Callable[[Prepared], object]) -> None:
+        super().__init__()
         self._op = arguments.reduction(opts, tensor.dtype).op
         if self._op not in ("sum", "avg"):
             raise ArgumentError(f"a sparse all_reduce takes SUM or AVG, not {self._op.upper()}. Use a dense tensor.")

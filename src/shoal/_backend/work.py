@@ -4,57 +4,59 @@
 poller, or the completion thread of `shoal._group.runtime`.
 """
 
-import math
-import sys
+import contextlib
 import threading
-from collections.abc import Sequence
+import time
+from collections.abc import Iterator, Sequence
 from datetime import timedelta
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 
-from shoal._backend import arguments
+from shoal._backend import arguments, order
 from shoal._backend.future import Future, fresh
+from shoal._backend.staging import Staging
 from shoal._core.engine import PENDING, Op
 from shoal._group.group import Group
+from shoal._group.oplog import Interest
 from shoal._group.runtime import CompletionThread
 from shoal._torch import functional
 from shoal._torch import process_group as private
 from shoal._torch.spans import Span
 
 
-class Memory(Protocol):
-    """What an op reads and writes. It must outlive the op."""
-
-    def inputs(self, outputs: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]: ...
-
-    def finish(self) -> None: ...
-
-
 class Work(private.WorkBase):
-    """Implements `AsyncOp`."""
+    """Implements `AsyncOp`. `op` is None while the call is held back (order.py), and if it could not start then."""
 
-    op: Op
-    group_id: int
+    op: Op | None = None
+    interest: Interest | None = None
+    held: order.Entry | None = None
+    listed_in: Sequence[dict["Work", Any]] = ()  # it leaves these once its result is in the caller's tensors
+    span: Span | None = None  # in torch.profiler
+    limit_s: float | None = None  # the call's own timeout: running past it fails the group
+    is_transfer = False
+    is_recv = False
     _error: Exception | None = None
     _settling = False
     _settled = False
     _future: Future | None = None
     _offered = False
-    span: Span | None = None  # in torch.profiler
-    limit_s: float | None = None  # the call's own timeout: running past it fails the group
-    is_recv = False
 
-    def __init__(self, group: Group, memory: Memory, outputs: Sequence[torch.Tensor]) -> None:
+    def __init__(self, group: Group, staging: Staging, outputs: Sequence[torch.Tensor]) -> None:
         super().__init__()
+        self.group_id = group.id
         self._group = group
-        self._memory: Memory | None = memory
-        self._outputs = outputs
+        self._staging: Staging | None = staging
+        self.outputs = outputs
         self._lock = threading.RLock()
 
     def settle(self) -> None:
         """Does nothing unless the op has an outcome, and this is the first call since."""
-        outcome = self.op.outcome
+        if self.held:
+            if self.op is None and self._error is None:
+                return
+            order.remove(self.held)  # before the callbacks, whose own calls would wait for it
+        outcome = self.op.outcome if self.op else 0
         if outcome == PENDING:
             return
         with self._lock:  # held while the callbacks run, so that no other thread's wait returns before them
@@ -69,50 +71,80 @@ class Work(private.WorkBase):
             finally:
                 self._settling = False
 
+    def fail_to_start(self, error: Exception) -> None:
+        self._error = error
+        self.settle()
+
     def _deliver(self, outcome: int) -> None:
         """Each step may be repeated."""
-        if self._memory is not None:
+        if self._staging is not None:
             span, self.span = self.span, None
             try:
                 if span:
                     span.end()
                 if outcome:
                     self._error = self._group.error(outcome)
-                else:
-                    self._memory.finish()
+                elif self._error is None:
+                    self._staging.finish()
             except Exception as error:
                 self._error = error
-            self._memory = None
+            self._staging = None
+        for works in self.listed_in:
+            works.pop(self, None)
         if self._future is not None:
-            self._future.complete(self._outputs, self._error)
-        self._group.forget(self.op)
-        self._settled = True
+            self._future.complete(list(self.outputs), self._error)
+        if self.op:
+            self._group.forget(self.op)
+        self._settled, self.held = True, None
+        if order.queue:
+            order.advance()
+
+    def done(self) -> bool:
+        """Whether the caller's tensors have their final values. Callbacks may still be running."""
+        return self._staging is None
+
+    def drive(self, timeout_s: float | None = None) -> None:
+        """As `wait`, but the op's failure is not raised."""
+        if held := self.held:
+            order.drive(held, timeout_s or self.limit_s)
+        if not self._settled:
+            seconds = timeout_s or self.limit_s
+            try:
+                if self.op and seconds:
+                    self._wait_at_most(self.op, seconds)
+                elif self.op:
+                    self._group.wait(self.op)
+            finally:
+                self.settle()
+        if self._offered and self._error is None:
+            self._offered = False
+            functional.unregister(self.outputs)
 
     def wait(self, timeout: timedelta | None = None) -> bool:
         """A timeout given here leaves the op running, so that it can be awaited again."""
-        if not self._settled:
-            seconds = arguments.timeout_s(timeout) or self.limit_s
-            try:
-                self._group.wait(self.op, seconds or math.inf, fatal=seconds == self.limit_s)
-            finally:
-                self.settle()
+        self.drive(arguments.timeout_s(timeout))
         if self._error is not None:
             raise fresh(self._error)
-        if self._offered:
-            self._offered = False
-            functional.unregister(self._outputs)
         return True
+
+    def awaited_here(self) -> contextlib.AbstractContextManager[None]:
+        """Shows diagnosis that this thread waits for the work, although it does not wait in the engine."""
+        interest = self._show_interest()
+        interest.since = time.monotonic()
+        return self._waiting_in(interest.waiters)
 
     def offer_to_graphs(self) -> None:
         """Lets `wait_tensor` on an output wait for this work."""
         self._offered = True
-        functional.register(self, self._outputs)
+        functional.register(self, self.outputs)
 
     def is_completed(self) -> bool:
         if not (self._settled or self._settling):
-            if self.op.outcome == PENDING:
+            if self.op is None or self.op.outcome == PENDING:
                 self._group.poll()
             self.settle()
+            if self.is_transfer and not self._settled:
+                self._show_interest().polled_at = time.monotonic()
         return self._settled or (self._future is not None and self._future.done())
 
     def is_success(self) -> bool:
@@ -123,12 +155,13 @@ class Work(private.WorkBase):
 
     def result(self) -> list[torch.Tensor]:
         self.wait()
-        return list(self._outputs)
+        return list(self.outputs)
 
     def source_rank(self) -> int:
         if not self.is_recv:
             raise RuntimeError("only the work of a recv has a source rank")
         self.wait()
+        assert self.op is not None
         return self.op.rank
 
     def get_future(self) -> torch.futures.Future:
@@ -138,27 +171,47 @@ class Work(private.WorkBase):
                 self.wait()
             else:
                 private.call_after_backward(self.wait)
-        return (self._future or self._make_future()).as_seen_by(sys._getframe().f_back)
+        return self._future or self._make_future()
+
+    def _wait_at_most(self, op: Op, seconds: float) -> None:
+        """A thread that will stop waiting before the group's timeout is no proof of a deadlock."""
+        with self._waiting_in(self._show_interest().timed_waiters if seconds < self._group.log.timeout_s else []):
+            self._group.wait(op, seconds, fatal=seconds == self.limit_s)
 
     def _make_future(self) -> Future:
         with self._lock:
             if self._future is None:
-                self._future = Future(self.wait)
-                if self._settled:  # it has no callbacks yet
-                    self._future.complete(self._outputs, self._error)
-                elif isinstance(threading.current_thread(), CompletionThread):
-                    # This callback may block the completion thread on the future, as with wait_all. So the op gets a
-                    # thread of its own, which ends with the op and is not joined.
-                    CompletionThread(self._settle_when_ended).start()
+                self._future = Future(self.drive, [self], frozenset([self.group_id]), not self.is_transfer)
+                if self.done():  # it has no callbacks yet
+                    self._future.complete(list(self.outputs), self._error)
+                    return self._future
+                self._show_interest().has_future = True
+                if isinstance(threading.current_thread(), CompletionThread):
+                    # This callback may block the completion thread in a way that shoal does not see, such as on an
+                    # Event. So the op gets a thread of its own, which ends with the op and is not joined.
+                    CompletionThread(self.drive).start()
             return self._future
 
-    def _settle_when_ended(self) -> None:
-        self._group.wait(self.op)
-        self.settle()
+    def _show_interest(self) -> Interest:
+        if self.is_transfer:  # collectives are watched anyway
+            self._group.watch_transfers()
+        self.interest = self.interest or Interest(time.monotonic())
+        return self.interest
+
+    @staticmethod
+    @contextlib.contextmanager
+    def _waiting_in(threads: list[int]) -> Iterator[None]:
+        threads.append(threading.get_native_id())
+        try:
+            yield
+        finally:
+            threads.remove(threading.get_native_id())
 
 
 class Done(private.WorkBase):
     """What a blocking call returns."""
+
+    outputs: Sequence[torch.Tensor] = ()
 
     def wait(self, timeout: timedelta | None = None) -> bool:
         return True
@@ -166,13 +219,19 @@ class Done(private.WorkBase):
     def is_completed(self) -> bool:
         return True
 
+    def is_success(self) -> bool:
+        return True
+
+    def exception(self) -> None:
+        return None
+
+    def result(self) -> list[torch.Tensor]:
+        return list(self.outputs)
+
     def get_future(self) -> torch.futures.Future:
-        future: torch.futures.Future = torch.futures.Future()
-        future.set_result([])
+        future = Future(None, (), frozenset(), True)
+        future.complete(self.result(), None)
         return future
-
-
-DONE = Done()
 
 
 class Batch(private.WorkBase):
@@ -187,6 +246,15 @@ class Batch(private.WorkBase):
 
     def is_completed(self) -> bool:
         return all(work.is_completed() for work in self._works)
+
+    def is_success(self) -> bool:
+        return all(work.is_success() for work in self._works)
+
+    def exception(self) -> Any:
+        return next(filter(None, (work.exception() for work in self._works)), None)
+
+    def result(self) -> list[torch.Tensor]:
+        return [tensor for work in self._works for tensor in work.result()]
 
     def get_future(self) -> torch.futures.Future:
         futures = [work.get_future() for work in self._works]

@@ -18,12 +18,13 @@ class Leave(msgspec.Struct, frozen=True):
     finished: int  # collectives
     exception: str = ""  # the one that it was leaving with
     aborted: bool = False
+    in_handler: bool = False  # the exception was being handled, so it may not have been fatal
     cause: Fault | None = None  # another rank's failure, which made it leave
     sends: list[OpRecord] = []  # its last ones, in case a later recv does not fit one
 
     @property
     def failed(self) -> bool:
-        return bool(self.exception or self.cause)
+        return bool(self.cause or (self.exception and not self.in_handler))
 
 
 @dataclass(eq=False)

@@ -1,7 +1,7 @@
 """Says which ops can no longer finish because a member has gone, and why."""
 
 from shoal import _wording
-from shoal._diagnosis.groups import TrackedGroup
+from shoal._diagnosis.groups import Leave, TrackedGroup
 from shoal._diagnosis.oplog import OpLog, OpRecord
 from shoal._errors import Fault
 from shoal._mesh.liveness import Liveness
@@ -29,7 +29,7 @@ def find_crash(group: TrackedGroup, liveness: Liveness) -> Fault | None:
     crashed = [(rank, departure) for rank, departure in crashed if rank not in group.left]
     if not crashed:
         return None
-    if failed := [rank for rank, leave in group.left.items() if leave.failed and rank != log.rank]:
+    if failed := [rank for rank, leave in group.left.items() if (leave.exception or leave.cause) and rank != log.rank]:
         return explain(group, failed[0])  # a launcher kills the rest when one rank fails
     first, departure = crashed[0]
     fault = explain(group, first)
@@ -52,7 +52,7 @@ def find_absentee(group: TrackedGroup, op: OpRecord) -> int | None:
     elif op.peer is not None:
         needed = [rank for rank in gone if log.ranks[rank] == op.peer]
     else:
-        failed = [rank for rank in gone if rank in group.left and group.left[rank].failed]
+        failed = [rank for rank in gone if _has_failed(group, rank)]
         needed = failed or (list(gone) if len(gone) == len(log.members) - 1 else [])
     return needed[0] if needed else None
 
@@ -64,17 +64,29 @@ def explain(group: TrackedGroup, rank: int) -> Fault:
     culprits = [log.ranks[rank]]
     if leave and (cause := leave.cause):
         return Fault("PeerLost", cause.ranks, add_line(cause.text, f"that made rank {culprits[0]} leave too"))
-    if leave and leave.exception:
+    if leave and leave.in_handler and not _has_failed(group, rank):
+        what = f'raised {leave.exception}\n  and destroyed group "{log.name}" {_when(leave)}, while handling that'
+        cure = f"If the exception ended it, read its traceback. If not: {_CURES['exited']}"
+    elif leave and leave.exception:
         what, cure = f"raised {leave.exception}", _CURES["raised"]
     elif leave and leave.aborted:
         what, cure = f'aborted group "{log.name}"', "Destroy the group, and make a new one."
     elif leave:
-        when = f"after collective {leave.finished}" if leave.finished else "before the first collective"
-        what, cure = f'finished {when} of group "{log.name}", and the others need it', _CURES["exited"]
+        what, cure = f'finished {_when(leave)} of group "{log.name}", and the others need it', _CURES["exited"]
     else:
         assert peer.departure is not None
         what, cure = peer.departure.describe(), _CURES[peer.departure.kind]
     return Fault("PeerLost", culprits, f"rank {culprits[0]} ({peer.info.process}) {what}\n{cure}")
+
+
+def _has_failed(group: TrackedGroup, rank: int) -> bool:
+    """Whether a member left because of an error. For an exception that it was handling, only its goodbye shows that."""
+    leave, departure = group.left.get(rank), group.log.members[rank].departure
+    return leave is not None and (leave.failed or (leave.in_handler and bool(departure and departure.kind == "raised")))
+
+
+def _when(leave: Leave) -> str:
+    return f"after collective {leave.finished}" if leave.finished else "before the first collective"
 
 
 def add_own_call(log: OpLog, fault: Fault) -> Fault:

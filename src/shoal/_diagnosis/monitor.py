@@ -3,7 +3,6 @@
 import asyncio
 import threading
 import weakref
-from collections.abc import Iterator
 
 from shoal import _errors
 from shoal._diagnosis import losses, mismatch, trace
@@ -41,6 +40,7 @@ class Monitor:
         self._watchdog = Watchdog(node, self.groups, self.reporter, self.surveyor, self.notices)
         self.on_stall = self._watchdog.wake  # call it when an op has stopped making progress
         self.explain_timeout = self._watchdog.explain_timeout
+        self.is_awaited_in_vain = self._watchdog.is_awaited_in_vain
         self._node = node
         # Notices about groups that this rank has not made yet.
         self._early: Recent[int, list[tuple[Peer, GroupFault | Leave]]] = Recent(_UNOPENED_GROUPS)
@@ -68,22 +68,23 @@ class Monitor:
             _read_goodbye(group, peer)
         self._fail_if_crashed(group)
 
-    def leave(self, log: OpLog, error: BaseException | None, aborted: bool) -> None:
+    def leave(
+        self, log: OpLog, error: BaseException | None, *, aborted: bool = False, in_handler: bool = False
+    ) -> None:
         """Tells the other members that this one makes no more calls, and why."""
         group = self.groups.open.get(log.id)
         if group is None or log.rank in group.left:
             return
         sends = [op for op in log.recent(_LAST_SENDS) if op.signature.kind == "send"]
-        leave = Leave(log.id, log.counts()[1], exits.quote(error), aborted, self._cause_of_leaving(error), sends)
+        cause = self._cause_of_leaving(error)
+        leave = Leave(log.id, log.counts()[1], exits.quote(error), aborted, in_handler, cause, sends)
         group.left[log.rank] = self._node.goodbye_notes[log.id] = leave
         for peer in log.members:
             if not peer.is_self and peer.link == "up":
                 self._node.send(peer, leave)
 
-    def close(self, log: OpLog, error: BaseException | None) -> None:
+    def close(self, log: OpLog) -> None:
         self.groups.closed[log.id] = self.groups.open.pop(log.id)
-        if isinstance(error, Exception) and len(log.members) > 1:
-            self._write_trace(log.job)
 
     def on_mismatch(self, log: OpLog, op_id: int, peer: Peer, send_id: int = 0) -> None:
         """Call it when a pending op does not fit the peer's. For a recv, `send_id` is the id of the peer's send."""
@@ -98,20 +99,20 @@ class Monitor:
         if fault.ranks:
             self._last_raised = (self._node.engine.ops_started(), fault)
             if log.job not in self._traced_jobs:
-                self._node.loop.call_soon(self._write_trace, log.job)
+                self._node.loop.call_soon(self.write_trace, log.job)
 
     def note_regroup(self, error: BaseException | None) -> None:
         """The job goes on, perhaps with other ranks: no fault so far explains a later one, nor does this error."""
         self.groups.ops_before_regroup = self._node.engine.ops_started()
         self._last_raised = None
-        for found in _with_culprits(error):
+        for found in _errors.with_culprits(error):
             found._overcome = True
 
     def _cause_of_leaving(self, error: BaseException | None) -> Fault | None:
         """One of shoal's errors that is propagating, or that was caught with no call made since."""
         if self._last_raised and self._last_raised[0] == self._node.engine.ops_started():
             return self._last_raised[1]
-        return next((Fault.of(found) for found in _with_culprits(error) if not found._overcome), None)
+        return next((Fault.of(found) for found in _errors.with_culprits(error) if not found._overcome), None)
 
     def _on_link_up(self, peer: Peer) -> None:
         for group in self.groups.all():
@@ -156,7 +157,7 @@ class Monitor:
         if fault := losses.find_crash(group, self._node.liveness):
             self.notices.fail(group.log, fault)
 
-    def _write_trace(self, job: int) -> None:
+    def write_trace(self, job: int) -> None:
         if job not in self._traced_jobs:
             self._traced_jobs.add(job)
             trace.append_to_job_file(job, self.reporter.report(Query(history=trace.RECENT_OPS)))
@@ -166,13 +167,3 @@ def _read_goodbye(group: TrackedGroup, peer: Peer) -> None:
     """A peer's goodbye repeats its `Leave` notices, for members that it had no link to."""
     if peer.departure and (note := peer.departure.notes.get(group.log.id)):
         group.left.setdefault(group.log.members.index(peer), records.convert(note, Leave))
-
-
-def _with_culprits(error: BaseException | None) -> Iterator[_errors.RankError]:
-    """Those of an exception and its causes that name ranks."""
-    seen = set()
-    while error and id(error) not in seen:
-        if isinstance(error, _errors.RankError) and error.ranks:
-            yield error
-        seen.add(id(error))
-        error = error.__cause__ or error.__context__

@@ -29,6 +29,9 @@ class OpRecord(msgspec.Struct, omit_defaults=True):
     failed: bool = False
     idle_s: float = 0  # since it last made progress, not counting time in which its process was suspended
     waiters: list[int] = []  # the native ids of the threads that are blocked in it
+    timed_waiters: list[int] = []  # those of them whose wait has a timeout of its own
+    has_future: bool = False  # so its end may run a callback
+    watched: bool = False  # a send or recv that is awaited by polling, or through its future
 
     @property
     def is_collective(self) -> bool:
@@ -36,8 +39,8 @@ class OpRecord(msgspec.Struct, omit_defaults=True):
 
     @property
     def is_awaited(self) -> bool:
-        """A send or recv may be posted long ahead, so it is late only while a thread waits for it."""
-        return self.is_collective or bool(self.waiters)
+        """A send or recv may be posted long ahead, so it is late only while the program awaits it."""
+        return self.is_collective or self.watched or bool(self.waiters)
 
     @property
     def name(self) -> str:

@@ -23,6 +23,7 @@ class Reporter:
     def __init__(self, node: Node, groups: GroupTable) -> None:
         self.idle_threads: set[int] = set()  # shoal's own, while they run no code of the user's
         self.rpc: Callable[[], RpcReport] | None = None  # while RPC runs
+        self.find_free_agents: Callable[[], list[str]] = list  # outside shoal; see Report.free_agents
         self._node = node
         self._groups = groups
 
@@ -51,6 +52,8 @@ class Reporter:
             joining=joining() if joining else None,
             rpc=rpc() if rpc else None,
         )
+        if any(op.waiters for op in pending):
+            report.free_agents = [*stacks.find_free_agents({*users, *self.idle_threads}), *self.find_free_agents()]
         if query.history:
             report.history = groups.recent(query.history)
         if query.op:

@@ -60,6 +60,7 @@ class Report(msgspec.Struct):
     ops_started: int = 0
     threads: dict[int, str] = {}  # by native id, the names of those that have used a group
     other_threads: int = 0
+    free_agents: list[str] = []  # what else could make a call while those threads are blocked
     groups: dict[int, GroupReport] = {}
     pending: list[OpRecord] = []
     silent: dict[str, float] = {}  # the seconds since each silent peer's last heartbeat

@@ -1,8 +1,12 @@
-"""Where this process's threads are."""
+"""Where this process's threads are, and which of them could still act."""
 
+import signal
+import site
 import sys
+import sysconfig
 import threading
 import traceback
+from collections.abc import Collection
 from types import FrameType
 
 _FRAMES = 20
@@ -24,6 +28,30 @@ def capture() -> dict[str, str]:
         name = thread.name if thread.name not in stacks else f"{thread.name} ({thread.native_id})"
         stacks[name] = "".join(reversed(summary.format()))
     return stacks
+
+
+def find_free_agents(known: Collection[int]) -> list[str]:
+    """What will run the user's code by itself: an alarm, a timer, or a thread that is at work in that code.
+
+    `known` threads are left out. So are those of libraries, such as tqdm's, which are present in most jobs.
+    """
+    libraries = ("<frozen", sysconfig.get_path("stdlib"), site.getusersitepackages(), *site.getsitepackages())
+    frames, found = sys._current_frames(), []
+    for thread in threading.enumerate():
+        frame = frames.get(thread.ident or 0)
+        if frame is None or thread.native_id in known or thread.name.startswith("shoal-") or _waits_for_ever(frame):
+            continue
+        files = (each.f_code.co_filename for each, _ in traceback.walk_stack(frame))
+        if isinstance(thread, threading.Timer) or not all(file.startswith(libraries) for file in files):
+            found.append(f"thread {thread.name!r}")
+    if signal.getitimer(signal.ITIMER_REAL)[0] and callable(signal.getsignal(signal.SIGALRM)):
+        found.append("the handler of a pending SIGALRM")
+    return found
+
+
+def _waits_for_ever(frame: FrameType) -> bool:
+    """Whether it is in a wait of `threading` with no timeout, which only another thread can end."""
+    return _package(frame) == "threading" and frame.f_locals.get("timeout", 0) in (None, -1)
 
 
 def _package(frame: FrameType) -> str:

@@ -1,7 +1,7 @@
 """Puts a long wait into words."""
 
 import textwrap
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Sequence
 
 from shoal import _wording
 from shoal._diagnosis import waits
@@ -71,13 +71,15 @@ def explain_deadlock(stuck: Mapping[str, list[Wait]], reports: Reports) -> Fault
     return Fault("Deadlock", culprits, f"{head}\n{table_of(stuck, reports)}\n{cure}")
 
 
-def explain_doubt(members: Iterable[str], reports: Reports, idle_s: float) -> str:
-    """Why a cycle is only a warning."""
+def explain_doubt(members: Sequence[str], reports: Reports, idle_s: float) -> str:
+    """Why a cycle that is not proven is only a warning."""
+    agents = [(member, agent) for member in members for agent in waits.free_agents(reports[member], idle_s)]
     for member in members:
-        if free := waits.free_threads(reports[member], idle_s):
-            rank = reports[member].rank
-            return f"On rank {rank}, {free[0]} could yet make the missing call, so shoal waits."
-    return "SHOAL_DEADLOCK is warn, so shoal waits for the group's timeout."
+        ops = [op for op in reports[member].pending if op.has_future and not op.waiters]
+        agents += [(member, f"a callback of {op.describe()}") for op in ops]
+    if not agents:
+        return "A rank that they wait for could yet act, so shoal waits."
+    return f"On rank {reports[agents[0][0]].rank}, {agents[0][1]} could yet make the missing call, so shoal waits."
 
 
 def _rank_of(report: Report) -> int:

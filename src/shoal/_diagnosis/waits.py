@@ -42,29 +42,34 @@ def blocking_waits(report: Report, reports: Reports, idle_s: float = 0) -> list[
     return [wait_of(op, report, reports) for op in ops]
 
 
-def free_threads(report: Report, idle_s: float = 0) -> list[str]:
-    """What could yet make a missing call: RPC, and threads that have used a group and are not blocked."""
-    blocked = {thread for op in report.pending if op.idle_s >= idle_s for thread in op.waiters}
+def free_agents(report: Report, idle_s: float = 0) -> list[str]:
+    """What could yet make a missing call on this rank, apart from callbacks."""
+    stalled = [op for op in report.pending if op.idle_s >= idle_s]
+    blocked = {thread for op in stalled for thread in op.waiters if thread not in op.timed_waiters}
     free = [f"thread {name!r}" for thread, name in report.threads.items() if thread not in blocked]
-    return [*free, "an RPC agent"] if report.rpc else free
+    return [*free, *report.free_agents, *(["an RPC agent"] if report.rpc else [])]
 
 
 def stuck(reports: Reports, idle_s: float, *, provably: bool) -> dict[str, list[Wait]]:
     """The ranks whose waits cannot end, each with its waits.
 
-    Without `provably`, threads that are not blocked are taken never to help.
+    Without `provably`, only the blocked threads count. With it, a rank is not stuck if it has a free agent, or an op
+    that can end and then run a callback.
     """
     suspects = {
         member: waits
         for member, report in reports.items()
-        if (waits := blocking_waits(report, reports, idle_s)) and not (provably and free_threads(report, idle_s))
+        if (waits := blocking_waits(report, reports, idle_s)) and not (provably and free_agents(report, idle_s))
     }
+    ways_out = {member: list(waits) for member, waits in suspects.items()}
+    for member in suspects if provably else ():
+        ways_out[member] += [wait_of(op, reports[member], reports) for op in reports[member].pending if op.has_future]
 
     def can_end(wait: Wait) -> bool:
         helpers = [member not in suspects for member in wait.awaited]
         return any(helpers) if wait.any_will_do else all(helpers)
 
-    while freed := [member for member, waits in suspects.items() if any(map(can_end, waits))]:
+    while freed := [member for member in suspects if any(map(can_end, ways_out[member]))]:
         for member in freed:
             del suspects[member]
     return suspects

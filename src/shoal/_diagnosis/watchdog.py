@@ -76,6 +76,16 @@ class Watchdog:
         stall = await self._examine(log, op_id, max(answer_s, _ANSWER_S / 2), stacks=True)
         return stall.timeout(waited_s) if stall else None
 
+    async def is_awaited_in_vain(self, log: OpLog) -> bool:
+        """For a rank that is leaving this group: whether a member waits for it there, or it is part of a cycle."""
+        ops = [op for op in log.pending() if op.waiters]
+        if not ops or (stall := await self._examine(log, ops[0].id, _ANSWER_S, stacks=False)) is None:
+            return False
+        own, others = stall.own.id, [wait for found in stall.waits.values() for wait in found]
+        if any(wait.op.group == log.id and own in wait.awaited and not wait.any_will_do for wait in others):
+            return True
+        return own in waits.in_cycles(waits.stuck(stall.reports, _STALLED_S, provably=False))
+
     async def _watch(self) -> None:
         while True:
             pause_s = self._look()
@@ -88,9 +98,13 @@ class Watchdog:
 
     def _look(self) -> float | None:
         """Returns when to look again, if nothing happens before."""
-        cases, pause_s = {}, None
-        for op in self._groups.pending():
+        cases, pause_s, pursued = {}, None, set()
+        pending = self._groups.pending()
+        is_blocked = any(op.waiters for op in pending)
+        for op in pending:
             group = self._groups.open[op.group]
+            if op.watched or op.waiters:  # its idle time may have started anew, of which no event will tell
+                pause_s = pause_s or 0.5
             if group.investigating or op.idle_s < _STALLED_S:
                 continue
             if not op.is_collective and op.peer is None:
@@ -98,7 +112,10 @@ class Watchdog:
                     self._node.connect(peer)
             if (absentee := losses.find_absentee(group, op)) is not None:
                 self._fail_for_absentee(group, op, absentee)
-            elif op.is_awaited:
+            elif op.watched and not op.waiters and is_blocked:
+                pass  # the call that a thread is blocked in explains the stall
+            elif op.is_awaited and (waiter := (op.group, op.is_collective, *op.waiters)) not in pursued:
+                pursued.add(waiter)  # of the many ops that one `wait_all` or one polling loop may await, one will do
                 case = self._cases.get(op.id)
                 case = cases[op.id] = case if case and case.idle_s <= op.idle_s else _Case()
                 self._pursue(group.log, op, case)
@@ -108,7 +125,7 @@ class Watchdog:
 
     def _fail_for_absentee(self, group: TrackedGroup, op: OpRecord, absentee: int) -> None:
         crash = losses.find_crash(group, self._node.liveness)
-        if op.is_awaited:
+        if op.is_collective or op.waiters:
             self._notices.fail(group.log, crash or losses.explain(group, absentee))
         elif not crash:
             group.log.fail_op(op.id, losses.explain(group, absentee))
@@ -155,6 +172,8 @@ class Watchdog:
 
     async def _time_out(self, log: OpLog, op: OpRecord) -> None:
         if fault := await self.explain_timeout(log, op.id, log.timeout_s, _ANSWER_S):
+            if op.watched and not op.waiters:  # a polling loop would just end
+                self._notices.warn(self._node.me, f"timeout {op.id}", fault.text)
             self._notices.fail(log, fault)
 
     async def _probe(self, log: OpLog, op: OpRecord, case: _Case, *, confirming: bool) -> None:
@@ -191,7 +210,8 @@ class Watchdog:
             for group_id in {wait.op.group for found in stuck.values() for wait in found}:
                 self._notices.fail_by_id(group_id, fault)
         else:
-            doubt = stalls.explain_doubt(concerned, reports, _BLOCKED_S)
+            forbidden = "SHOAL_DEADLOCK is warn, so shoal waits for the group's timeout."
+            doubt = forbidden if own in proven else stalls.explain_doubt(concerned, reports, _BLOCKED_S)
             text = f"this looks like a deadlock: {fault.text}\n{doubt}"
             self._warn("cycle", {member: stuck[member] for member in waits.in_cycles(stuck)}, reports, text)
 

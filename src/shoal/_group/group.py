@@ -1,12 +1,13 @@
 """One rank's side of a process group: it starts ops in the engine, waits for them, and turns outcomes into errors."""
 
+import asyncio
 import functools
 import logging
 import math
+import sys
 import threading
 from collections import Counter
 from collections.abc import Callable, Sequence
-from typing import Protocol
 
 from shoal import _errors
 from shoal._collectives.plan import PEER
@@ -15,7 +16,7 @@ from shoal._collectives.topology import Topology
 from shoal._core import engine
 from shoal._core.engine import PENDING
 from shoal._diagnosis.monitor import Monitor
-from shoal._group.oplog import FAILED, EngineLog, encode
+from shoal._group.oplog import FAILED, AsyncOp, EngineLog, encode
 from shoal._lifecycle import exits
 from shoal._mesh.node import Node
 from shoal._signature import Signature, fingerprint
@@ -24,39 +25,32 @@ Addresses = tuple[int, ...]  # of a collective's buffers, as its plan numbers th
 
 _CACHED_PLANS = 512
 _EXPLAIN_TIMEOUT_S = 0.25
+_WATCH_AFTER_S = 0.25
+_DRAIN_PROBE_S = 0.2
 
 _log = logging.getLogger("shoal")
 
 
-class AsyncOp(Protocol):
-    """The caller's handle on an op that it does not wait for at once. It keeps the op's buffers alive."""
-
-    op: engine.Op  # the group sets these two
-    group_id: int
-
-    def settle(self) -> None:
-        """Delivers the outcome, if the op has one, and calls `Group.forget`. Any thread may call it, at any time."""
-
-    def wait(self) -> bool: ...
-
-
 class Group:
-    """Open once it is made. `unsettled` is shared with the thread that settles ops which nobody waits for."""
+    """Open once it is made."""
 
-    def __init__(self, node: Node, log: EngineLog, unsettled: dict[int, AsyncOp]) -> None:
+    def __init__(self, node: Node, log: EngineLog) -> None:
         self.node = node
         self.log = log
         self.id, self.rank, self.size = log.id, log.rank, len(log.members)
         self.subgroups: Counter[tuple[str, tuple[int, ...]]] = Counter()  # how often each has been made from it
+        self.held: dict[AsyncOp, None] = {}  # calls that have returned to their caller, and have yet to start
+        self.left_in_handler = False  # it was shut down while an exception was being handled
         self.after_shutdown: list[Callable[[], None]] = []
         self.plan = functools.lru_cache(_CACHED_PLANS)(self._prepare)
         self.poll = node.engine.poll
         self._engine = node.engine
         self._monitor = Monitor.of(node)
-        self._unsettled = unsettled
+        self._unsettled = log.unsettled
         self._topology = Topology.of(peer.info.host if peer.info.shares_memory else peer.id for peer in log.members)
         self._shutting_down = threading.Lock()
         self._closed = False
+        self._watch_due = False
         self._engine.open_channel(self.id, [peer.index for peer in log.members])
         node.loop.call(self._open)
 
@@ -70,11 +64,14 @@ class Group:
         if outcome:
             raise self.error(outcome)
 
-    def start(self, runs: Sequence[tuple[engine.Plan, Addresses]], handle: AsyncOp) -> None:
-        """Collectives finish in order, and none succeeds after one has failed, so the handle follows the last."""
+    def start(self, runs: Sequence[tuple[engine.Plan, Addresses]], handle: AsyncOp, site: str | None = None) -> None:
+        """Collectives finish in order, and none succeeds after one has failed, so the handle follows the last.
+
+        `site` is the user's line, if that is not on this thread's stack.
+        """
         try:
             for plan, addresses in runs:
-                op = self._engine.start(self.id, plan, addresses)
+                op = self._engine.start(self.id, plan, addresses, site)
             self._track(op, handle)
         except BaseException as error:
             self._on_interruption(error)
@@ -102,6 +99,18 @@ class Group:
             if not fatal:
                 raise fault.error()
             loop.call(self._monitor.notices.fail, self.log, fault)
+
+    def watch_transfers(self) -> None:
+        """Has diagnosis look at the pending sends and recvs soon, as one has a new `Interest`."""
+
+        async def wake_later() -> None:  # one wake-up serves many calls
+            await asyncio.sleep(_WATCH_AFTER_S)
+            self._watch_due = False
+            self._monitor.on_stall()
+
+        if not self._watch_due:
+            self._watch_due = True
+            self.node.loop.spawn(wake_later())
 
     def forget(self, op: engine.Op) -> None:
         self._unsettled.pop(op.id, None)
@@ -132,13 +141,19 @@ class Group:
             self._abandon(None)
             self.shutdown()
 
-    def shutdown(self) -> None:
-        """Lets pending collectives and sends finish first, unless an exception is propagating."""
+    def shutdown(self, *, exiting: bool = False) -> None:
+        """Lets pending collectives and sends finish first, unless the process or the job is known to be failing.
+
+        Inside `except` or `finally` that is not known: the program may go on, or may be about to crash.
+        """
         if self.node.inherited or not self._shutting_down.acquire(blocking=False):
             return
+        error = exits.exception_in_flight()
+        in_handler = error is not None and error is sys.exception() and not (exiting or isinstance(error, SystemExit))
+        self.left_in_handler = in_handler and not any(_errors.with_culprits(error))
         try:
-            if exits.exception_in_flight() is None:
-                self._drain()
+            if error is None or self.left_in_handler:
+                self._drain(error)
         finally:
             self._closed = True
             if not self.node.closed:
@@ -155,9 +170,11 @@ class Group:
 
     def _close(self, error: BaseException | None) -> None:
         self.node.on_op_event.remove(self._on_event)
-        self._monitor.leave(self.log, error, False)
+        self._monitor.leave(self.log, error, in_handler=self.left_in_handler)
         self._engine.close_channel(self.id)
-        self._monitor.close(self.log, error)
+        self._monitor.close(self.log)
+        if isinstance(error, Exception) and self.size > 1 and not self.left_in_handler:
+            self._monitor.write_trace(self.log.job)
 
     def _on_event(self, event: engine.Event) -> None:
         if event.type == "mismatch":
@@ -187,7 +204,7 @@ class Group:
     def _track(self, op: engine.Op, handle: AsyncOp) -> None:
         if not op.id:  # the group had failed before
             raise self.error(op.outcome)
-        handle.op, handle.group_id = op, self.id
+        handle.op = op
         self._unsettled[op.id] = handle
         if op.outcome != PENDING:  # the completion thread may have looked for it too early, or not been told
             handle.settle()
@@ -201,18 +218,39 @@ class Group:
         """Fails what is pending here, and tells the other members that they wait in vain."""
         log = self.log
         self.node.failed = True
-        self.node.loop.call_soon(self._monitor.leave, log, cause, True)
+        self.node.loop.call_soon(functools.partial(self._monitor.leave, log, cause, aborted=True))
         if not log.fault and cause is None:
             log.fault = _errors.Fault("Error", [], f'group "{log.name}" was aborted on this rank')
         self._engine.fail_channel(self.id, FAILED if log.fault else engine.INTERRUPTED)
 
-    def _drain(self) -> None:
-        for op in self.log.pending():
-            if op.signature.kind != "recv" and (handle := self._unsettled.get(op.id)):
-                try:
-                    handle.wait()
-                except (RuntimeError, MemoryError) as error:
-                    return _log.warning("shoal: %s at %s never finished: %s", op.describe(), op.site, error)
+    def _drain(self, error: BaseException | None) -> None:
+        """A callback, or a call that was held back, may start more ops meanwhile."""
+        guard = self.node.loop.submit(self._give_up_if_awaited(error)) if error else None
+        try:
+            while True:
+                ops = [op for op in self.log.pending() if op.signature.kind != "recv" and op.id in self._unsettled]
+                for op in ops:
+                    try:
+                        if handle := self._unsettled.get(op.id):
+                            handle.wait()
+                    except (RuntimeError, MemoryError) as failure:
+                        return _log.warning("shoal: %s at %s never finished: %s", op.describe(), op.site, failure)
+                if not ops and not (held := list(self.held)):
+                    return
+                for handle in () if ops else held:
+                    handle.drive()
+                    self.held.pop(handle, None)
+        finally:
+            if guard:
+                guard.cancel()
+
+    async def _give_up_if_awaited(self, error: BaseException) -> None:
+        """If this rank is crashing, others may be blocked on calls that it will never make. They must hear of it."""
+        while True:
+            await asyncio.sleep(_DRAIN_PROBE_S)
+            if await self._monitor.is_awaited_in_vain(self.log):
+                self._monitor.leave(self.log, error, in_handler=True)
+                return self._engine.fail_channel(self.id, engine.CLOSED)
 
 
 def transfer_dtype(name: str, itemsize: int) -> engine.Dtype:

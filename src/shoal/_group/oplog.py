@@ -1,7 +1,10 @@
 """The op log of a group whose ops run in shoal's engine."""
 
 import functools
+import time
 from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Protocol
 
 import msgspec
 
@@ -15,12 +18,41 @@ from shoal._signature import Signature
 FAILED = engine.CLOSED + 1  # the outcome of ops in a group that has a fault; `fail_op` uses higher ones
 
 
+@dataclass
+class Interest:
+    """The ways in which a program awaits an op that the engine does not see. Times are monotonic."""
+
+    since: float
+    has_future: bool = False
+    polled_at: float | None = None
+    waiters: list[int] = field(default_factory=list)  # threads that are blocked on a future of several ops
+    timed_waiters: list[int] = field(default_factory=list)  # threads whose wait has a timeout of its own
+
+
+class AsyncOp(Protocol):
+    """The caller's handle on an op that it does not wait for at once. It keeps the op's buffers alive."""
+
+    op: engine.Op | None  # the group sets it
+    group_id: int
+    interest: Interest | None
+
+    def settle(self) -> None:
+        """Delivers the outcome, if the op has one, and calls `Group.forget`. Any thread may call it, at any time."""
+
+    def drive(self) -> None:
+        """Blocks until it has settled."""
+
+    def wait(self) -> bool:
+        """The same, and then raises if the op has failed."""
+
+
 class EngineLog:
     """Implements `OpLog` over the engine's channel with the same id."""
 
     def __init__(
         self,
         node: Node,
+        unsettled: dict[int, AsyncOp],
         group_id: int,
         job: int,
         name: str,
@@ -28,6 +60,7 @@ class EngineLog:
         ranks: Sequence[int],
         timeout_s: float,
     ) -> None:
+        self.unsettled = unsettled  # by op, for all groups of the process
         self.id = group_id
         self.job = job
         self.name = name
@@ -40,7 +73,13 @@ class EngineLog:
         self._node = node
 
     def pending(self) -> list[OpRecord]:
-        return list(map(self._convert, self._node.engine.pending(self.id)))
+        ops = list(map(self._convert, self._node.engine.pending(self.id)))
+        last = self._node.engine.history(1)
+        quiet_s = (time.time_ns() - last[0].start_ns) / 1e9 if last else 0
+        for op in ops:
+            if (handle := self.unsettled.get(op.id)) and (interest := handle.interest):
+                self._add_interest(op, interest, quiet_s)
+        return ops
 
     def recent(self, limit: int) -> list[OpRecord]:
         return list(map(self._convert, self._node.engine.history(limit, self.id)))
@@ -61,6 +100,17 @@ class EngineLog:
     def fault_of(self, outcome: int) -> Fault | None:
         """The fault that `fail` or `fail_op` turned into this outcome."""
         return [self.fault, *self._op_faults][outcome - FAILED] if outcome >= FAILED else None
+
+    def _add_interest(self, op: OpRecord, interest: Interest, quiet_s: float) -> None:
+        """`quiet_s` is the time since this process last started an op."""
+        now = time.monotonic()
+        op.has_future, op.timed_waiters = interest.has_future, list(interest.timed_waiters)
+        if not (op.is_collective or op.waiters):
+            is_polled = interest.polled_at is not None and now - interest.polled_at < self.timeout_s / 2
+            op.watched = interest.has_future or is_polled
+            # A rank that goes on with other calls is not stuck on this one.
+            op.idle_s = min(op.idle_s, now - interest.since, op.idle_s if interest.waiters else quiet_s)
+        op.waiters = [*op.waiters, *interest.waiters]
 
     def _convert(self, record: engine.Record) -> OpRecord:
         signature = _decode(record.description)

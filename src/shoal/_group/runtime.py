@@ -4,12 +4,14 @@ import threading
 from collections.abc import Callable, Sequence
 
 from shoal._diagnosis.monitor import Monitor
-from shoal._group.group import AsyncOp, Group
-from shoal._group.oplog import EngineLog
+from shoal._group.group import Group
+from shoal._group.oplog import AsyncOp, EngineLog
 from shoal._lifecycle import exits
 from shoal._lifecycle.shared import Shared
 from shoal._mesh.node import Node
 from shoal._mesh.peer import Peer
+
+_CRASH_FOLLOWS_WITHIN_S = 1.0
 
 
 class CompletionThread(threading.Thread):
@@ -27,6 +29,7 @@ class Runtime:
         self.monitor = Monitor.of(self.node)
         self._groups: list[Group] = []  # oldest first
         self._unsettled: dict[int, AsyncOp] = {}  # by op; this keeps a dropped handle, and its buffers, alive
+        self._doubtful_jobs: set[int] = set()  # of the groups that were shut down in an exception handler
         self._stopping = False
         self._thread = CompletionThread(self._complete)
         self._thread.start()
@@ -49,10 +52,21 @@ class Runtime:
         self, group_id: int, job: int, name: str, members: Sequence[Peer], ranks: Sequence[int], timeout_s: float
     ) -> Group:
         """The arguments are the fields of `OpLog`. The group holds the runtime until its shutdown."""
-        group = Group(self.node, EngineLog(self.node, group_id, job, name, members, ranks, timeout_s), self._unsettled)
+        group = Group(self.node, EngineLog(self.node, self._unsettled, group_id, job, name, members, ranks, timeout_s))
         self._groups.append(group)
-        group.after_shutdown += [self.acquire().release, lambda: self._groups.remove(group)]
+        self.acquire()
+        group.after_shutdown.append(lambda: self._let_go(group))
         return group
+
+    def _let_go(self, group: Group) -> None:
+        """If the group's exception goes on to end the process, the links are still up to tell the peers."""
+        self._groups.remove(group)
+        if not group.left_in_handler or group.size == 1:
+            return self.release()
+        self._doubtful_jobs.add(group.log.job)
+        timer = threading.Timer(_CRASH_FOLLOWS_WITHIN_S, self.release)
+        timer.name, timer.daemon = "shoal-linger", True
+        timer.start()
 
     def _close(self) -> None:
         self._stopping = True
@@ -78,7 +92,11 @@ class Runtime:
 def _shut_down_groups() -> None:
     if runtime := _shared.current:
         for group in reversed(list(runtime._groups)):
-            group.shutdown()
+            group.shutdown(exiting=True)
+        if _shared.current is runtime and isinstance(exits.exception_in_flight(), Exception):
+            for job in runtime._doubtful_jobs:
+                runtime.node.loop.call(runtime.monitor.write_trace, job)
+        _shared.close()
 
 
 _shared = Shared(Runtime, Runtime._close)
