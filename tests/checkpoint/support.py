@@ -1,6 +1,8 @@
 """Models, training steps and comparisons that the checkpoint tests share."""
 
+import collections
 import os
+from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
@@ -34,6 +36,56 @@ class Model(nn.Module):
 
     def forward(self, tokens):
         return self.head(self.down(self.up(self.embed(tokens)).relu()) * self.gain)
+
+
+class Holder:
+    """An object that takes whatever `load_state_dict` is given."""
+
+    def __init__(self, **state):
+        self.state = state
+
+    def state_dict(self):
+        return self.state
+
+    def load_state_dict(self, state):
+        self.state = state
+
+
+class Scaled(torch.Tensor):
+    """A wrapper subclass of int8 codes and a scale for each row. Its `copy_` always quantizes again, with noise."""
+
+    def __new__(cls, codes, scale, note):
+        return cls._make_wrapper_subclass(cls, codes.shape, dtype=torch.float32)
+
+    def __init__(self, codes, scale, note):
+        self.codes, self.scale, self.note = codes, scale, note
+
+    @classmethod
+    def of(cls, values, note="note"):
+        scale = values.abs().amax(1, keepdim=True) / 100 + torch.rand(len(values), 1) / 1e4
+        return cls((values / scale).round().to(torch.int8), scale, note)
+
+    def __tensor_flatten__(self):
+        return ["codes", "scale"], self.note
+
+    @staticmethod
+    def __tensor_unflatten__(inner, note, shape, stride):
+        return Scaled(inner["codes"], inner["scale"], note)
+
+    def __repr__(self):
+        return f"Scaled({self.codes}, {self.scale}, {self.note!r})"
+
+    @classmethod
+    def __torch_dispatch__(cls, operator, types, arguments, options=None):
+        first, aten = arguments[0], torch.ops.aten
+        if operator in (aten.detach.default, aten.clone.default):
+            return cls(first.codes.clone(), first.scale.clone(), first.note)
+        values = [each.codes * each.scale if isinstance(each, cls) else each for each in arguments]
+        if operator is aten.copy_.default and isinstance(first, cls):
+            again = cls.of(values[1])
+            first.codes.copy_(again.codes), first.scale.copy_(again.scale)
+            return first
+        return operator(*values, **options or {})
 
 
 def parallel(model, layout):
@@ -86,11 +138,20 @@ def gathered(node):
 def assert_same(actual, expected, where="state"):
     """The same types, structure and bits."""
     assert type(actual) is type(expected), f"{where}: {actual!r} is not {expected!r}"
-    if isinstance(expected, dict):
-        assert actual.keys() == expected.keys(), where
+    if isinstance(expected, Mapping):
+        assert {(type(key), key) for key in actual} == {(type(key), key) for key in expected}, where
+        assert type(expected) is not collections.defaultdict or actual.default_factory == expected.default_factory
+        assert not isinstance(expected, collections.OrderedDict) or list(actual) == list(expected), where
         for key in expected:
             assert_same(actual[key], expected[key], f"{where}.{key}")
-    elif isinstance(expected, list | tuple):
+    elif isinstance(expected, DTensor):
+        assert (actual.shape, actual.placements) == (expected.shape, expected.placements), where
+        assert_same(actual._local_tensor, expected._local_tensor, where)
+    elif isinstance(expected, torch.Tensor) and hasattr(expected, "__tensor_flatten__"):
+        assert (actual.shape, actual.__tensor_flatten__()) == (expected.shape, expected.__tensor_flatten__()), where
+        for name in expected.__tensor_flatten__()[0]:
+            assert_same(getattr(actual, name), getattr(expected, name), f"{where}.{name}")
+    elif isinstance(expected, list | tuple | collections.deque):
         assert len(actual) == len(expected), where
         for index, pair in enumerate(zip(actual, expected, strict=True)):
             assert_same(*pair, f"{where}.{index}")
@@ -104,7 +165,9 @@ def assert_same(actual, expected, where="state"):
 def _bits(value):
     if isinstance(value, np.ndarray):
         return value.tobytes()
-    dense = torch.empty(value.shape, dtype=value.dtype).copy_(value.to_dense())
+    if value.is_quantized:
+        return _bits(value.dequantize())
+    dense = torch.empty(value.shape, dtype=value.dtype).copy_(value.detach().to_dense())
     return dense.reshape(-1).view(torch.uint8).numpy().tobytes()
 
 

@@ -144,3 +144,32 @@ def test_dcps_metadata_cannot_point_outside_its_folder(tmp_path):
     (tmp_path / "inner" / ".metadata").write_bytes(pickle.dumps(metadata))
     with pytest.raises(shoal.CorruptCheckpoint, match="not in its own folder"):
         contents(tmp_path / "inner")
+
+
+def save_as_older_torch(state, folder, version):
+    """Before 2.4, DCP stored a dict without tensors as one value. Optimizers and schedulers had other fields too."""
+    state = gathered(state)
+    for group in state["optim"]["param_groups"]:
+        del group["decoupled_weight_decay"]
+    del state["scheduler"]["_is_initial"]
+    state["scheduler"]["verbose"] = False
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(dcp._version, "_derived_version", version)
+        dcp.save(state, checkpoint_id=folder)
+
+
+@pytest.mark.parametrize("version", ["2_3", None])
+@pytest.mark.parametrize("steps", [0, 2])
+def test_the_checkpoint_of_an_older_torch_loads(tmp_path, version, steps):
+    def make(seed, steps):
+        state = train(trainer(seed), steps)
+        scheduler = torch.optim.lr_scheduler.StepLR(state["optim"], 5 + seed)
+        return state | {"scheduler": scheduler, "progress": {"epoch": seed, "best": {"loss": seed / 2}}}
+
+    save_as_older_torch(saved := make(3, steps), tmp_path, version)
+    for earlier_steps in (0, 1):
+        checkpoint.load(loaded := make(0, earlier_steps), checkpoint_id=tmp_path)
+        del loaded["scheduler"].verbose
+        assert_same(gathered(loaded), gathered(saved))
+    checkpoint.load(loaded := make(0, 0), checkpoint_id=tmp_path, only="progress.best.loss")
+    assert loaded["progress"] == {"epoch": 0, "best": {"loss": 1.5}}

@@ -1,10 +1,13 @@
 """The stored format, against its specification and its sample.
 
-`version-1` is what `sample_state` saved on two ranks. It must stay as it is, and readable, for ever.
+`version-1` is what `sample_state` saved on two ranks. `version-2` is what `second_state` saved on three.
+They must stay as they are, and readable, for ever.
 """
 
 import collections
 import copy
+import dataclasses
+import enum
 import fractions
 import io
 import json
@@ -18,17 +21,18 @@ import torch
 import xxhash
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.tensor import Shard, distribute_tensor
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 
 import shoal
 from shoal import checkpoint
 from shoal.checkpoint import _manifest, _values
-from tests.checkpoint.support import MANIFEST, assert_same, contents, shards
+from tests.checkpoint.support import MANIFEST, Scaled, assert_same, contents, shards
 from tests.support.programs import ROOT
 from tests.support.ranks import run_ranks
 
 SAMPLE = pathlib.Path(__file__).with_name("version-1")
+SECOND_SAMPLE = SAMPLE.with_name("version-2")
 
 
 def sample_state(rank):
@@ -71,9 +75,71 @@ def test_the_version_1_sample_loads():
     run_ranks(2, rank_main, backend="gloo")
 
 
+class Rounding(enum.Enum):
+    NEAREST = 1
+
+
+@dataclasses.dataclass(frozen=True)
+class Recipe:
+    rounding: Rounding
+
+
+Point = collections.namedtuple("Point", "x y")
+
+
+def second_state(rank):
+    everyone, stages = init_device_mesh("cpu", (3,)), [DeviceMesh("cpu", ranks) for ranks in ([0, 1], [2])]
+    codes = torch.tensor([[rank, 7]], dtype=torch.int8)
+    local = Scaled(codes, torch.tensor([[0.5]]), Recipe(Rounding.NEAREST)) if rank else torch.ones(1, 2)
+    return {
+        "sharded": DTensor(local, distribute_tensor(torch.ones(3, 2), everyone, [Shard(0)])._spec, requires_grad=False),
+        "stage": DTensor.from_local(torch.tensor([rank]), stages[rank // 2], [Shard(0)]),
+        "ordered": collections.OrderedDict(w=torch.nn.Parameter(torch.ones(1))),
+        "plain": [Point(1, 2), torch.per_tensor_affine, torch.eye(2).to_sparse_csr()],
+        "quantized": torch.quantize_per_tensor(torch.tensor([1.0, 2.5]), 0.5, 3, torch.quint8),
+        "nested": torch.nested.nested_tensor([torch.ones(1), torch.ones(2)]),
+        "lazy": torch.nn.UninitializedBuffer(),
+    }
+
+
+def test_the_version_2_sample_loads():
+    def rank_main(rank):
+        expected = second_state(rank)
+        loaded = dict.fromkeys(expected) | {"stage": torch.zeros_like(expected["stage"])}
+        checkpoint.load(loaded, checkpoint_id=SECOND_SAMPLE)
+        assert_same(loaded.pop("nested").unbind(), expected.pop("nested").unbind())
+        assert type(loaded.pop("lazy")) is type(expected.pop("lazy"))
+        assert_same(loaded, expected | {"sharded": torch.tensor([[1, 1], [0.5, 3.5], [1, 3.5]])})
+        state = {"sharded": second_state(rank)["sharded"]}
+        if rank:
+            state["sharded"]._local_tensor.codes.zero_()
+            state["sharded"]._local_tensor.note = None
+        checkpoint.load(state, checkpoint_id=SECOND_SAMPLE, only="sharded")
+        assert_same(state["sharded"], expected["sharded"])
+
+    run_ranks(3, rank_main, backend="gloo")
+
+
+@pytest.mark.parametrize(
+    ("value", "version"),
+    [
+        ([collections.OrderedDict(w=torch.nn.Parameter(torch.ones(1))), Point(torch.ones(1), 2), '{"instance":'], 1),
+        (Point(1, 2), 2),
+        ({Point(1, 2): 3}, 2),
+        (Scaled.of(torch.ones(1, 1)), 2),
+    ],
+)
+def test_version_2_is_written_only_for_a_state_that_needs_it(tmp_path, value, version):
+    checkpoint.save({"value": value}, checkpoint_id=tmp_path)
+    assert json.loads((tmp_path / MANIFEST).read_bytes())["version"] == version
+
+
 def test_the_sample_and_the_specification_have_every_tag():
     specification, sample = (ROOT / "docs/checkpoint-format.md").read_text(), (SAMPLE / MANIFEST).read_text()
     for tag in [*_values._DECODERS, "pickle"]:
+        assert f"`{tag}`" in specification and f'{{"{tag}":' in sample
+    sample = (SECOND_SAMPLE / MANIFEST).read_text()
+    for tag in [*_values._VERSION_2_DECODERS, "instance", "enum", "dataclass"]:
         assert f"`{tag}`" in specification and f'{{"{tag}":' in sample
 
 
@@ -123,9 +189,9 @@ def test_a_manifest_cannot_point_outside_its_folder(tmp_path, name):
 
 
 def test_a_newer_version_is_refused_and_is_not_taken_for_damage(tmp_path):
-    edited(tmp_path / "step-00000012", ["version"], 2)
+    edited(tmp_path / "step-00000012", ["version"], 3)
     manager = checkpoint.Manager(tmp_path, keep_last=1)
-    with pytest.raises(shoal.Error, match="format version 2.*Upgrade shoal") as caught:
+    with pytest.raises(shoal.Error, match="format version 3.*Upgrade shoal") as caught:
         manager.restore({})
     assert not isinstance(caught.value, shoal.CorruptCheckpoint)
     manager.save(13, {})

@@ -3,6 +3,8 @@
 import pytest
 import torch
 from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 
 import shoal
 from shoal import checkpoint
@@ -104,3 +106,34 @@ def test_per_rank_on_a_sharded_model_keeps_its_buffers_apart_and_its_weights_who
 
     states = run_ranks(2, rank_main, backend="gloo")
     assert_same(contents(tmp_path, on_resize="wrap")["model"], states[0])
+
+
+def stage(mesh, steps):
+    """The stages have the same names but other shapes, and only the second trains its bias."""
+    number = mesh["pp"].get_local_rank()
+    torch.manual_seed(10 * steps + number)
+    model = nn.ModuleDict({"layer": nn.Linear(4, 4 + number), f"only{number}": nn.Linear(4, 2)})
+    model["layer"].bias.requires_grad = number == 1
+    for part in model.values():
+        fully_shard(part, mesh=mesh["dp"])
+    optimizer = torch.optim.Adam(model.parameters(), lr=0.1 + number + steps)
+    for _ in range(steps):
+        sum(part(torch.ones(4)).square().sum() for part in model.values()).backward()
+        optimizer.step()
+    return {"model": model, "optim": optimizer}
+
+
+def test_pipeline_stages_under_fsdp_each_keep_their_own_model_and_optimizer(tmp_path):
+    def rank_main(rank):
+        mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("pp", "dp"))
+        saved = stage(mesh, 2)
+        assert "per_rank=" in str(error_of(checkpoint.save, saved, checkpoint_id=tmp_path))
+        checkpoint.async_save(saved, checkpoint_id=tmp_path, per_rank=["model", "optim"]).result()
+        for steps in (0, 1):
+            checkpoint.load(loaded := stage(mesh, steps), checkpoint_id=tmp_path)
+            assert_same(gathered(loaded), gathered(saved))
+        return gathered(saved["model"])
+
+    models = run_ranks(4, rank_main, backend="gloo")
+    kept = contents(tmp_path, only="model", on_resize="keep")["model"]  # what only one stage has loads anywhere
+    assert_same(kept, {key: value for model in models for key, value in model.items() if key.startswith("only")})

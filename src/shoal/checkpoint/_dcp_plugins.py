@@ -1,11 +1,12 @@
 """`Writer` and `Reader`: shoal's format under the planners of torch.distributed.checkpoint (DCP)."""
 
 import dataclasses
+import functools
 import io
 import itertools
 import os
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple, cast
 
 import torch
 import torch.distributed as dist
@@ -14,17 +15,21 @@ from torch.distributed.checkpoint.planner import LoadItemType, WriteItem
 from torch.distributed.checkpoint.storage import WriteResult
 from torch.futures import Future
 
+from shoal._torch.checkpoint import is_wrapper
 from shoal.checkpoint import _commit, _manifest, _values
-from shoal.checkpoint._boxes import Box, slices, tile, whole
+from shoal.checkpoint._boxes import Box, Shape, slices, whole
 from shoal.checkpoint._dcp_source import path_from_dcp
 from shoal.checkpoint._find import require
-from shoal.checkpoint._manifest import Entry, Piece, step_kind, step_text
+from shoal.checkpoint._flatten import flatten_tensor
+from shoal.checkpoint._manifest import Entry, Path, step_kind, step_text
 from shoal.checkpoint._open import open_source
 from shoal.checkpoint._pieces import piece_boxes
+from shoal.checkpoint._plan import Extras, Holdings, Item, make_plan
+from shoal.checkpoint._reads import Reads
 from shoal.checkpoint._saved import Saved
-from shoal.checkpoint._shards import alignment_order, piece_name, write_shard
+from shoal.checkpoint._shards import Layout, alignment_order, piece_name, write_shard
 from shoal.checkpoint._storage import Folder, Location, open_folder
-from shoal.checkpoint._tensors import bytes_of, dtype_name, dtype_of
+from shoal.checkpoint._tensors import Held, bytes_of, dtype_name, dtype_of
 
 _BATCH_BYTES = 64 << 20
 
@@ -71,50 +76,84 @@ class Writer(_Place, dcp.StorageWriter):
         return [dataclasses.replace(plan, storage_data=name) for plan, name in zip(plans, names, strict=True)]
 
     def write_data(self, plan: dcp.SavePlan, planner: dcp.SavePlanner) -> Future[list[WriteResult]]:
-        values = {i.index.fqn: _encoded(i, planner) for i in plan.items if i.tensor_data is None}
-        chunks = sorted((_Chunk(i) for i in plan.items if i.tensor_data), key=lambda c: alignment_order(c.dtype))
-        pieces = [(chunk, box) for chunk in chunks for box in chunk.boxes]
-
-        def contents() -> Iterator[memoryview]:
-            for chunk in chunks:
-                tensor = planner.resolve_data(chunk.item)
-                assert isinstance(tensor, torch.Tensor)
-                yield from (bytes_of(tensor.detach()[slices(box, chunk.box)]) for box in chunk.boxes)
-
-        layouts = [(piece_name(chunk.key, box, chunk.shape), chunk.dtype, box[1]) for chunk, box in pieces]
-        shard, places = write_shard(self._folder(), plan.storage_data, layouts, contents())
-        written = [(chunk.key, box, *place) for (chunk, box), place in zip(pieces, places, strict=True)]
-        return _done([WriteResult(dcp.metadata.MetadataIndex(shard.name), shard.size, (shard, written, values))])
+        items: list[Item] = []
+        chunks: list[_Chunk] = []
+        for request in plan.items:
+            key = request.index.fqn
+            if request.tensor_data is None:
+                items.append((key, (key,), False, "", (), False, False, _encoded(request, planner), Extras()))
+            else:
+                chunks += _chunks(request, planner)
+        chunks.sort(key=lambda chunk: alignment_order(chunk.dtype))
+        layouts: list[Layout] = []
+        for chunk in chunks:
+            offers = [(box, number, None) for number, box in enumerate(chunk.pieces, len(layouts))]
+            items.append((chunk.key, chunk.path, False, chunk.dtype, chunk.shape, False, False, offers, chunk.extras))
+            layouts += [(piece_name(chunk.key, box, chunk.shape), chunk.dtype, box[1]) for box in chunk.pieces]
+        contents = itertools.chain.from_iterable(chunk.contents() for chunk in chunks)
+        shard, places = write_shard(self._folder(), plan.storage_data, layouts, contents)
+        written = shard, Holdings(items, {}, {}), dict(enumerate(places))
+        return _done([WriteResult(dcp.metadata.MetadataIndex(shard.name), shard.size, written)])
 
     def finish(self, metadata: dcp.Metadata, results: list[list[WriteResult]]) -> None:
-        entries = {key: Entry(key, path_from_dcp(key, metadata)) for key in metadata.state_dict_metadata}
-        for key, stored in metadata.state_dict_metadata.items():
-            if isinstance(stored, dcp.TensorStorageMetadata):
-                entries[key].dtype, entries[key].shape = dtype_name(stored.properties.dtype), tuple(stored.size)
-        shards = []
-        for rank, (result,) in enumerate(results):
-            shard, written, values = result.storage_data
-            shards.append(shard)
-            for key, box, offset, digest in written:
-                entries[key].pieces.append(Piece(box, rank, offset, digest))
-            for key, value in values.items():
-                entries[key].value = value
-        for entry in entries.values():
-            if entry.dtype and not tile(tuple(piece.box for piece in entry.pieces), entry.shape):
-                raise ValueError(f"the ranks that save do not hold each element of key {entry.key!r} once")
+        shards, holdings, places = zip(*(result.storage_data for (result,) in results), strict=True)
+        entries = make_plan(holdings, range(len(results))).finished(places)
+        order = {key: position for position, key in enumerate(metadata.state_dict_metadata)}
+        entries.sort(key=lambda entry: (order[entry.path[0]], len(entry.path)))
+        for entry in entries:
+            entry.path = (*path_from_dcp(entry.path[0], metadata), *entry.path[1:])
+            entry.by_dcp = True
         with self._folder().lock():
-            self._commit.finish(shards, list(entries.values()))
+            self._commit.finish(list(shards), entries)
 
 
-class _Chunk:
-    def __init__(self, item: WriteItem) -> None:
-        assert item.tensor_data
-        self.item = item
-        self.key = item.index.fqn
-        self.dtype = dtype_name(item.tensor_data.properties.dtype)
-        self.shape = tuple(item.tensor_data.size)
-        self.box: Box = tuple(item.tensor_data.chunk.offsets), tuple(item.tensor_data.chunk.sizes)
-        self.boxes = [] if 0 in self.box[1] else piece_boxes(self.box, self.dtype)
+class _Chunk(NamedTuple):
+    """A box of a tensor. A planner may allocate what it resolves, so that is put off until the box is written."""
+
+    key: str
+    path: Path
+    dtype: str
+    shape: Shape
+    box: Box | None  # None if there is nothing to write: the box is empty, or is written as its inner tensors
+    resolve: Callable[[], Any]
+    extras: Extras = Extras()
+
+    @property
+    def pieces(self) -> list[Box]:
+        return piece_boxes(self.box, self.dtype) if self.box else []
+
+    def contents(self) -> Iterator[memoryview]:
+        if self.box:
+            if is_wrapper(tensor := self.resolve()):
+                raise ValueError(f"the planner turns key {self.key!r} into a tensor subclass. Do that before the save.")
+            yield from (bytes_of(tensor.detach()[slices(box, self.box)]) for box in self.pieces)
+
+
+def _chunks(request: WriteItem, planner: dcp.SavePlanner) -> list[_Chunk]:
+    """The chunk that DCP asks for, and those of its inner tensors if it is a wrapper subclass."""
+    assert request.tensor_data
+    key, data = request.index.fqn, request.tensor_data
+    dtype, shape = dtype_name(data.properties.dtype), tuple(data.size)
+    box = tuple(data.chunk.offsets), tuple(data.chunk.sizes)
+    resolve = functools.partial(planner.resolve_data, request)
+    if 0 in box[1]:
+        return [_Chunk(key, (key,), dtype, shape, None, resolve)]
+    if not (_may_be_wrapper(request, planner) and is_wrapper(tensor := cast(torch.Tensor, resolve()))):
+        return [_Chunk(key, (key,), dtype, shape, box, resolve)]
+    chunks = []
+    for leaf in flatten_tensor(key, Held(dtype, shape, [(box, tensor)], distributed=True)):
+        assert leaf.tensor
+        for part_box, part in leaf.tensor.parts or [(None, tensor)]:
+            described = leaf.key, leaf.path, leaf.tensor.dtype, leaf.tensor.shape
+            chunks.append(_Chunk(*described, part_box, part.detach, Extras(wrappers=leaf.wrappers)))
+    return chunks
+
+
+def _may_be_wrapper(request: WriteItem, planner: dcp.SavePlanner) -> bool:
+    """The default planner shows a tensor at no cost. Any other must resolve it."""
+    if type(planner).resolve_data is dcp.DefaultSavePlanner.resolve_data:
+        return is_wrapper(cast(dcp.DefaultSavePlanner, planner).lookup_object(request.index))
+    return True
 
 
 def _encoded(item: WriteItem, planner: dcp.SavePlanner) -> Any:
@@ -145,11 +184,13 @@ class Reader(_Place, dcp.StorageReader):
         self._saved = Saved(open_source(folder, require(folder), self._allow_pickle), rank, size)
         stored: dict[str, Any] = {}
         paths = {}
-        for entry in self._saved.entries.values():
-            if entry.key in self._saved.foreign:
+        entries = [entry for entry in self._saved.entries.values() if entry.key not in self._saved.foreign]
+        self._paths: dict[str, Path] = {}
+        for entry, steps in zip(entries, _dcp_paths(entries), strict=True):
+            key = _manifest.key_of(steps)
+            if key == entry.key and entry.value == {"dict": []}:  # it would make DCP assume the layout of torch 2.3
                 continue
-            steps = list(itertools.takewhile(lambda step: step_kind(step) != "tuple", entry.path))
-            key = _manifest.key_of(tuple(steps))  # to DCP a tuple is one value, whatever is in it
+            self._paths[key] = steps
             paths[key] = tuple(step[1] if step_kind(step) == "list" else step_text(step) for step in steps)
             if not entry.dtype or entry.numpy or key != entry.key:
                 stored[key] = dcp.BytesStorageMetadata()
@@ -174,11 +215,18 @@ class Reader(_Place, dcp.StorageReader):
         for item in plan.items:
             if item.type == LoadItemType.BYTE_IO:
                 key, content = item.storage_index.fqn, io.BytesIO()
-                torch.save(self._saved.rebuild(key, self._saved.at(key), self._whole), content)
+                torch.save(self._saved.rebuild(key, self._saved.at(self._paths[key]), self._whole), content)
                 content.seek(0)
                 planner.load_bytes(item, content)
                 continue
-            batch.append((item, planner.resolve_tensor(item).detach()))
+            entry, target = self._saved.entries[item.storage_index.fqn], planner.resolve_tensor(item)
+            if is_wrapper(target) or self._saved.is_split(entry):
+                reads = Reads(self._saved)
+                reads.fill_box(entry, _box(item), target)
+                reads.run(check_first=False)
+                planner.commit_tensor(item, target)
+                continue
+            batch.append((item, target.detach()))
             batch_bytes += batch[-1][1].nbytes
             if batch_bytes >= _BATCH_BYTES:  # a planner may allocate what it resolves, until it is committed
                 self._fill(batch, planner)
@@ -187,18 +235,40 @@ class Reader(_Place, dcp.StorageReader):
         return _done(None)
 
     def _fill(self, batch: list[tuple[dcp.ReadItem, torch.Tensor]], planner: dcp.LoadPlanner) -> None:
-        self._saved.source.fill(
-            (self._saved.entries[item.storage_index.fqn], (tuple(item.storage_offsets), tuple(item.lengths)), tensor)
-            for item, tensor in batch
-        )
+        self._saved.source.fill((self._saved.entries[item.storage_index.fqn], _box(item), t) for item, t in batch)
         for item, tensor in batch:
             planner.commit_tensor(item, tensor)
 
-    def _whole(self, entry: Entry) -> Any:
+    def _whole(self, entry: Entry, template: Any) -> Any:
         if not entry.dtype:
-            return self._saved.source.value(entry)
-        tensor = self._saved.source.read(entry, whole(entry.shape))
+            return self._saved.value(entry)
+        tensor = self._saved.reader(entry, whole(entry.shape))()
         return tensor.numpy() if entry.numpy else tensor
+
+
+def _dcp_paths(entries: list[Entry]) -> Iterator[Path]:
+    """Each entry's path, cut where DCP sees one value: at a tuple, or at a list with no dict or tensor in it."""
+    open_lists = set()
+    for entry in entries:
+        kinds = [*map(step_kind, entry.path), "key" if _opens_its_list(entry) else "tuple"]
+        for at, kind in enumerate(kinds[:-1]):
+            if kind == "list" and next(later for later in kinds[at:] if later != "list") == "key":
+                open_lists.add(_manifest.key_of(entry.path[:at]))
+    for entry in entries:
+        closed = (
+            at
+            for at, kind in enumerate(map(step_kind, entry.path))
+            if kind == "tuple" or (kind == "list" and _manifest.key_of(entry.path[:at]) not in open_lists)
+        )
+        yield entry.path[: next(closed, None)]
+
+
+def _opens_its_list(entry: Entry) -> bool:
+    return not entry.numpy if entry.dtype else type(entry.value) is dict and "dict" in entry.value
+
+
+def _box(item: dcp.ReadItem) -> Box:
+    return tuple(item.storage_offsets), tuple(item.lengths)
 
 
 def _done(result: Any) -> Future[Any]:

@@ -12,14 +12,16 @@ import torch
 from torch.distributed.checkpoint.metadata import Metadata, TensorStorageMetadata
 
 from shoal._errors import CorruptCheckpoint, Error
-from shoal._torch.checkpoint import DCP_METADATA_NAMES
-from shoal.checkpoint import _values
+from shoal._torch.checkpoint import DCP_METADATA_NAMES, WRAPPER_REBUILDER, is_wrapper
+from shoal.checkpoint import _values, _wrappers
 from shoal.checkpoint._boxes import tile
 from shoal.checkpoint._find import DCP_METADATA
 from shoal.checkpoint._manifest import DTYPES, Entry, Path, Piece, key_of
 from shoal.checkpoint._source import PieceReader, Source
 from shoal.checkpoint._storage import Folder
 from shoal.checkpoint._tensors import dtype_name, dtype_of
+
+_ZIP_ERRORS = (zipfile.BadZipFile, EOFError, ValueError, NotImplementedError)
 
 
 def path_from_dcp(key: str, metadata: Metadata) -> Path:
@@ -29,7 +31,8 @@ def path_from_dcp(key: str, metadata: Metadata) -> Path:
     for at in range(1, len(path)):  # an optimizer would not know its state under "0" for 0
         step = path[at]
         if path[at - 1] == "state" and isinstance(step, str) and step.isdecimal():
-            is_optimizer = key_of((*path[: at - 1], "param_groups", 0, "params")) in metadata.state_dict_metadata
+            groups = key_of((*path[: at - 1], "param_groups"))  # one value before torch 2.4
+            is_optimizer = any(name in metadata.state_dict_metadata for name in (groups, f"{groups}.0.params"))
             path[at] = int(step) if is_optimizer else step
     return tuple(path) if path and key_of(tuple(path)) == key else (key,)
 
@@ -71,12 +74,12 @@ class DcpSource(Source):
     def _entry(self, key: str, metadata: Metadata, places: dict[Any, Any]) -> Entry:
         stored, path = metadata.state_dict_metadata[key], path_from_dcp(key, metadata)
         if not isinstance(stored, TensorStorageMetadata):
-            return Entry(key, path, value=self._piece(((), ()), places[key, ()]))
+            return Entry(key, path, value=self._piece(((), ()), places[key, ()]), by_dcp=True)
         boxes = [(tuple(chunk.offsets), tuple(chunk.sizes)) for chunk in stored.chunks if 0 not in chunk.sizes]
         if not tile(tuple(boxes), tuple(stored.size)):
             raise ValueError(f"the chunks of key {key!r} do not make up its shape")
         pieces = [self._piece(box, places[key, box[0]]) for box in boxes]
-        return Entry(key, path, None, dtype_name(stored.properties.dtype), tuple(stored.size), pieces)
+        return Entry(key, path, None, dtype_name(stored.properties.dtype), tuple(stored.size), pieces, by_dcp=True)
 
     def _piece(self, box: Any, place: Any) -> Piece:
         name = place.relative_path
@@ -110,16 +113,42 @@ class DcpSource(Source):
                     stack.close()
                     files.clear()
                     files[piece.shard] = stack.enter_context(self._opened(entry.key, piece))
-                archive = self._archive(files[piece.shard], entry.key, piece)
-                try:
-                    tensor = torch.load(archive, map_location="cpu", weights_only=True)
-                except (pickle.UnpicklingError, RuntimeError) as error:
-                    raise self._damage(entry.key, piece, "does not hold a tensor") from error
-                if not isinstance(tensor, torch.Tensor) or tensor.shape != piece.box[1]:
-                    raise self._damage(entry.key, piece, "does not hold the tensor that the metadata describes")
-                return tensor.detach()
+                return _wrappers.dense(self._tensor(files[piece.shard], entry, piece))
 
             yield read
+
+    def chunk(self, entry: Entry, piece: Piece) -> torch.Tensor:
+        """A piece as it was saved, which may be as a wrapper subclass."""
+        with self._opened(entry.key, piece) as file:
+            return self._tensor(file, entry, piece)
+
+    def holds_wrapper(self, entry: Entry) -> bool:
+        """Whether a tensor was saved as a wrapper subclass. DCP's metadata does not say, but each chunk's pickle does.
+
+        An uneven sharding leaves chunks of at most two sizes, so the first and the last stand for all.
+        """
+        for piece in {*entry.pieces[:1], *entry.pieces[-1:]}:
+            with self._opened(entry.key, piece) as file, contextlib.suppress(*_ZIP_ERRORS):  # reading it will tell
+                archive = zipfile.ZipFile(_Window(file, piece.offset, self._lengths[piece.shard, piece.offset]))
+                pickles = [archive.read(name) for name in archive.namelist() if name.endswith("/data.pkl")]
+                if any(WRAPPER_REBUILDER in content for content in pickles):
+                    return True
+        return False
+
+    def _tensor(self, file: BinaryIO, entry: Entry, piece: Piece) -> torch.Tensor:
+        archive = self._archive(file, entry.key, piece)
+        try:
+            tensor = torch.load(archive, map_location="cpu", weights_only=not self.allow_pickle)
+        except (pickle.UnpicklingError, RuntimeError) as error:
+            if not self.allow_pickle and self.holds_wrapper(entry):
+                raise Error(
+                    f"key {entry.key!r} is of a tensor subclass that `torch.load` does not know to be safe. Import the "
+                    "library that defines it, pass it to torch.serialization.add_safe_globals, or use allow_pickle."
+                ) from error
+            raise self._damage(entry.key, piece, "does not hold a tensor") from error
+        if not isinstance(tensor, torch.Tensor) or tensor.shape != piece.box[1]:
+            raise self._damage(entry.key, piece, "does not hold the tensor that the metadata describes")
+        return tensor if is_wrapper(tensor) else tensor.detach()
 
     def check(self, key: str, piece: Piece) -> None:
         with self._opened(key, piece) as file:
@@ -141,7 +170,7 @@ class DcpSource(Source):
                 has_crcs = any(member.CRC for member in archive.infolist())  # torch can be told to omit them
                 if has_crcs and archive.testzip() is not None:
                     raise self._damage(key, piece, f"fails its checksum in the piece at byte {piece.offset}")
-        except (zipfile.BadZipFile, EOFError, ValueError, NotImplementedError) as error:
+        except _ZIP_ERRORS as error:
             raise self._damage(key, piece, f"is damaged, or not in DCP's default format ({error})") from None
         window.seek(0)
         return window  # type: ignore[return-value]

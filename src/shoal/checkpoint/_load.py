@@ -5,16 +5,17 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import torch
 import torch.distributed as dist
 
 from shoal.checkpoint import _background, _collector
 from shoal.checkpoint._arguments import folder_from, is_hugging_face
 from shoal.checkpoint._find import Checkpoint, require
 from shoal.checkpoint._flatten import Keys, key_list
-from shoal.checkpoint._match import Match, Misfits
+from shoal.checkpoint._match import Match
 from shoal.checkpoint._open import open_source
+from shoal.checkpoint._reads import Misfits
 from shoal.checkpoint._saved import OnResize, Saved, check_on_resize
+from shoal.checkpoint._stateful import StateDicts
 from shoal.checkpoint._storage import Folder, Location
 from shoal.checkpoint._team import Team, team_of
 
@@ -58,6 +59,14 @@ def load(
         return loader.run(state_dict, folder, found, team)
 
 
+class _Verdict(NamedTuple):
+    """The leader's answer to the ranks' matches."""
+
+    not_loaded: NotLoaded
+    order: list[str]  # the keys of the objects, in the order in which every rank calls `load_state_dict`
+    unclaimed: frozenset[str] = frozenset()  # if there are any, match again: objects may take these as new keys
+
+
 @dataclass
 class Load:
     """The choices of a load, and its rounds: match, read, assign."""
@@ -73,33 +82,50 @@ class Load:
         self._only = None if self.only is None else key_list(self.only, "only")
 
     def run(self, state: Any, folder: Folder, found: Checkpoint, team: Team) -> NotLoaded:
+        saved: Saved
+        state_dicts: StateDicts
         match: Match
 
-        def compare() -> Misfits:
-            nonlocal match
+        def open_and_compare() -> tuple[Misfits, list[str]]:
+            nonlocal saved, state_dicts
             source = open_source(folder, found, self.allow_pickle)
             saved = Saved(source, team.rank, team.size, self.on_resize, self._only)
-            match = Match(state, saved, self._only)
-            return match.misfits
+            state_dicts = StateDicts(state, saved.selects_some)
+            return compare(None if team.size == 1 else frozenset())
 
-        def read() -> None:
-            match.saved.source.fill(match.requests, self.check_first)
-            torch.autograd.graph.increment_version([tensor for _, _, tensor in match.requests])
+        def compare(unclaimed: frozenset[str] | None) -> tuple[Misfits, list[str]]:
+            nonlocal match
+            match = Match(state, state_dicts, saved, self.strict, unclaimed)
+            return match.misfits, [key for key, _ in match.loads]
 
-        def assign() -> None:
-            for assignment in match.assignments:
-                assignment()
+        def decide(ranks: list[tuple[Misfits, list[str]]]) -> list[_Verdict]:
+            misfits = [each for each, _ in ranks]
+            unused = frozenset.intersection(*(frozenset(rank.unused_shared) for rank in misfits))
+            unclaimed = unused.intersection(key for rank in misfits for key in rank.acceptable)
+            if unclaimed and verdict is None:
+                return [_Verdict(NotLoaded([], [], []), [], unclaimed)] * team.size
+            order = list(dict.fromkeys(key for _, keys in ranks for key in keys))
+            return [_Verdict(self._judge(misfits, unused, saved), order)] * team.size
 
+        def assign(order: list[str]) -> None:
+            for update in match.updates:
+                update()
+            position = {key: at for at, key in enumerate(order)}  # `load_state_dict` may make collectives
+            for _, load_object in sorted(match.loads, key=lambda load: position[load[0]]):
+                load_object()
+
+        verdict: Any = None
         with _collector.paused():
-            not_loaded = team.round(compare, lambda misfits: [self._judge(misfits, match.saved)] * team.size)
-        team.everyone(read)
-        team.everyone(assign)
-        return not_loaded
+            verdict = team.round(open_and_compare, decide)
+            if verdict.unclaimed:
+                verdict = team.round(lambda: compare(verdict.unclaimed), decide)
+        team.everyone(lambda: match.reads.run(self.check_first))
+        team.everyone(lambda: assign(verdict.order))
+        return verdict.not_loaded
 
-    def _judge(self, ranks: list[Misfits], saved: Saved) -> NotLoaded:
+    def _judge(self, ranks: list[Misfits], unused: frozenset[str], saved: Saved) -> NotLoaded:
         missing = list(dict.fromkeys(key for rank in ranks for key in rank.missing))
-        unused = set.intersection(*(set(rank.unused_shared) for rank in ranks))
-        own = [key for rank in ranks for key in rank.unused_own]
+        own = [key for rank in ranks for key in rank.unused_per_rank]
         unexpected = list(dict.fromkeys([key for key in ranks[0].unused_shared if key in unused] + own))
         mismatched = {key: reason for rank in ranks for key, reason in rank.mismatched.items()}
         resized = list(dict.fromkeys(key for rank in ranks for key in rank.resized))
@@ -116,7 +142,17 @@ class Load:
                 *(f"  {key}: missing from the checkpoint" for key in missing),
                 *(f"  {key}: left over in the checkpoint" for key in unexpected),
                 *(f"  {key}: {reason}" for key, reason in mismatched.items()),
-                'Pass strict=False to load what fits, or name the part that you want, as in only="model".',
+                _advice(missing, unexpected),
             ]
             raise ValueError("\n".join(lines))
         return NotLoaded(missing, unexpected, list(mismatched))
+
+
+def _advice(missing: list[str], unexpected: list[str]) -> str:
+    """A Hugging Face file, or the checkpoint of a bare module, has no key for the model itself."""
+    left_over = set(unexpected)
+    prefix, dot, _ = missing[0].partition(".") if missing else ("", "", "")
+    names = {key.removeprefix(prefix + dot) for key in missing}
+    if dot and left_over and left_over <= names:
+        return f"The checkpoint's keys lack the prefix {prefix + dot!r}. Pass that part itself, as in load(model, ...)."
+    return 'Pass strict=False to load what fits, or name the part that you want, as in only="model".'

@@ -20,7 +20,7 @@ from shoal.checkpoint._boxes import Box, Shape, tile
 
 NAME = "shoal-manifest.json"
 FORMAT = "shoal-checkpoint"
-VERSION = 1
+VERSION = 2  # the latest. A save writes the oldest version that can hold its state
 PIECE_BYTES = 16 << 20
 
 # For each dtype, the bytes of an element and its name in safetensors, if it has one there.
@@ -42,13 +42,16 @@ DTYPES: dict[str, tuple[int, str | None]] = {
 }
 
 _SAVE_FILE = re.compile(r"shoal-([0-9a-f]{16})-(?:[0-9]{5,}\.safetensors|manifest\.tmp)")
+# Matches only a tag, because JSON escapes the quotes in a string, and a dict's own keys are stored in pairs.
+_VERSION_2_TAG = re.compile(r'\{"(?:subclass|instance|constant|quantized|compressed|nested|uninitialized)":')
 _SEAL = b'"checksum":"%s"}\n'
 _SEAL_BYTES = len(_SEAL % bytes(16))
 
 checksum = xxhash.xxh3_64_hexdigest
 
 # The way from the top of the state to an entry. A step is a dict's key (str or int), or else one of
-# ("list", index), ("tuple", index) and ("key", the encoded form of any other dict key, its text).
+# ("list", index), ("tuple", index), ("key", the encoded form of any other dict key, its text), and
+# ("inner", a name) for an inner tensor of a wrapper subclass.
 Path = tuple[Any, ...]
 
 Count = Annotated[int, msgspec.Meta(ge=0, le=(1 << 63) - 1)]
@@ -73,12 +76,17 @@ class Shard(NamedTuple):
 class Entry:
     key: str
     path: Path
-    rank: int | None = None  # whose it is, if each rank keeps its own
+    rank: int | None = None  # whose copy it is, if it was saved per rank
     dtype: str = ""  # empty for a plain value
     shape: Shape = ()
     pieces: list[Piece] = field(default_factory=list)
     numpy: bool = False
     value: Any = None  # in its encoded form
+    ranks: tuple[int, ...] = ()  # those that held a DTensor under `per_rank`, if it was several but not all
+    # The classes of the containers that begin with this entry, or of the entry itself: each as the number of steps
+    # up to it, the name of the class, and the attributes.
+    classes: tuple[Any, ...] = ()
+    by_dcp: bool = False  # DCP flattened the state, which loses empty dicts, the types of keys and their order
 
     @property
     def label(self) -> str:
@@ -128,6 +136,18 @@ def join(key: str | None, name: str) -> str:
     return name if key is None else f"{key}.{name}"
 
 
+def inner_step(box: Box, shape: Shape, name: str | None) -> tuple[str, str]:
+    """The step to an inner tensor of the wrapper that holds a box. With no name, to a box that is a plain tensor."""
+    ranges = ",".join(f"{start}:{start + size}" for start, size in zip(*box, strict=True))
+    names = ([] if box[1] == shape else [f"[{ranges}]"]) + ([] if name is None else [name])
+    return "inner", ".".join(names)
+
+
+def subclass_value(dtype: str, shape: Shape, parts: Mapping[Box, Any]) -> Any:
+    """The value of an entry whose parts are wrapper subclasses, given the description of each."""
+    return {"subclass": msgspec.to_builtins([dtype, shape, sorted(parts.items(), key=lambda part: part[0])])}
+
+
 def is_within(key: str, root: str) -> bool:
     return key == root or key.startswith(root + ".")
 
@@ -153,7 +173,7 @@ def save_id_of(name: str) -> str | None:
 def dump(manifest: Manifest) -> bytes:
     document = {
         "format": FORMAT,
-        "version": VERSION,
+        "version": _version_for(manifest.entries),
         "id": manifest.id,
         "created": manifest.created,
         "world_size": manifest.world_size,
@@ -164,6 +184,13 @@ def dump(manifest: Manifest) -> bytes:
         "entries": [_dump_entry(entry) for entry in manifest.entries],
     }
     return seal(document)
+
+
+def _version_for(entries: list[Entry]) -> int:
+    values = [entry.value for entry in entries if not entry.dtype]
+    keys = [step[1] for entry in entries for step in entry.path if type(step) is tuple and step[0] == "key"]
+    is_of_a_mesh = any(entry.ranks and entry.rank is not None for entry in entries)
+    return 2 if is_of_a_mesh or _VERSION_2_TAG.search(json.dumps([values, keys], check_circular=False)) else 1
 
 
 def seal(document: dict[str, Any]) -> bytes:
@@ -177,6 +204,12 @@ def _dump_entry(entry: Entry) -> dict[str, Any]:
     record: dict[str, Any] = {"path": entry.path}
     if entry.rank is not None:
         record["rank"] = entry.rank
+    if entry.ranks:
+        record["ranks"] = entry.ranks
+    if entry.classes:
+        record["classes"] = entry.classes
+    if entry.by_dcp:
+        record["dcp"] = True
     if not entry.dtype:
         record["value"] = entry.value
         return record
@@ -200,13 +233,16 @@ class _Header(msgspec.Struct):
 
 
 class _EntryRecord(msgspec.Struct, gc=False):
-    path: Annotated[tuple[str | int | list[Any], ...], msgspec.Meta(min_length=1)]
+    path: Annotated[tuple[str | int | tuple[Any, ...], ...], msgspec.Meta(min_length=1)]
     rank: Count | None = None
     value: Any = msgspec.UNSET
     dtype: str = ""
     shape: Counts | None = None
     pieces: list[tuple[Counts, Counts, Count, Count, str]] | None = None
     numpy: Any = False
+    dcp: bool = False
+    ranks: Counts = ()
+    classes: tuple[tuple[Count, str, list[tuple[str, str | int | float | bool | None]] | None], ...] = ()
 
 
 def parse(content: bytes, where: str) -> Manifest:
@@ -252,7 +288,7 @@ def _parse_entry(fields: Any, shards: list[Shard]) -> Entry:
     if not all(map(_is_step, path)) or (rank is not None and rank >= len(shards)):
         raise ValueError(f"key {key!r} has a bad path or rank")
     if record.value is not msgspec.UNSET:
-        return Entry(key, path, rank, value=record.value)
+        return Entry(key, path, rank, value=record.value, ranks=record.ranks, classes=record.classes, by_dcp=record.dcp)
     if dtype not in DTYPES or shape is None or record.pieces is None:
         raise ValueError(f"key {key!r} has a bad dtype or shape")
     pieces = []
@@ -264,15 +300,17 @@ def _parse_entry(fields: Any, shards: list[Shard]) -> Entry:
         pieces.append(Piece((start, sizes), shard, offset, digest))
     if not tile(tuple([piece.box for piece in pieces]), shape):
         raise ValueError(f"the pieces of key {key!r} do not make up its shape")
-    return Entry(key, path, rank, dtype, shape, pieces, record.numpy is True)
+    return Entry(
+        key, path, rank, dtype, shape, pieces, record.numpy is True, None, record.ranks, record.classes, record.dcp
+    )
 
 
 def _is_step(step: Any) -> bool:
-    if type(step) is not list:
-        return True
-    return (
-        len(step) == 3 if step[0] == "key" else step[0] in ("list", "tuple") and type(step[1]) is int and step[1] >= 0
-    )
+    if not isinstance(step, list | tuple):
+        return type(step) in (str, int)
+    if step[0] in ("list", "tuple"):
+        return type(step[1]) is int and step[1] >= 0
+    return (step[0], len(step)) in (("key", 3), ("inner", 2)) and type(step[-1]) is str
 
 
 def _require(condition: bool, otherwise: str) -> None:

@@ -7,10 +7,12 @@ import torch
 from shoal.checkpoint._boxes import Box, Shape, slices, split
 from shoal.checkpoint._flatten import FlatState
 from shoal.checkpoint._manifest import DTYPES, PIECE_BYTES, Shard, checksum
-from shoal.checkpoint._plan import Item, Offer
+from shoal.checkpoint._plan import Extras, Item, Offer
 from shoal.checkpoint._shards import alignment_order, piece_name, write_shard
 from shoal.checkpoint._storage import Folder
 from shoal.checkpoint._tensors import bytes_of, identity
+
+_NO_EXTRAS = Extras()  # one object, so that it is pickled once
 
 
 class LocalPiece(NamedTuple):
@@ -32,8 +34,10 @@ def cut(flat: FlatState, compare: bool) -> tuple[list[Item], list[LocalPiece]]:
     numbers: dict[object, int] = {}
     for leaf in flat.leaves.values():
         held = leaf.tensor
+        extras = Extras(leaf.classes, held.mesh if held else None, leaf.wrappers)
+        extras = extras if any(extras) else _NO_EXTRAS
         if held is None:
-            items.append((leaf.key, leaf.path, leaf.own, "", (), False, False, leaf.value))
+            items.append((leaf.key, leaf.path, leaf.per_rank, "", (), False, False, leaf.value, extras))
             continue
         offers: list[Offer] = []
         for part_box, part in held.parts:
@@ -42,9 +46,11 @@ def cut(flat: FlatState, compare: bool) -> tuple[list[Item], list[LocalPiece]]:
                 number = numbers.setdefault(identity(tensor), len(pieces))
                 if number == len(pieces):
                     pieces.append(LocalPiece(leaf.key, held.dtype, held.shape, box, tensor))
-                shared = compare and held.replicated and not leaf.own
+                shared = compare and held.replicated and not leaf.per_rank
                 offers.append((box, number, checksum(bytes_of(tensor)) if shared else None))
-        items.append((leaf.key, leaf.path, leaf.own, held.dtype, held.shape, held.numpy, held.stale, offers))
+        items.append(
+            (leaf.key, leaf.path, leaf.per_rank, held.dtype, held.shape, held.numpy, held.stale, offers, extras)
+        )
     return items, pieces
 
 

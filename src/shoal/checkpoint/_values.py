@@ -2,6 +2,8 @@
 
 import base64
 import collections
+import dataclasses
+import enum
 import io
 import json
 import math
@@ -12,15 +14,23 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import nn
 
 from shoal._errors import CorruptCheckpoint, Error
+from shoal._torch import checkpoint as internals
+from shoal.checkpoint import _classes
 from shoal.checkpoint._tensors import bytes_of, dtype_name, dtype_of, is_storable
 
 _MAPPINGS: dict[type, str] = {dict: "dict", collections.OrderedDict: "ordered_dict", collections.Counter: "counter"}
+_CONSTANTS = (torch.qscheme, torch.layout, torch.memory_format)
+_UNINITIALIZED = (nn.UninitializedBuffer, nn.UninitializedParameter)
 
 
-def encode(value: Any) -> Any:
-    """JSON's own types stand for themselves, except that an object is {tag: content}."""
+def encode(value: Any, records: bool = False) -> Any:
+    """JSON's own types stand for themselves, except that an object is {tag: content}.
+
+    With `records`, enums and dataclasses are stored by the name of their class, as a tensor subclass's context needs.
+    """
     kind = type(value)
     if value is None or kind in (bool, str):
         return value
@@ -29,26 +39,28 @@ def encode(value: Any) -> Any:
     if kind is float:
         return value if math.isfinite(value) else {"float": repr(value)}
     if kind is list:
-        return [encode(item) for item in value]
-    tag, content = _tagged(value, kind)
-    return {tag: content}
+        return [encode(item, records) for item in value]
+    tagged = _tagged(value, kind) or (_record(value) if records else None)
+    tag, content = tagged or ("pickle", _text(pickle.dumps(value, protocol=5)))
+    if tag in ("set", "frozenset"):
+        return {tag: sorted(encode(content, records), key=json.dumps)}
+    return {tag: encode(content, records)}
 
 
-def _tagged(value: Any, kind: type) -> tuple[str, Any]:
+def _tagged(value: Any, kind: type) -> tuple[str, Any] | None:
+    """The tag, and the content still to be encoded."""
     if kind is torch.Size:
         return "size", list(value)
-    if kind is tuple or (isinstance(value, tuple) and hasattr(kind, "_make")):
-        return "tuple", encode(list(value))
-    if kind in (set, frozenset):
-        return kind.__name__, sorted(encode(list(value)), key=json.dumps)
+    if kind in (tuple, set, frozenset):
+        return kind.__name__, list(value)
     if kind in _MAPPINGS:
-        return _MAPPINGS[kind], [encode(list(pair)) for pair in value.items()]
+        return _MAPPINGS[kind], [list(pair) for pair in value.items()]
     if kind is collections.deque:
-        return "deque", [encode(list(value)), value.maxlen]
+        return "deque", [list(value), value.maxlen]
     if kind is range:
-        return "range", encode([value.start, value.stop, value.step])
+        return "range", [value.start, value.stop, value.step]
     if kind is complex:
-        return "complex", encode([value.real, value.imag])
+        return "complex", [value.real, value.imag]
     if kind in (bytes, bytearray):
         return kind.__name__, _text(value)
     if kind is io.BytesIO:
@@ -59,18 +71,54 @@ def _tagged(value: Any, kind: type) -> tuple[str, Any]:
         return "dtype", dtype_name(value)
     if kind is torch.device:
         return "device", str(value)
+    if kind in _CONSTANTS:
+        return "constant", str(value).removeprefix("torch.")
     if (kind is np.ndarray or isinstance(value, np.generic)) and value.dtype.kind in "biufcmMSU":
         shape = list(value.shape) if kind is np.ndarray else None
         return "numpy", [value.dtype.str, shape, _text(value.tobytes())]
-    if kind is torch.Tensor and value.is_sparse:
+    if isinstance(value, torch.Tensor):
+        return _tagged_tensor(value, kind)
+    if isinstance(value, tuple) and (hasattr(kind, "_fields") or hasattr(kind, "n_sequence_fields")):
+        return "instance", [_classes.describe(value), tuple(value)]
+    if isinstance(value, dict | collections.UserDict) and (description := _classes.describe(value)):
+        return None if description[1] is None else ("instance", [description, dict(value.items())])
+    return None
+
+
+def _tagged_tensor(value: torch.Tensor, kind: type) -> tuple[str, Any] | None:
+    if kind in _UNINITIALIZED:
+        return "uninitialized", [kind is nn.UninitializedParameter, value.dtype]
+    if kind is nn.Parameter:
+        return "instance", [_classes.describe(value), value.detach()]
+    if value.is_nested:
+        return "nested", [value.layout, [part.detach() for part in value.unbind()]]
+    if kind is not torch.Tensor or value.is_meta:
+        return None
+    if value.is_sparse:
         merged = value.coalesce()
-        return "sparse", encode([merged.indices(), merged.values(), list(value.shape)])
-    if kind is torch.Tensor and is_storable(value):
+        return "sparse", [merged.indices(), merged.values(), list(value.shape)]
+    if value.layout in (torch.sparse_csr, torch.sparse_bsr):
+        return "compressed", [value.layout, value.crow_indices(), value.col_indices(), value.values(), value.shape]
+    if value.layout in (torch.sparse_csc, torch.sparse_bsc):
+        return "compressed", [value.layout, value.ccol_indices(), value.row_indices(), value.values(), value.shape]
+    if value.is_quantized:
+        return "quantized", internals.quantized_parts(value)
+    if is_storable(value):
         return "tensor", [dtype_name(value.dtype), list(value.shape), _text(bytes_of(value))]
-    return "pickle", _text(pickle.dumps(value, protocol=5))
+    return None
 
 
-def decode(encoded: Any, key: str, where: str, allow_pickle: bool) -> Any:
+def _record(value: Any) -> tuple[str, Any] | None:
+    if isinstance(value, enum.Enum) and value.name in type(value).__members__:
+        return "enum", [_classes.name_of(type(value)), value.name]
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return "dataclass", [_classes.name_of(type(value)), _classes.attributes_of(value)]
+    return None
+
+
+def decode(encoded: Any, key: str, where: str, allow_pickle: bool, records: bool = False) -> Any:
+    restorer = _classes.Restorer()
+
     def visit(node: Any) -> Any:
         if type(node) is list:
             return [visit(item) for item in node]
@@ -79,14 +127,30 @@ def decode(encoded: Any, key: str, where: str, allow_pickle: bool) -> Any:
         ((tag, content),) = node.items()
         if tag == "pickle":
             return _unpickle(content, key, allow_pickle)
-        return _DECODERS[tag](visit(content))
+        if tag == "instance":
+            return restorer.restore(visit(content[1]), content[0], None, key)
+        if records and tag in ("enum", "dataclass"):
+            name, fields = visit(content)
+            return _from_record(tag, name, fields, key)
+        return (_DECODERS.get(tag) or _VERSION_2_DECODERS[tag])(visit(content))
 
     try:
         return visit(encoded)
     except Error:
         raise
-    except (ValueError, TypeError, LookupError, RuntimeError) as error:
+    except (ValueError, TypeError, LookupError, AttributeError, RuntimeError) as error:
         raise CorruptCheckpoint(f"the manifest of {where} has a bad value for key {key!r}: {error!r}") from None
+
+
+def _from_record(tag: str, name: str, fields: Any, key: str) -> Any:
+    kind: Any = _classes.require(name, enum.Enum if tag == "enum" else object, key)
+    if tag == "enum":
+        return kind[fields]
+    if not dataclasses.is_dataclass(kind):
+        raise TypeError(f"{name} is not a dataclass")
+    record = object.__new__(kind)  # type: ignore[arg-type]
+    _classes.set_attributes(record, fields)
+    return record
 
 
 def pickle_refusal(key: str) -> Error:
@@ -126,6 +190,12 @@ def _tensor(dtype: str, shape: list[int], text: str) -> torch.Tensor:
     return tensor
 
 
+def _constant(name: str) -> Any:
+    if type(constant := vars(torch)[name]) not in _CONSTANTS:
+        raise TypeError(f"torch.{name} is not a constant")
+    return constant
+
+
 _DECODERS: dict[str, Callable[[Any], Any]] = {
     "int": lambda text: int(text, 16),
     "float": float,
@@ -148,4 +218,11 @@ _DECODERS: dict[str, Callable[[Any], Any]] = {
     "numpy": lambda parts: _numpy(*parts),
     "sparse": lambda parts: torch.sparse_coo_tensor(*parts, check_invariants=True),
     "tensor": lambda parts: _tensor(*parts),
+}
+_VERSION_2_DECODERS: dict[str, Callable[[Any], Any]] = {
+    "constant": _constant,
+    "compressed": lambda parts: torch.sparse_compressed_tensor(*parts[1:], layout=parts[0], check_invariants=True),
+    "nested": lambda parts: torch.nested.nested_tensor(parts[1], layout=parts[0]),
+    "quantized": lambda parts: internals.quantized_tensor(*parts),
+    "uninitialized": lambda parts: _UNINITIALIZED[parts[0]](dtype=parts[1]),
 }
