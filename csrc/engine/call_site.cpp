@@ -1,11 +1,9 @@
 #include "call_site.h"
 
-#include <nanobind/nanobind.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
 
-#include <algorithm>
-#include <string_view>
 #include <unordered_map>
-#include <unordered_set>
 #include <utility>
 
 namespace nb = nanobind;
@@ -13,61 +11,55 @@ namespace nb = nanobind;
 namespace shoal {
 namespace {
 
-constexpr size_t kMaxCodes = 16384;
-constexpr std::string_view kLibraries[] = {"torch", "shoal", "contextlib", "functools", "typing_extensions"};
+constexpr size_t kMaxEntries = 16384;
 
 struct Code {
   nb::object code;  // so that its address is not reused
-  bool library;
-  std::unordered_map<int, const std::string*> sites;  // by instruction
+  bool is_users;
 };
 
-// The GIL guards these. They are never destroyed, as that would come after Python has ended.
-auto& codes = *new std::unordered_map<PyObject*, Code>;
-auto& sites = *new std::unordered_set<std::string>;
+// The GIL guards this. It is never destroyed, as that would come after Python has ended.
+struct Cache {
+  nb::callable is_users, of_caller;
+  std::unordered_map<PyObject*, Code> codes;
+  std::unordered_map<uint64_t, CallerPtr> callers;  // by the hash of a thread and a stack
+}& cache = *new Cache;
 
-bool is_library(PyFrameObject* frame) {
-  const nb::object globals = nb::steal(PyFrame_GetGlobals(frame));
-  PyObject* name = PyDict_GetItemString(globals.ptr(), "__name__");
-  const char* text = name && PyUnicode_Check(name) ? PyUnicode_AsUTF8(name) : nullptr;
-  if (!text) PyErr_Clear();
-  const std::string_view module = text ? text : "";
-  return std::ranges::count(kLibraries, module.substr(0, module.find('.'))) > 0;
+bool is_users(const nb::object& code) {
+  if (const auto known = cache.codes.find(code.ptr()); known != cache.codes.end()) return known->second.is_users;
+  const bool users = nb::cast<bool>(cache.is_users(code.attr("co_filename")));
+  cache.codes.try_emplace(code.ptr(), Code{code, users});
+  return users;
 }
 
-const std::string* describe(PyFrameObject* frame, nb::handle code) {
-  const auto file = nb::cast<nb::bytes>(code.attr("co_filename").attr("encode")("utf-8", "replace"));
-  return keep_site(std::string(file.c_str()) + ":" + std::to_string(PyFrame_GetLineNumber(frame)));
-}
+uint64_t mix(uint64_t hash, uint64_t value) { return std::rotl((hash ^ value) * 0x9e3779b97f4a7c15, 29); }
 
 }  // namespace
 
-const std::string* keep_site(std::string_view site) { return &*sites.insert(std::string(site)).first; }
+void set_site_rules(nb::callable is_users, nb::callable of_caller) {
+  cache.is_users = std::move(is_users);
+  cache.of_caller = std::move(of_caller);
+}
 
-const std::string* call_site() {
-  static const auto* const kUnknown = new std::string("an unknown line");
-  for (nb::object next = nb::borrow(reinterpret_cast<PyObject*>(PyEval_GetFrame())); next.is_valid();) {
-    const nb::object held = std::move(next);
+CallerPtr find_caller() {
+  if (!cache.of_caller.is_valid()) return std::make_shared<const Caller>();
+  if (cache.codes.size() + cache.callers.size() >= kMaxEntries) {
+    cache.callers.clear();
+    std::exchange(cache.codes, {});  // freeing a code object may run Python
+  }
+  uint64_t hash = mix(0, PyThreadState_GetID(PyThreadState_Get()));
+  for (nb::object held = nb::borrow(reinterpret_cast<PyObject*>(PyEval_GetFrame())); held.is_valid();) {
     auto* frame = reinterpret_cast<PyFrameObject*>(held.ptr());
     const nb::object code = nb::steal(reinterpret_cast<PyObject*>(PyFrame_GetCode(frame)));
-    auto known = codes.find(code.ptr());
-    if (known == codes.end()) {
-      if (codes.size() >= kMaxCodes) std::exchange(codes, {});
-      const bool library = is_library(frame);
-      known = codes.try_emplace(code.ptr(), Code{code, library, {}}).first;
-    }
-    if (known->second.library) {
-      next = nb::steal(reinterpret_cast<PyObject*>(PyFrame_GetBack(frame)));
-      continue;
-    }
-    const int instruction = PyFrame_GetLasti(frame);
-    if (auto site = known->second.sites.find(instruction); site != known->second.sites.end()) return site->second;
-    const std::string* site = describe(frame, code);  // may run Python, and so change `codes`
-    if (known = codes.find(code.ptr()); known != codes.end()) known->second.sites[instruction] = site;
-    return site;
+    hash = mix(mix(hash, reinterpret_cast<uintptr_t>(code.ptr())), static_cast<uint64_t>(PyFrame_GetLasti(frame)));
+    if (is_users(code)) break;
+    held = nb::steal(reinterpret_cast<PyObject*>(PyFrame_GetBack(frame)));
   }
   if (PyErr_Occurred()) throw nb::python_error();  // no memory for a frame object
-  return kUnknown;
+  if (const auto known = cache.callers.find(hash); known != cache.callers.end()) return known->second;
+  auto [site, thread, line] = nb::cast<std::tuple<std::string, std::string, uint32_t>>(cache.of_caller());
+  CallerPtr caller = std::make_shared<const Caller>(Caller{std::move(site), std::move(thread), line});
+  return cache.callers[hash] = caller;
 }
 
 }  // namespace shoal

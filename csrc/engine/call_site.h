@@ -1,14 +1,14 @@
 #pragma once
 
-#include <string>
-#include <string_view>
+#include <nanobind/nanobind.h>
+
+#include "state.h"
 
 namespace shoal {
 
-// "file:line" of the innermost Python frame that is neither torch's nor shoal's. Needs the GIL.
-// The string is never freed.
-const std::string* call_site();
-// A copy, never freed, of a site that `call_site` returned earlier. Needs the GIL.
-const std::string* keep_site(std::string_view site);
+// These need the GIL. The two functions are `is_users` and `of_caller` of shoal/_site.py.
+void set_site_rules(nanobind::callable is_users, nanobind::callable of_caller);
+// Python is asked once for each thread and stack. A stack counts up to its innermost frame of the user's.
+CallerPtr find_caller();
 
 }  // namespace shoal

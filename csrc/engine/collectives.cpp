@@ -14,15 +14,37 @@ std::byte* address(const Run& run, uint64_t pass, const Place& place) {
 }
 
 Frame frame_of(const Op& op, Kind kind) {
-  return {.kind = kind, .channel = op.channel_id, .number = op.number, .signature = op.run->plan->signature};
+  const Run& run = *op.run;
+  return {
+      .kind = kind, .channel = op.channel_id, .number = op.number, .signature = run.plan->signature, .line = run.line};
 }
 
 Frame frame_of(const Op& op, Kind kind, const Place& message, const Step& step, uint64_t offset) {
   Frame frame = frame_of(op, kind);
-  frame.label = message.position;
+  frame.label = static_cast<uint32_t>(message.position);
   frame.total = step.bytes;
   frame.offset = offset;
   return frame;
+}
+
+void keep_if_parted(Channel& channel, const OpPtr& op) {
+  if (!channel.parted[0]) return;
+  const uint64_t distance = op->number - channel.parted[0]->number;
+  if (distance < channel.parted.size()) channel.parted[distance] = op;
+}
+
+// Whether a peer's frame fits the channel's running collective. It also takes in the frame's line.
+bool agrees(Channel& channel, const Frame& frame) {
+  Run& run = *channel.collectives.front()->run;
+  if (frame.signature != run.plan->signature) return false;
+  if (!frame.line || frame.line == run.line) return true;
+  run.line = run.line ? Run::kLinesDiffer : frame.line;
+  if (run.line != Run::kLinesDiffer) return true;
+  if (!channel.parted[0]) {
+    channel.parted[0] = channel.collectives.front();
+    for (const OpPtr& op : channel.collectives) keep_if_parted(channel, op);
+  }
+  return !channel.checks_lines;
 }
 
 }  // namespace
@@ -30,6 +52,8 @@ Frame frame_of(const Op& op, Kind kind, const Place& message, const Step& step, 
 void Engine::start_collective(const OpPtr& op) {
   Channel& channel = *op->channel;
   op->number = channel.started++;
+  op->run->line = op->caller->line;
+  keep_if_parted(channel, op);
   channel.collectives.push_back(op);
   if (channel.collectives.size() > 1) return;
   running_.push_back(&channel);
@@ -49,8 +73,7 @@ void Engine::activate(Channel& channel) {
   op.moved = true;
   for (auto& [peer, inbox] : channel.inboxes) {
     for (const ReceivedPtr& received : inbox)
-      if (received->frame.number == op.number && received->frame.signature != run.plan->signature)
-        report_mismatch(op, peer);
+      if (received->frame.number == op.number && !agrees(channel, received->frame)) report_mismatch(op, peer);
     std::erase_if(inbox,
                   [&](const ReceivedPtr& p) { return p->frame.kind == Kind::kCheck && p->frame.number <= op.number; });
   }
@@ -62,7 +85,7 @@ void Engine::on_collective_frame(ReceivedPtr received) {
   if (!channel || frame.number < channel->finished) return;
   if (!channel->collectives.empty() && frame.number == channel->finished) {
     Op& op = *channel->collectives.front();
-    if (frame.signature != op.run->plan->signature) return report_mismatch(op, received->from);
+    if (!agrees(*channel, frame)) return report_mismatch(op, received->from);
     if (frame.kind == Kind::kCheck) return;
   }
   channel->inboxes[received->from].push_back(std::move(received));
@@ -260,7 +283,7 @@ void Engine::plan_refill(Op& op, const Lane& lane, const Step& step, ReceivedPtr
   if (!send.takes_part(offset) || send.chunk_size(offset) != reduction.bytes) return;
   reduction.refill_target = operand->data;
   reduction.refill_source = address(run, pass, send.sources[0]);
-  operand->frame.label = send.target.position;
+  operand->frame.label = static_cast<uint32_t>(send.target.position);
   operand->frame.total = send.bytes;
   operand->frame.offset = offset;
   run.refilled.push_back(std::move(operand));

@@ -40,7 +40,7 @@ class Engine {
   std::list<Event> take_events();
 
   // Channels and ops: ops.cpp.
-  void open_channel(uint64_t id, std::vector<int> peers);
+  void open_channel(uint64_t id, std::vector<int> peers, bool checks_lines);
   void close_channel(uint64_t id);
   // Fails the channel's pending and later ops, unless it has failed before. Their buffers are not touched again.
   void fail_channel(uint64_t id, int error);
@@ -72,6 +72,7 @@ class Engine {
   // What diagnosis reads: watch.cpp.
   std::vector<Record> pending(std::optional<uint64_t> channel);
   std::vector<Record> history(size_t limit, std::optional<uint64_t> channel);
+  std::vector<Record> parted(uint64_t channel);
   std::pair<uint64_t, uint64_t> counts(uint64_t channel);  // collectives started and finished
   std::map<int, double> silences();
   std::vector<int> threads();  // the live ones that have started or awaited an op

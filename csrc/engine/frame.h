@@ -35,7 +35,8 @@ struct Frame {
   uint64_t channel = 0;
   uint64_t number = 0;
   uint64_t signature = 0;
-  uint64_t label = 0;
+  uint32_t label = 0;
+  uint32_t line = 0;  // of a collective: see Run::line
   uint64_t total = 0;
   uint64_t offset = 0;
   // Over shared memory, the slot of a large payload. In an opening, which has no payloads, see flow_control.cpp.

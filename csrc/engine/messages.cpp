@@ -84,7 +84,10 @@ uint64_t Engine::send_message(int index, uint64_t port, std::vector<Bytes> parts
   auto message = std::make_shared<OutgoingMessage>();
   Frame& frame = message->frame;
   frame = {
-      .kind = Kind::kMessage, .channel = port, .label = parts.size(), .total = bytes + sizes.size() * sizeof(uint64_t)};
+      .kind = Kind::kMessage,
+      .channel = port,
+      .label = static_cast<uint32_t>(parts.size()),
+      .total = bytes + sizes.size() * sizeof(uint64_t)};
   message->pieces.push_back(std::as_bytes(std::span(sizes)));
   std::ranges::copy_if(parts, std::back_inserter(message->pieces), [](Bytes part) { return !part.empty(); });
   const bool small = frame.total <= kMaxSmallBytes;

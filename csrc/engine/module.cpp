@@ -29,7 +29,7 @@ namespace {
 
 constexpr auto kSignalCheck = std::chrono::milliseconds(100);
 
-// Python's references to an engine, a plan, an op and a dtype.
+// Python's references to an engine, a plan, an op, a dtype and a caller.
 struct EngineHandle {
   EngineHandle() = default;
   EngineHandle(const EngineHandle&) = delete;
@@ -46,7 +46,10 @@ struct OpHandle {
 };
 struct Dtype {
   std::shared_ptr<const std::string> name;
-  uint64_t code;
+  uint32_t code;
+};
+struct CallerHandle {
+  CallerPtr caller;
 };
 
 // Calls `attempt(deadline)` without the GIL until it returns true, and runs Python's signal handlers in between.
@@ -107,12 +110,11 @@ nb::object start(EngineHandle& self, uint64_t channel, Make make) {
   return handle;
 }
 
-OpPtr make_collective(uint64_t channel, const PlanHandle& plan, nb::tuple addresses,
-                      std::optional<std::string_view> site = {}) {
+OpPtr make_collective(uint64_t channel, const PlanHandle& plan, nb::tuple addresses, const CallerHandle* from) {
   auto op = std::make_shared<Op>();
   op->channel_id = channel;
   op->description = plan.plan->description;
-  op->site = site ? keep_site(*site) : call_site();
+  op->caller = from ? from->caller : find_caller();
   op->run = std::make_unique<Run>();
   op->run->plan = plan.plan;
   op->run->buffers.reserve(addresses.size());
@@ -123,13 +125,13 @@ OpPtr make_collective(uint64_t channel, const PlanHandle& plan, nb::tuple addres
 }
 
 nb::object start_collective(EngineHandle& self, uint64_t channel, const PlanHandle& plan, nb::tuple addresses,
-                            std::optional<std::string_view> site) {
-  return start(self, channel, [&] { return make_collective(channel, plan, addresses, site); });
+                            const CallerHandle* from) {
+  return start(self, channel, [&] { return make_collective(channel, plan, addresses, from); });
 }
 
 int run(EngineHandle& self, uint64_t channel, const PlanHandle& plan, nb::tuple addresses) {
   OpPtr op;
-  if (!has_memory_for([&] { op = make_collective(channel, plan, addresses); })) {
+  if (!has_memory_for([&] { op = make_collective(channel, plan, addresses, nullptr); })) {
     self.engine.fail_channel(channel, Op::kOutOfMemory);
     return Op::kOutOfMemory;
   }
@@ -149,7 +151,7 @@ OpPtr make_transfer(Op::Type type, uint64_t channel, int rank, int64_t tag, cons
   op->type = type;
   op->channel_id = channel;
   op->description = dtype.name;
-  op->site = call_site();
+  op->caller = find_caller();
   op->rank = rank;
   op->tag = tag;
   op->dtype = dtype.code;
@@ -272,12 +274,12 @@ void bind_engine(nb::module_& m) {
       .def("disconnect", forward(&Engine::disconnect))
       .def("delivered", forward(&Engine::delivered))
       .def("take_events", forward(&Engine::take_events))
-      .def("open_channel", forward(&Engine::open_channel))
+      .def("open_channel", forward(&Engine::open_channel), "channel"_a, "peers"_a, "checks_lines"_a = false)
       .def("close_channel", forward(&Engine::close_channel))
       .def("fail_channel", forward(&Engine::fail_channel))
       .def("fail_op", forward(&Engine::fail_op))
       .def("run", run)
-      .def("start", start_collective, "channel"_a, "plan"_a, "addresses"_a, "site"_a = nb::none())
+      .def("start", start_collective, "channel"_a, "plan"_a, "addresses"_a, "caller"_a = nb::none())
       .def("send", transfer<Op::kSend>)
       .def("recv", transfer<Op::kRecv>)
       .def("wait",
@@ -295,6 +297,7 @@ void bind_engine(nb::module_& m) {
       .def("queued_bytes", forward(&Engine::queued_bytes))
       .def("pending", forward(&Engine::pending), "channel"_a = nb::none())
       .def("history", forward(&Engine::history), "limit"_a, "channel"_a = nb::none())
+      .def("parted", forward(&Engine::parted))
       .def("counts", forward(&Engine::counts))
       .def("silences", forward(&Engine::silences))
       .def("threads", forward(&Engine::threads))
@@ -307,8 +310,11 @@ void bind_values(nb::module_& m) {
 
   nb::class_<PlanHandle>(m, "Plan").def("__init__", make_plan, "description"_a, "signature"_a, "opening"_a, "body"_a,
                                         "stride"_a, "lanes"_a, "paced"_a, "held_bytes"_a, "kernel"_a.none());
-  nb::class_<Dtype>(m, "Dtype").def("__init__", [](Dtype* self, std::string name, uint64_t code) {
+  nb::class_<Dtype>(m, "Dtype").def("__init__", [](Dtype* self, std::string name, uint32_t code) {
     new (self) Dtype{std::make_shared<const std::string>(std::move(name)), code};
+  });
+  nb::class_<CallerHandle>(m, "Caller").def("__init__", [](CallerHandle* self) {
+    new (self) CallerHandle{find_caller()};
   });
   nb::class_<OpHandle>(m, "Op")
       .def_prop_ro("id", [](const OpHandle& self) { return self.op->id; })
@@ -330,7 +336,8 @@ void bind_values(nb::module_& m) {
       .def_ro("channel", &Record::channel)
       .def_ro("number", &Record::number)
       .def_ro("description", &Record::description)
-      .def_ro("site", &Record::site)
+      .def_prop_ro("site", [](const Record& self) { return self.caller.site; })
+      .def_prop_ro("thread", [](const Record& self) { return self.caller.thread; })
       .def_ro("rank", &Record::rank)
       .def_ro("tag", &Record::tag)
       .def_ro("bytes", &Record::bytes)
@@ -361,7 +368,8 @@ NB_MODULE(engine, m) {
   op_without_memory = nb::cast(OpHandle{failed}).release();
   m.def("make_link_memory", make_link_memory);
   m.attr("SHARED_CHUNK_BYTES") = kSharedPayloadBytes;
-  m.def("call_site", [] { return *call_site(); });
+  m.def("set_site_rules", set_site_rules);
+  m.def("call_site", [] { return find_caller()->site; });
   m.def("vector_paths", vector_paths);
   m.def("vector_path", [] { return vector_paths().front(); });
   m.attr("MAX_MESSAGE_BYTES") = kMaxMessageBytes;

@@ -12,7 +12,7 @@ int64_t wall_clock_ns() {
 
 }  // namespace
 
-void Engine::open_channel(uint64_t id, std::vector<int> peers) {
+void Engine::open_channel(uint64_t id, std::vector<int> peers, bool checks_lines) {
   Lock held = lock();
   for (int peer : peers) peer_at(peer);
   channel_for_frame(id);  // makes it, unless a frame has. It may even have failed, if one of those was lost.
@@ -22,6 +22,7 @@ void Engine::open_channel(uint64_t id, std::vector<int> peers) {
   Channel& channel = found->second;
   for (size_t rank = 0; rank < peers.size(); ++rank) channel.ranks[peers[rank]] = static_cast<int>(rank);
   channel.peers = std::move(peers);
+  channel.checks_lines = checks_lines;
 }
 
 void Engine::close_channel(uint64_t id) {

@@ -1,6 +1,7 @@
 // The engine's data. Its mutex guards all of it, except where a field says otherwise.
 #pragma once
 
+#include <array>
 #include <chrono>
 #include <deque>
 #include <list>
@@ -16,6 +17,14 @@ namespace shoal {
 using Clock = std::chrono::steady_clock;
 
 struct Channel;
+
+// Who made a call, and where.
+struct Caller {
+  std::string site;
+  std::string thread;
+  uint32_t line = 0;  // a hash of 31 bits, or 0 if the line says nothing
+};
+using CallerPtr = std::shared_ptr<const Caller>;
 
 // Runs every n-th pass of a plan, one after another.
 struct Lane {
@@ -33,6 +42,10 @@ struct Run {
   Block scratch;
   std::vector<ReceivedPtr> refilled;  // shared-memory slots already filled with chunks that later passes will send
   bool opened = false;              // the plan's opening is complete
+  // The line that all ranks heard from have called from. Frames pass it on, and each rank hears from all others
+  // before it finishes. So if two ranks' lines differ, every rank ends with kLinesDiffer.
+  static constexpr uint32_t kLinesDiffer = UINT32_MAX;
+  uint32_t line = 0;
   // For flow_control.cpp.
   uint64_t reserved_bytes = 0;
   uint64_t ticket = 0;
@@ -58,7 +71,7 @@ struct Op {
   uint64_t channel_id = 0;
   Channel* channel = nullptr;  // while pending
   std::shared_ptr<const std::string> description;  // of a send or recv: its dtype
-  const std::string* site = nullptr;
+  CallerPtr caller;
   int64_t start_ns = 0;
   int64_t end_ns = 0;
 
@@ -67,7 +80,7 @@ struct Op {
 
   int rank = kAnyRank;  // of a send or recv: the other side
   int64_t tag = 0;
-  uint64_t dtype = 0;
+  uint32_t dtype = 0;
   std::byte* data = nullptr;
   uint64_t bytes = 0;
   uint64_t total = 0;  // what the matching send holds
@@ -91,6 +104,8 @@ struct Channel {
   uint64_t started = 0;  // collectives
   uint64_t finished = 0;
   std::deque<OpPtr> collectives;  // only the first one runs
+  bool checks_lines = false;      // differing lines are a mismatch
+  std::array<OpPtr, 8> parted;    // the first collective whose lines differed, and those after it
   std::unordered_map<int, std::vector<ReceivedPtr>> inboxes;  // frames of collectives, by peer
   std::deque<OpPtr> unmatched_recvs;
   std::deque<ReceivedPtr> unmatched_sends;
@@ -167,7 +182,7 @@ struct Record {
   uint64_t channel;
   uint64_t number;
   std::string description;
-  std::string site;
+  Caller caller;
   int rank;
   int64_t tag;
   uint64_t bytes;

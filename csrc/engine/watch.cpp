@@ -71,8 +71,8 @@ void Engine::tick() {
 Record Engine::record(const Op& op) const {
   const int outcome = op.outcome.load(std::memory_order_relaxed);
   const double idle_s = outcome == Op::kPending && !op.moved ? awake_s_ - op.idle_since_s : 0;
-  return {op.type, op.id,    op.channel_id, op.number, *op.description, *op.site, op.rank,
-          op.tag,  op.bytes, op.start_ns,   op.end_ns, outcome,         idle_s,   op.waiters};
+  return {op.type, op.id,    op.channel_id, op.number, *op.description, *op.caller, op.rank,
+          op.tag,  op.bytes, op.start_ns,   op.end_ns, outcome,         idle_s,     op.waiters};
 }
 
 std::vector<Record> Engine::pending(std::optional<uint64_t> channel) {
@@ -90,6 +90,15 @@ std::vector<Record> Engine::history(size_t limit, std::optional<uint64_t> channe
     const Op& op = *history_[n % history_.size()];
     if (!channel || op.channel_id == *channel) records.push_back(record(op));
   }
+  return records;
+}
+
+std::vector<Record> Engine::parted(uint64_t channel) {
+  Lock held = lock();
+  std::vector<Record> records;
+  if (const auto found = channels_.find(channel); found != channels_.end())
+    for (const OpPtr& op : found->second.parted)
+      if (op) records.push_back(record(*op));
   return records;
 }
 

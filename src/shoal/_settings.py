@@ -14,6 +14,11 @@ def deadlock() -> str:
     return _choice("SHOAL_DEADLOCK", ("raise", "warn"))
 
 
+def checks_lines() -> bool:
+    """SHOAL_CHECK: "calls", or "lines" if the ranks must also agree on each collective's line and shapes."""
+    return _choice("SHOAL_CHECK", ("calls", "lines")) == "lines"
+
+
 def interface() -> str | None:
     """SHOAL_INTERFACE: the network interface, or one of its addresses, by which other hosts reach this one."""
     return _text("SHOAL_INTERFACE")
@@ -56,6 +61,7 @@ def check() -> None:
     """Raises ValueError for the first setting with a bad value."""
     transport()
     deadlock()
+    checks_lines()
     peer_timeout_s()
     drop_in()
 

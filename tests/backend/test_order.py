@@ -48,13 +48,6 @@ def with_a_call_in_between(tensor, _):
     return first.then(average)
 
 
-def waiting_for_a_later_call(tensor, _):
-    later = torch.futures.Future()
-    result = start(tensor).then(lambda done: (later.wait().wait(), average(done))[1])
-    later.set_result(start(torch.zeros_like(tensor)))
-    return result
-
-
 HOOKS = {
     "partial": lambda tensor, _: start(tensor).then(functools.partial(average)),
     "object": lambda tensor, _: start(tensor).then(Averager()),
@@ -135,9 +128,17 @@ def in_backward(function):
 
 def test_a_callback_in_backward_may_wait_for_a_later_call(pair):
     def run(rank):
-        go_ahead(rank) if rank else None
-        result = in_backward(lambda: (waiting_for_a_later_call(torch.ones(2), None), rank or go_ahead(rank))[0])
-        return result.wait().tolist()
+        def calls():
+            result = start(torch.ones(2)).then(lambda done: (later.wait(), average(done))[1])
+            later = start(torch.zeros(2))
+            go_ahead(rank)
+            return result
+
+        if rank == 0:
+            return in_backward(calls).wait().tolist()
+        go_ahead(rank)
+        first, _ = start(torch.ones(2)), start(torch.zeros(2)).wait()
+        return average(first).tolist()
 
     assert pair.run(run) == [[1, 1]] * 2
 

@@ -197,7 +197,8 @@ def test_a_kernel_keeps_within_buffers_of_any_length(path, dtype):
 
 def test_a_collective_records_the_site_that_it_is_given():
     def run(member):
-        ops = [member.engine.start(*member._arguments("barrier", (), (), -1), site) for site in ("train.py:7", None)]
+        earlier = eval(compile("engine.Caller()", "train.py", "eval"))
+        ops = [member.engine.start(*member._arguments("barrier", (), (), -1), caller) for caller in (earlier, None)]
         assert [member.wait(op) for op in ops] == [0, 0]
         return [record.site.rpartition(":")[0] for record in member.engine.history(2)]
 

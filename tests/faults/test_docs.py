@@ -24,7 +24,8 @@ def test_an_example_gives_the_message_that_is_shown(code, shown):
         exec(compile(code, "train.py", "exec"), names)
 
     def lines(text):
-        return re.sub(r"pid \d+ on [^)]+", "a process", text).splitlines()
+        text = re.sub(r"pid \d+ on [^)]+", "a process", text)
+        return re.sub(r"rank [123] \(a process\) finished", "one of three finished", text).splitlines()
 
     with Trial(work) as trial:
         error = trial.outcomes([0])[0].error

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 import msgspec
 import pytest
 
-from shoal._diagnosis import overview
+from shoal._diagnosis import overview, stacks
 from shoal._diagnosis.jobs import find_jobs
 from shoal._diagnosis.monitor import Monitor
 from shoal._diagnosis.oplog import OpRecord
@@ -41,6 +41,9 @@ class PlainLog:
 
     def recent(self, limit):
         return self.ops[-limit:]
+
+    def parted(self):
+        return []
 
     def counts(self):
         collectives = [op for op in self.ops if op.number]
@@ -90,7 +93,8 @@ class Job:
 
 
 @pytest.fixture
-def job():
+def job(monkeypatch):
+    monkeypatch.setattr(stacks, "find_free_agents", lambda known: [])  # the threads of this process are not the job's
     with contextlib.ExitStack() as closer:
         yield Job(closer)
 

@@ -13,7 +13,7 @@ from tests.support.programs import ROOT
 from tests.support.ranks import run_ranks
 
 LAYERS = [
-    ["_version", "_errors", "_settings", "_signature", "_host", "_lazy", "_wording", "_core", "_torch"],
+    ["_version", "_errors", "_settings", "_signature", "_site", "_host", "_lazy", "_wording", "_core", "_torch"],
     ["_lifecycle"],
     ["_net"],
     ["_mesh", "_store"],

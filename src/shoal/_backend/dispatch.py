@@ -127,12 +127,12 @@ class Dispatcher:
 
     def _hold(self, runs: Runs, work: Work, staging: Staging, needs: Sequence[Work]) -> bool:
         """False if it is the call's turn already."""
-        group, site = self._group, engine.call_site()
+        group, caller = self._group, engine.Caller()
 
         def start() -> None:
             try:
                 staging.load()
-                group.start(runs, work, site)
+                group.start(runs, work, caller)
             except BaseException as error:  # also from a signal handler
                 work.fail_to_start(error if isinstance(error, Exception) else group.error(engine.INTERRUPTED))
                 if not isinstance(error, Exception):

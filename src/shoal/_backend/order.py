@@ -11,15 +11,20 @@ The queue is nearly always empty, and then none of this runs. Whichever thread e
 """
 
 import contextlib
+import logging
 import math
+import sys
 import threading
 import time
+import traceback
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
 from shoal import _errors
 from shoal._torch.process_group import is_in_backward
+
+_WARN_AFTER_S = 30
 
 
 class Prerequisite(Protocol):
@@ -131,6 +136,7 @@ def advance() -> None:
 def drive(entry: Entry, timeout_s: float | None) -> None:
     """Blocks until the entry has run. It waits in the ops that are in the way, so diagnosis sees the wait."""
     thread, deadline = threading.get_ident(), time.monotonic() + (timeout_s or math.inf)
+    warn_at = time.monotonic() + _WARN_AFTER_S
     with _changed:
         # A callback that waits for a later entry lets that one go first.
         for own in [own for own in queue[: queue.index(entry) if entry.queued else 0] if own.runner == thread][::-1]:
@@ -146,6 +152,9 @@ def drive(entry: Entry, timeout_s: float | None) -> None:
                 _changed.wait(0.1)  # with a limit, so that Ctrl-C is seen
                 if entry.queued and time.monotonic() > deadline:
                     raise _errors.Timeout(f"this call has waited {timeout_s:g} s for the callback of an earlier one.")
+                if time.monotonic() > warn_at and (frame := sys._current_frames().get(first.runner)):
+                    warn_at, stack = math.inf, "".join(traceback.format_stack(frame, 8)).rstrip()
+                    logging.getLogger("shoal").warning("shoal: a call waits for an earlier one's callback:\n%s", stack)
                 continue
         for need in first.needs:
             need.drive(timeout_s)

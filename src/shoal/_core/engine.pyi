@@ -1,6 +1,6 @@
 """Links, plans, messages and heartbeats. See csrc/engine/engine.h."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
 MAX_MESSAGE_BYTES: int
@@ -39,9 +39,12 @@ class Plan:
     ) -> None: ...
 
 class Dtype:
-    """The element type of a send or recv. The two must have the same code. `name` is only handed back."""
+    """The element type of a send or recv. The two must have the same 32-bit code. `name` is only handed back."""
 
     def __init__(self, name: str, code: int) -> None: ...
+
+class Caller:
+    """The site and the thread at which it is made."""
 
 class Op:
     id: int
@@ -62,6 +65,7 @@ class Record:
     number: int
     description: str  # of a collective's Plan, or the name of a send's or recv's Dtype
     site: str
+    thread: str  # the name of the one that made the call
     rank: int
     tag: int
     bytes: int
@@ -92,14 +96,15 @@ class Engine:
     def take_events(self) -> list[Event]: ...
 
     # Channels and ops. The caller keeps the buffers alive until the op has an outcome.
-    def open_channel(self, channel: int, peers: Sequence[int]) -> None: ...
+    def open_channel(self, channel: int, peers: Sequence[int], checks_lines: bool = False) -> None:
+        """With `checks_lines`, a collective that the ranks call from different lines is a mismatch."""
     def close_channel(self, channel: int) -> None: ...
     def fail_channel(self, channel: int, error: int) -> None: ...
     def fail_op(self, op: int, error: int) -> None: ...
     def run(self, channel: int, plan: Plan, addresses: tuple[int, ...]) -> int:
         """Runs a collective to its outcome. An exception from a signal handler fails the channel."""
-    def start(self, channel: int, plan: Plan, addresses: tuple[int, ...], site: str | None = None) -> Op:
-        """Starts a collective. A `site` from `call_site` is recorded in place of the caller's own line."""
+    def start(self, channel: int, plan: Plan, addresses: tuple[int, ...], caller: Caller | None = None) -> Op:
+        """Starts a collective. Give `caller` for one that the program asked for earlier."""
     def send(self, channel: int, rank: int, tag: int, dtype: Dtype, address: int, nbytes: int) -> Op: ...
     def recv(self, channel: int, rank: int, tag: int, dtype: Dtype, address: int, nbytes: int) -> Op: ...
     def wait(self, op: Op, timeout_s: float) -> int: ...
@@ -131,6 +136,8 @@ class Engine:
         """The ops that have no outcome yet, oldest first: all of them, or those of one channel."""
     def history(self, limit: int, channel: int | None = None) -> list[Record]:
         """The last `limit` ops of the process (2,048 at most), oldest first, or those among them of one channel."""
+    def parted(self, channel: int) -> list[Record]:
+        """The first collective that the ranks called from different lines, and the few after it."""
     def counts(self, channel: int) -> tuple[int, int]:
         """The collectives that have started, and those that have succeeded."""
     def silences(self) -> dict[int, float]:
@@ -142,8 +149,9 @@ class Engine:
 def make_link_memory() -> int:
     """A new memfd for `attach_shared`."""
 
-def call_site() -> str:
-    """`file:line` of the innermost caller that is neither torch nor shoal."""
+def set_site_rules(is_users: Callable[[str], bool], of_caller: Callable[[], tuple[str, str, int]]) -> None:
+    """Takes the functions of shoal._site. Until then, sites are empty."""
 
+def call_site() -> str: ...
 def vector_paths() -> list[str]: ...
 def vector_path() -> str: ...

@@ -12,4 +12,5 @@ Wording                                          For the command line
 losses.py    PeerLost                            jobs.py      finds running jobs
 mismatch.py  Mismatch                            overview.py  `shoal status`
 stalls.py    Deadlock and Timeout                trace.py     `shoal trace`
+parting.py   where the ranks' lines first differed
 """

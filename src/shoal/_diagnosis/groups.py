@@ -21,6 +21,7 @@ class Leave(msgspec.Struct, frozen=True):
     in_handler: bool = False  # the exception was being handled, so it may not have been fatal
     cause: Fault | None = None  # another rank's failure, which made it leave
     sends: list[OpRecord] = []  # its last ones, in case a later recv does not fit one
+    parted: list[OpRecord] = []  # as in its op log
 
     @property
     def failed(self) -> bool:
@@ -32,6 +33,7 @@ class TrackedGroup:
     log: OpLog
     left: dict[int, Leave] = field(default_factory=dict)  # by rank in the group, in the order heard
     investigating: bool = False  # a mismatch has been seen, and the ranks' calls are being fetched
+    failing: bool = False  # it has a fault, to which the ranks' parted lines are being added
 
 
 class GroupTable:

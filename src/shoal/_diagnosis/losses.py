@@ -52,7 +52,7 @@ def find_absentee(group: TrackedGroup, op: OpRecord) -> int | None:
     elif op.peer is not None:
         needed = [rank for rank in gone if log.ranks[rank] == op.peer]
     else:
-        failed = [rank for rank in gone if _has_failed(group, rank)]
+        failed = [rank for rank in gone if has_failed(group, rank)]
         needed = failed or (list(gone) if len(gone) == len(log.members) - 1 else [])
     return needed[0] if needed else None
 
@@ -64,7 +64,7 @@ def explain(group: TrackedGroup, rank: int) -> Fault:
     culprits = [log.ranks[rank]]
     if leave and (cause := leave.cause):
         return Fault("PeerLost", cause.ranks, add_line(cause.text, f"that made rank {culprits[0]} leave too"))
-    if leave and leave.in_handler and not _has_failed(group, rank):
+    if leave and leave.in_handler and not has_failed(group, rank):
         what = f'raised {leave.exception}\n  and destroyed group "{log.name}" {_when(leave)}, while handling that'
         cure = f"If the exception ended it, read its traceback. If not: {_CURES['exited']}"
     elif leave and leave.exception:
@@ -79,7 +79,7 @@ def explain(group: TrackedGroup, rank: int) -> Fault:
     return Fault("PeerLost", culprits, f"rank {culprits[0]} ({peer.info.process}) {what}\n{cure}")
 
 
-def _has_failed(group: TrackedGroup, rank: int) -> bool:
+def has_failed(group: TrackedGroup, rank: int) -> bool:
     """Whether a member left because of an error. For an exception that it was handling, only its goodbye shows that."""
     leave, departure = group.left.get(rank), group.log.members[rank].departure
     return leave is not None and (leave.failed or (leave.in_handler and bool(departure and departure.kind == "raised")))

@@ -4,7 +4,7 @@ import asyncio
 import time
 from collections import Counter
 
-from shoal import _wording
+from shoal import _site, _wording
 from shoal._diagnosis.groups import TrackedGroup
 from shoal._diagnosis.oplog import OpLog, OpRecord
 from shoal._diagnosis.reports import Query
@@ -16,6 +16,7 @@ _WAIT_FOR_LATE_RANKS_S = 0.4
 _WAIT_FOR_A_MAJORITY_S = 0.7
 _WAIT_FOR_ANSWERS_S = 3.0  # of ranks that may well be there, when they could change who is blamed
 _ANSWER_S = 0.3
+_OPS_SHOWING_THREADS = 256
 
 
 async def investigate(surveyor: Surveyor, group: TrackedGroup, own: OpRecord, other: int, send_id: int) -> Fault:
@@ -42,7 +43,19 @@ async def investigate(surveyor: Surveyor, group: TrackedGroup, own: OpRecord, ot
         if len(ops) == len(log.members) or time.monotonic() - began > patience_s:
             break
         await asyncio.sleep(0.05)
-    return _explain_collective(log, other, ops)
+    return _explain_collective(log, other, ops, await _find_racing_threads(surveyor, log, ops))
+
+
+async def _find_racing_threads(surveyor: Surveyor, log: OpLog, ops: dict[int, OpRecord]) -> list[str]:
+    """The ranks' calls came from different threads, and some rank has used the group from both."""
+    ranks = {op.thread: rank for rank, op in ops.items() if op.thread and not op.thread.startswith("shoal-")}
+    if len(ranks) > 1:
+        peers = [log.members[rank] for rank in ranks.values()]
+        for report in (await surveyor.survey(peers, _ANSWER_S, Query(history=_OPS_SHOWING_THREADS))).values():
+            used = {op.thread for op in report.history or () if op.group == log.id and op.is_collective}
+            if len(racing := sorted(used & ranks.keys())) > 1:
+                return racing
+    return []
 
 
 async def _find_send(surveyor: Surveyor, group: TrackedGroup, sender: int, send_id: int) -> OpRecord | None:
@@ -58,13 +71,16 @@ def _has_majority(ops: dict[int, OpRecord], size: int) -> bool:
     return len(sides) > 1 and max(sides.values()) > size / 2
 
 
-def _explain_collective(log: OpLog, other: int, ops: dict[int, OpRecord]) -> Fault:
+def _explain_collective(log: OpLog, other: int, ops: dict[int, OpRecord], racing: list[str]) -> Fault:
     sides: dict[Signature, list[int]] = {}
-    rows: dict[tuple[str, str], list[int]] = {}
+    lines: dict[str, list[int]] = {}
+    rows: dict[tuple[str, ...], list[int]] = {}
     for rank, op in sorted(ops.items()):
         sides.setdefault(op.signature.common(), []).append(log.ranks[rank])
-        rows.setdefault((op.name, op.site), []).append(log.ranks[rank])
-    table = [(_wording.ranks(ranks), name, site) for (name, site), ranks in rows.items()]
+        if line := _site.line_of(op.site):
+            lines.setdefault(line, []).append(log.ranks[rank])
+        rows.setdefault((op.name, op.site, f"in thread {op.thread!r}" * bool(racing)), []).append(log.ranks[rank])
+    table = [(_wording.ranks(ranks), *row) for row, ranks in rows.items()]
     if unknown := [log.ranks[rank] for rank in range(len(log.members)) if rank not in ops]:
         table.append((_wording.ranks(unknown), "(not there yet, or too busy to answer)", ""))
 
@@ -81,9 +97,17 @@ def _explain_collective(log: OpLog, other: int, ops: dict[int, OpRecord]) -> Fau
     elif pairs := _pairs_whose_splits_differ(ops):
         culprits = [log.ranks[rank] for rank in set.intersection(*pairs) or set.union(*pairs)]
         cure = "Each rank must send to another as much as that one expects from it. Check the splits."
+    elif len(lines) > 1 and other in ops:
+        culprits = _wording.minority(list(lines.values()))
+        cure = "With SHOAL_CHECK=lines, every rank must call a collective from the same line. Look for a stray call."
     else:
         culprits = [log.ranks[other]]
         cure = f"Rank {culprits[0]} made another call, and did not say which. `shoal trace` shows it."
+    if racing:
+        cure = (
+            f"The threads {' and '.join(map(repr, racing))} race on this group, so their calls interleave differently "
+            "on each rank. Give each thread its own group from dist.new_group(), as dcp.async_save's process_group."
+        )
     head = f'the ranks of group "{log.name}" disagree at collective {ops[log.rank].number}'
     return Fault("Mismatch", sorted(culprits), f"{head}\n{_wording.table(table)}\n{cure}")
 

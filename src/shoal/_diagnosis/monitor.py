@@ -34,13 +34,13 @@ class Monitor:
 
     def __init__(self, node: Node) -> None:
         self.groups = GroupTable()
-        self.notices = Notices(node)
         self.reporter = Reporter(node, self.groups)
         self.surveyor = Surveyor(node, self.reporter)
+        self.notices = Notices(node, self.groups, self.surveyor)
         self._watchdog = Watchdog(node, self.groups, self.reporter, self.surveyor, self.notices)
         self.on_stall = self._watchdog.wake  # call it when an op has stopped making progress
         self.explain_timeout = self._watchdog.explain_timeout
-        self.is_awaited_in_vain = self._watchdog.is_awaited_in_vain
+        self.find_vain_waits = self._watchdog.find_vain_waits
         self._node = node
         # Notices about groups that this rank has not made yet.
         self._early: Recent[int, list[tuple[Peer, GroupFault | Leave]]] = Recent(_UNOPENED_GROUPS)
@@ -77,7 +77,7 @@ class Monitor:
             return
         sends = [op for op in log.recent(_LAST_SENDS) if op.signature.kind == "send"]
         cause = self._cause_of_leaving(error)
-        leave = Leave(log.id, log.counts()[1], exits.quote(error), aborted, in_handler, cause, sends)
+        leave = Leave(log.id, log.counts()[1], exits.quote(error), aborted, in_handler, cause, sends, log.parted())
         group.left[log.rank] = self._node.goodbye_notes[log.id] = leave
         for peer in log.members:
             if not peer.is_self and peer.link == "up":

@@ -4,7 +4,10 @@ import logging
 
 import msgspec
 
+from shoal._diagnosis import parting
+from shoal._diagnosis.groups import GroupTable, TrackedGroup
 from shoal._diagnosis.oplog import OpLog
+from shoal._diagnosis.survey import Surveyor
 from shoal._errors import Fault
 from shoal._mesh.node import Node
 from shoal._mesh.peer import Peer
@@ -28,8 +31,10 @@ class StallWarning(msgspec.Struct):
 class Notices:
     """Runs on the mesh's thread. The monitor handles each `GroupFault`, this process's own too."""
 
-    def __init__(self, node: Node) -> None:
+    def __init__(self, node: Node, groups: GroupTable, surveyor: Surveyor) -> None:
         self._node = node
+        self._groups = groups
+        self._surveyor = surveyor
         self._warned: Recent[str, None] = Recent(_REMEMBERED_WARNINGS)
         node.control.on(StallWarning, self._on_warning)
 
@@ -40,11 +45,32 @@ class Notices:
 
     def fail_by_id(self, group_id: int, fault: Fault) -> None:
         """The same, for a group that this rank need not be in."""
-        self._node.control.flood(f"fault {group_id}", GroupFault(group_id, fault))
+        group = self._groups.open.get(group_id)
+        if not (group and group.log.parted()):
+            self._flood(group_id, fault)
+        elif not group.failing:
+            group.failing = True
+            self._node.loop.spawn(self._fail_with_parting(group, fault))
+
+    async def warn_of_parting(self, log: OpLog) -> None:
+        """For a rank that is failing by itself, perhaps over a wrong result. The first odd rank speaks for all."""
+        found = await parting.investigate(self._surveyor, self._groups.open[log.id])
+        if found and found.shifted and found.odd[0] == log.ranks[log.rank]:
+            _log.warning("shoal: %s", found.text)
 
     def warn(self, speaker: Peer, key: str, text: str) -> None:
         """Has `speaker` log the warning once, however many ranks send it with this key."""
         self._node.send(speaker, StallWarning(key, text))
+
+    async def _fail_with_parting(self, group: TrackedGroup, fault: Fault) -> None:
+        try:
+            fault = parting.add_to(fault, await parting.investigate(self._surveyor, group), group)
+        finally:
+            if not group.log.fault:
+                self._flood(group.log.id, fault)
+
+    def _flood(self, group_id: int, fault: Fault) -> None:
+        self._node.control.flood(f"fault {group_id}", GroupFault(group_id, fault))
 
     def _on_warning(self, _: Peer, warning: StallWarning) -> None:
         if warning.key not in self._warned:

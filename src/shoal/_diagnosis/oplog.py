@@ -19,12 +19,13 @@ class OpRecord(msgspec.Struct, omit_defaults=True):
     signature: Signature
     group: int  # OpLog.id
     group_name: str
-    site: str  # the user's file:line
+    site: str  # see shoal._site
     start_ns: int
     number: int | None = None  # a collective's place among its group's, from 1
     root: int | None = None
     peer: int | None = None  # of a send or recv; None for a recv from any rank
     tag: int = 0
+    thread: str = ""  # the name of the one that made the call, if Python knows it
     end_ns: int | None = None
     failed: bool = False
     idle_s: float = 0  # since it last made progress, not counting time in which its process was suspended
@@ -90,6 +91,9 @@ class OpLog(Protocol):
 
     def recent(self, limit: int) -> list[OpRecord]:
         """At least those of its ops that are among the last `limit` of this process, oldest first."""
+
+    def parted(self) -> list[OpRecord]:
+        """The first collective that the members called from different lines, and a few after it. Often none."""
 
     def counts(self) -> tuple[int, int]:
         """How many collectives have started, and how many have succeeded."""

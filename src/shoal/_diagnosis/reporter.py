@@ -52,12 +52,15 @@ class Reporter:
             joining=joining() if joining else None,
             rpc=rpc() if rpc else None,
         )
-        if any(op.waiters for op in pending):
-            report.free_agents = [*stacks.find_free_agents({*users, *self.idle_threads}), *self.find_free_agents()]
+        if waiters := {thread for op in pending for thread in op.waiters}:
+            known = {*users, *waiters, *self.idle_threads}
+            report.free_agents = [*stacks.find_free_agents(known), *self.find_free_agents()]
         if query.history:
             report.history = groups.recent(query.history)
         if query.op:
             report.history = [op for op in groups.recent(max(0, ops_started - query.op) + _SLACK) if op.id == query.op]
+        if query.parted is not None and (group := groups.open.get(query.parted)):
+            report.history = group.log.parted()
         if query.stacks:
             report.stacks = stacks.capture()
         if query.members:

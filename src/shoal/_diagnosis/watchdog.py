@@ -76,15 +76,21 @@ class Watchdog:
         stall = await self._examine(log, op_id, max(answer_s, _ANSWER_S / 2), stacks=True)
         return stall.timeout(waited_s) if stall else None
 
-    async def is_awaited_in_vain(self, log: OpLog) -> bool:
-        """For a rank that is leaving this group: whether a member waits for it there, or it is part of a cycle."""
+    async def find_vain_waits(self, log: OpLog) -> set[tuple[str, int]]:
+        """For a rank that is leaving this group: the ops, by member, that wait for it there or in a cycle with it.
+
+        Reports are made at different moments, so only an op that two calls both find is evidence.
+        """
         ops = [op for op in log.pending() if op.waiters]
         if not ops or (stall := await self._examine(log, ops[0].id, _ANSWER_S, stacks=False)) is None:
-            return False
-        own, others = stall.own.id, [wait for found in stall.waits.values() for wait in found]
-        if any(wait.op.group == log.id and own in wait.awaited and not wait.any_will_do for wait in others):
-            return True
-        return own in waits.in_cycles(waits.stuck(stall.reports, _STALLED_S, provably=False))
+            return set()
+        own, stuck = stall.own.id, waits.stuck(stall.reports, _STALLED_S, provably=False)
+        found = {(own, wait.op.id) for wait in stuck[own]} if own in waits.in_cycles(stuck) else set()
+        for member, report in stall.reports.items():
+            for op, awaited, any_will_do in waits.blocking_waits(report, stall.reports, _STALLED_S):
+                if op.group == log.id and own in awaited and not any_will_do:
+                    found.add((member, op.id))
+        return found
 
     async def _watch(self) -> None:
         while True:

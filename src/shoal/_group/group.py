@@ -9,7 +9,7 @@ import threading
 from collections import Counter
 from collections.abc import Callable, Sequence
 
-from shoal import _errors
+from shoal import _errors, _settings
 from shoal._collectives.plan import PEER
 from shoal._collectives.planner import make_plan
 from shoal._collectives.topology import Topology
@@ -51,7 +51,7 @@ class Group:
         self._shutting_down = threading.Lock()
         self._closed = False
         self._watch_due = False
-        self._engine.open_channel(self.id, [peer.index for peer in log.members])
+        self._engine.open_channel(self.id, [peer.index for peer in log.members], _settings.checks_lines())
         node.loop.call(self._open)
 
     def run(self, plan: engine.Plan, addresses: Addresses) -> None:
@@ -64,14 +64,16 @@ class Group:
         if outcome:
             raise self.error(outcome)
 
-    def start(self, runs: Sequence[tuple[engine.Plan, Addresses]], handle: AsyncOp, site: str | None = None) -> None:
+    def start(
+        self, runs: Sequence[tuple[engine.Plan, Addresses]], handle: AsyncOp, caller: engine.Caller | None = None
+    ) -> None:
         """Collectives finish in order, and none succeeds after one has failed, so the handle follows the last.
 
-        `site` is the user's line, if that is not on this thread's stack.
+        `caller` is for a call that was held back, and so is not on this thread's stack.
         """
         try:
             for plan, addresses in runs:
-                op = self._engine.start(self.id, plan, addresses, site)
+                op = self._engine.start(self.id, plan, addresses, caller)
             self._track(op, handle)
         except BaseException as error:
             self._on_interruption(error)
@@ -157,6 +159,8 @@ class Group:
         finally:
             self._closed = True
             if not self.node.closed:
+                if isinstance(error, Exception) and not self.log.fault and self.log.parted():
+                    self.node.loop.run(self._monitor.notices.warn_of_parting(self.log))
                 self.node.loop.call(self._close, exits.exception_in_flight())
             for handle in list(self._unsettled.values()):
                 if handle.group_id == self.id:
@@ -246,13 +250,15 @@ class Group:
 
     async def _give_up_if_awaited(self, error: BaseException) -> None:
         """If this rank is crashing, others may be blocked on calls that it will never make. They must hear of it."""
+        found: set[tuple[str, int]] = set()
         while True:
             await asyncio.sleep(_DRAIN_PROBE_S)
-            if await self._monitor.is_awaited_in_vain(self.log):
+            earlier, found = found, await self._monitor.find_vain_waits(self.log)
+            if earlier & found:
                 self._monitor.leave(self.log, error, in_handler=True)
                 return self._engine.fail_channel(self.id, engine.CLOSED)
 
 
 def transfer_dtype(name: str, itemsize: int) -> engine.Dtype:
     """The element type of a send or recv, for `Group.transfer`."""
-    return engine.Dtype(encode(Signature("", name, itemsize)), fingerprint(name))
+    return engine.Dtype(encode(Signature("", name, itemsize)), fingerprint(name) >> 32)

@@ -84,6 +84,9 @@ class EngineLog:
     def recent(self, limit: int) -> list[OpRecord]:
         return list(map(self._convert, self._node.engine.history(limit, self.id)))
 
+    def parted(self) -> list[OpRecord]:
+        return list(map(self._convert, self._node.engine.parted(self.id)))
+
     def counts(self) -> tuple[int, int]:
         return self._node.engine.counts(self.id)
 
@@ -114,7 +117,7 @@ class EngineLog:
 
     def _convert(self, record: engine.Record) -> OpRecord:
         signature = _decode(record.description)
-        op = OpRecord(record.id, signature, self.id, self.name, record.site, record.start_ns)
+        op = OpRecord(record.id, signature, self.id, self.name, record.site, record.start_ns, thread=record.thread)
         op.end_ns = None if record.outcome == engine.PENDING else record.end_ns
         op.failed, op.idle_s, op.waiters = record.outcome > 0, record.idle_s, record.waiters
         if record.type == "collective":

@@ -13,6 +13,7 @@ from shoal._net.records import Message
 # A killed process closes its links before its parent hears of the death, so a peer's exit can be seen first.
 _SUDDEN_DEATH_HEAD_START_S = 0.1
 _SUDDEN_DEATHS = {128 + number for number in (signal.SIGKILL, signal.SIGSEGV, signal.SIGBUS)}
+_SIDES_SHOWN = 4
 
 
 class Failure(Message):
@@ -23,6 +24,8 @@ class Failure(Message):
     where: str = ""
     message: str = ""
     detail: str = ""  # the traceback
+    stack: str = ""  # where it was, if it raised a Mismatch or a Deadlock
+    odd: bool = False  # that error blames this rank
     consequence: bool = False  # the rank only noticed that a peer was gone
     late: bool = False  # the rank had been told to stop
     signal: int = 0  # for a launcher that was signalled: what every rank of the job is to get
@@ -47,8 +50,13 @@ def summarize(failures: Sequence[Failure]) -> Outcome:
     if not failures:
         return Outcome()
     cause = first_cause(failures)
+    sides = _sides(failures) if cause.stack else []
+    cause = sides[0][0] if sides else cause
     others = [failure for failure in failures if failure is not cause and failure.rank is not None]
-    if cause.rank is not None:
+    if len(sides) > 1:
+        others = [failure for failure in others if not any(failure in side for side in sides)]
+        closing = in_full(cause) + "".join(map(_other_side, sides[1:]))
+    elif cause.rank is not None:
         closing = in_full(cause, " first" if others else "")
     else:
         closing = f"shoal: {cause.what}\n"
@@ -58,6 +66,20 @@ def summarize(failures: Sequence[Failure]) -> Outcome:
             others.remove(shown)
             closing = in_full(shown) + closing
     return Outcome(cause.code, _in_brief(others, cause) + closing, grows=cause.code == 0)
+
+
+def _sides(failures: Sequence[Failure]) -> list[list[Failure]]:
+    """The ranks that raised a Mismatch or a Deadlock, by where they were. The odd ones come first."""
+    sides = defaultdict(list)
+    for failure in sorted(failures, key=lambda failure: (not failure.odd, failure.rank or 0)):
+        if failure.stack:
+            sides[failure.odd, failure.stack].append(failure)
+    return list(sides.values())[:_SIDES_SHOWN]
+
+
+def _other_side(side: Sequence[Failure]) -> str:
+    ranks = _wording.ranks(failure.rank or 0 for failure in side)
+    return f"shoal: {ranks} {side[0].what} too, at:\n{side[0].stack}"
 
 
 def signal_name(number: int) -> str:

@@ -62,7 +62,7 @@ class _Launcher:
         message = message.strip().partition("\n")[0]
         message = message if len(message) <= _MAX_MESSAGE_CHARACTERS else f"{message[:_MAX_MESSAGE_CHARACTERS]}..."
         failure = {"what": what, "code": code, "at": at, "message": message, "detail": detail}
-        if self._send("Failure", **failure, consequence=_follows_a_lost_peer(error)):
+        if self._send("Failure", **failure, **_side(error), consequence=_follows_a_lost_peer(error)):
             self._reported = error
         return self._reported is error
 
@@ -121,23 +121,44 @@ def _describe(error: BaseException) -> tuple[str, str]:
     """The error's message, and its traceback from the script's first frame on."""
     import traceback
 
-    trace = error.__traceback__
-    while trace and trace.tb_frame.f_code.co_filename in (__file__, "<frozen runpy>"):
-        trace = trace.tb_next
-    described = traceback.TracebackException(type(error), error, trace)
+    described = traceback.TracebackException(type(error), error, _from_the_script(error))
     return str(described), "".join(described.format())
 
 
-def _follows_a_lost_peer(error: BaseException | None) -> bool:
-    seen = set()
-    while error is not None and id(error) not in seen and not getattr(error, "_overcome", False):
-        seen.add(id(error))
-        if any(kind.__name__ == "PeerLost" for kind in type(error).__mro__):
+def _side(error: BaseException) -> dict[str, object]:
+    """For an error that every rank of a group raises: where this one was, and whether it is among the odd ones."""
+    import traceback
+
+    shared = next((each for each in _chain(error) if _class_name(each) in ("shoal.Mismatch", "shoal.Deadlock")), None)
+    if shared is None:
+        return {}
+    stack = "".join(traceback.format_tb(_from_the_script(shared)))[-_MAX_DETAIL_CHARACTERS:]
+    return {"stack": stack, "odd": os.environ.get("RANK", "") in map(str, getattr(shared, "ranks", ()))}
+
+
+def _from_the_script(error: BaseException) -> TracebackType | None:
+    trace = error.__traceback__
+    while trace and trace.tb_frame.f_code.co_filename in (__file__, "<frozen runpy>"):
+        trace = trace.tb_next
+    return trace
+
+
+def _chain(error: BaseException | None) -> list[BaseException]:
+    """An error and its causes, as far as one that a regroup has dealt with."""
+    found: list[BaseException] = []
+    while error is not None and not any(error is each for each in found) and not getattr(error, "_overcome", False):
+        found.append(error)
+        error = error.__cause__ or error.__context__
+    return found
+
+
+def _follows_a_lost_peer(error: BaseException) -> bool:
+    for each in _chain(error):
+        if any(kind.__name__ == "PeerLost" for kind in type(each).__mro__):
             return True
-        message = error.args[0] if isinstance(error, RuntimeError) and error.args else None
+        message = each.args[0] if isinstance(each, RuntimeError) and each.args else None
         if isinstance(message, str) and any(words in message for words in _LOST_PEER_WORDS):
             return True
-        error = error.__cause__ or error.__context__
     return False
 
 

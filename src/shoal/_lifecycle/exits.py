@@ -19,6 +19,8 @@ import threading
 import traceback
 from collections.abc import Callable, Iterable
 
+from shoal import _site
+
 
 class Stage(enum.IntEnum):
     SAVES = enum.auto()  # background checkpoints finish, while thread pools and process groups still work
@@ -88,12 +90,8 @@ def quote(error: BaseException | None) -> str:
     if error is None:
         return ""
     text = "".join(traceback.format_exception_only(error)).strip()[:_MAX_QUOTE]
-    frames = list(traceback.walk_tb(error.__traceback__))
-    users = [at for at in frames if at[0].f_globals.get("__name__", "").split(".")[0] not in ("torch", "shoal")]
-    if not frames:
-        return text
-    frame, line = (users or frames)[-1]
-    return f"{text} (at {frame.f_code.co_filename}:{line})"
+    frames = [(at.f_code.co_filename, line, at.f_code.co_name) for at, line in traceback.walk_tb(error.__traceback__)]
+    return f"{text} (at {_site.of_frames(reversed(frames))})" if frames else text
 
 
 def _run(first: Stage, last: Stage) -> None:

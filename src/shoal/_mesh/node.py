@@ -14,8 +14,8 @@ from typing import Any
 
 import msgspec
 
-from shoal import _host, _settings
-from shoal._core.engine import Engine, Event
+from shoal import _host, _settings, _site
+from shoal._core.engine import Engine, Event, set_site_rules
 from shoal._lifecycle import exits
 from shoal._lifecycle.shared import Shared
 from shoal._mesh.control import Control
@@ -59,6 +59,7 @@ class Node:
             cpu_quota=quota if math.isfinite(quota) else None,
             shares_memory=_settings.transport() == "auto",
         )
+        set_site_rules(_site.is_users, _site.of_caller)
         self.engine = Engine()
         self.loop = Loop()
         self.peers = PeerTable(info, self.engine.add_peer)

@@ -14,4 +14,4 @@ def wrap_comm_hooks(run: Callable[[Any, Any, Any], Any]) -> None:
     def register_wrapped(reducer: Any, state: Any, comm_hook: Any) -> None:
         register(reducer, state, functools.partial(run, comm_hook))
 
-    dist._register_comm_hook = register_wrapped  # type: ignore[assignment]
+    dist._register_comm_hook = register_wrapped
