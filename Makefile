@@ -2,9 +2,11 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+GPU_PYTHON ?= 3.12
+GPU_WHEELS := cloudpickle fsspec msgspec prometheus-client psutil tqdm xxhash hypothesis pytest-timeout
 BUILD_INPUTS := pyproject.toml constraints.txt CMakeLists.txt $(wildcard csrc/*/*)
 
-.PHONY: demo test lint servers bench long chaos sanitize torch-suites torch-versions release-check clean
+.PHONY: demo test lint servers bench long chaos sanitize torch-suites torch-versions gpu-wheels gpu-test release-check clean
 
 demo: $(VENV)/installed  ## train a small GPT on shoal and on gloo
 	$(BIN)/shoal demo
@@ -37,6 +39,15 @@ torch-suites: $(VENV)/installed-for-tests  ## the tests that ship inside torch, 
 
 torch-versions: servers  ## the tests on the oldest and the newest torch that shoal accepts
 	PYTHON=$(PYTHON) tests/try-torch-versions
+
+gpu-wheels:  ## what gpu-test needs besides torch, numpy, pytest and the build tools, for a machine with no network
+	rm -rf build/wheels
+	$(PYTHON) -m pip download --quiet --only-binary :all: --python-version $(GPU_PYTHON) --dest build/wheels \
+		--platform manylinux_2_28_x86_64 --platform manylinux2014_x86_64 --no-deps $(GPU_WHEELS) sortedcontainers
+
+gpu-test:  ## the CUDA and NCCL tests, on the torch that is installed
+	ls build/wheels/*.whl > /dev/null 2>&1 || $(MAKE) gpu-wheels
+	PYTHON=$(PYTHON) tests/run-on-gpu
 
 release-check: $(VENV)/installed-for-tests  ## install the wheel, the sdist and the git URL afresh, and run the demo
 	$(BIN)/pytest -m long --timeout 1800 tests/project/test_release.py

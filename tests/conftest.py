@@ -1,3 +1,4 @@
+import importlib
 import os
 import signal
 import tempfile
@@ -37,6 +38,11 @@ def pytest_collection_modifyitems(items):
     """The tests of a folder share ranks and servers, so one process runs them all."""
     for item in items:
         item.add_marker(pytest.mark.xdist_group(item.path.parent.name))
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not importlib.import_module("torch").cuda.is_available():
+        pytest.skip("needs a CUDA device")
 
 
 @pytest.hookimpl(wrapper=True)

@@ -280,7 +280,6 @@ def test_the_groups_own_short_forms_work_as_on_gloo(pair):
 
 
 @pytest.mark.gpu
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 def test_cuda_tensors_go_through_host_memory(pair):
     def run(rank):
         x = torch.full((300, 1000), rank + 1.0, device="cuda")

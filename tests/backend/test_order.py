@@ -303,7 +303,6 @@ def test_a_tensor_that_reaches_past_its_storage_is_refused(pair, view, nbytes):
 
 
 @pytest.mark.gpu
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 @pytest.mark.parametrize("on_side_stream", [False, True])
 def test_a_cuda_result_is_written_after_the_callers_earlier_kernels(pair, on_side_stream):
     def run(rank):

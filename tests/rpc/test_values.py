@@ -166,7 +166,6 @@ def test_a_message_past_the_limit_is_an_error_at_the_caller():
 
 
 @pytest.mark.gpu
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 def test_a_cuda_tensor_follows_the_device_map():
     def main():
         tensor = torch.arange(3.0, device="cuda:0")
