@@ -1,6 +1,5 @@
 """Makes "gloo" and torch's RPC modules resolve to shoal. The launcher imports this, so torch comes late."""
 
-import logging
 import os
 import sys
 from types import ModuleType
@@ -8,8 +7,6 @@ from typing import Any
 
 from shoal import _settings
 from shoal._errors import Error
-
-_log = logging.getLogger("shoal")
 
 # The parts of torch that programs import the replaced classes from.
 _REEXPORTERS = ("torch.distributed.optim", "torch.distributed.nn", "torch.distributed.nn.api")
@@ -63,7 +60,7 @@ def install() -> None:
     replaced = [(sys.modules[name], ours) for name, ours in table.items() if sys.modules.get(name, ours) is not ours]
     _aliases.install(outer)
     sys.modules.update(inner)
-    private.replace_gloo(_warn_of_mixture)
+    private.replace_gloo()
     _rebind(replaced)
 
 
@@ -87,11 +84,3 @@ def _rebind(replaced: list[tuple[ModuleType, ModuleType]]) -> None:
 def _stays(module: str) -> bool:
     package = module.partition(".")[0]
     return package == "shoal" or (package == "torch" and module not in _REEXPORTERS)
-
-
-def _warn_of_mixture(backends: str) -> None:
-    _log.warning(
-        'Drop-in leaves the group "%s" to torch, as shoal cannot share a group with another backend. For CPU '
-        'work on shoal, add new_group(backend="gloo").',
-        backends,
-    )

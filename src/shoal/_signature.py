@@ -23,6 +23,7 @@ class Signature(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     root: int = -1  # a rank in the group
     part: tuple[int, int] | None = None  # the n-th of so many collectives that make up one coalesced call
     sparse: Sparse | None = None
+    shape: tuple[int, ...] | None = None  # of this rank's tensor or block, if the ranks must agree on it
 
     @property
     def splits(self) -> tuple[tuple[int, ...], tuple[int, ...]] | None:

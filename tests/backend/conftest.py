@@ -1,9 +1,12 @@
 import contextlib
 
 import pytest
+import torch
 
 from tests.backend.pool import Pool
 from tests.support.hosts import network
+
+collect_ignore = [] if torch.__version__ >= "2.14" else ["test_shared_groups.py"]
 
 # The host of each rank. On uneven hosts, neighbouring ranks are not even on the same one.
 HOSTS = {"2 hosts x 2": [0, 0, 1, 1], "uneven hosts": [0, 1, 0, 2, 1, 0]}

@@ -13,9 +13,9 @@ from tests.support.ranks import Job
 class Pool:
     """It starts on first use, and again after a failure. The options are those of a Job."""
 
-    def __init__(self, size, **options):
+    def __init__(self, size, backend="shoal", **options):
         self.size = size
-        self._options = options
+        self._options = {"backend": backend, **options}
         self._running = contextlib.ExitStack()
         self._pipes = []
 
@@ -44,7 +44,7 @@ class Pool:
     def _start(self):
         folder = self._running.enter_context(tempfile.TemporaryDirectory())
         listeners = [self._running.enter_context(Listener(f"{folder}/{rank}")) for rank in range(self.size)]
-        self._running.enter_context(Job(self.size, lambda rank: _serve(folder, rank), backend="shoal", **self._options))
+        self._running.enter_context(Job(self.size, lambda rank: _serve(folder, rank), **self._options))
         self._pipes = [self._running.enter_context(listener.accept()) for listener in listeners]
 
 

@@ -30,7 +30,7 @@ MISTAKES = {
     "not an operator": lambda: world().allreduce([ones(2)], "sum"),
     "needs one factor": lambda: world().allreduce([ones(2)], ReduceOp.RedOpType.PREMUL_SUM),
     "BXOR with float32": lambda: world().allreduce_coalesced([ones(2).int(), ones(2)], ReduceOp.BXOR),
-    "one tensor from each rank, and got 2": lambda: world().allreduce([ones(2), ones(2)]),
+    "one tensor from each rank, and got 2": lambda: world().reduce([ones(2), ones(2)]),
     "invalid root rank 2": lambda: dist.broadcast(ones(2), group_src=2),
     "invalid root rank -1": lambda: dist.reduce(ones(2), group_dst=-1),
     "invalid destination rank 5": lambda: dist.isend(ones(2), group_dst=5),

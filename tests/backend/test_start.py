@@ -100,12 +100,16 @@ def test_a_group_stands_beside_a_default_group_of_another_backend(default, other
     assert run_ranks(3, run, backend=default, env={"GLOO_SOCKET_IFNAME": "lo"}) == [[6, 6, 5, 5, 6]] * 3
 
 
-@pytest.mark.parametrize("backend", ["cpu:shoal,cuda:nccl", "cpu:gloo,cuda:shoal"])
-def test_a_backend_string_that_mixes_shoal_with_another_is_refused_with_the_cure(backend):
+@pytest.mark.parametrize("text", ["cpu:shoal,cuda:gloo", "cpu:gloo,cuda:shoal"])
+def test_a_backend_string_that_mixes_shoal_with_another_needs_torch_2_14(text):
     def run(rank):
-        with pytest.raises(ValueError, match=r'new_group\(backend="shoal"\)'):
-            dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
-        dist.init_process_group("shoal", store=dist.HashStore(), rank=0, world_size=1)
+        alone = {"store": dist.HashStore(), "rank": 0, "world_size": 1}
+        if torch.__version__ >= "2.14":
+            dist.init_process_group(text, **alone)
+        else:
+            with pytest.raises(ValueError, match=r'needs torch 2.14.*new_group\(backend="shoal"\)'):
+                dist.init_process_group(text, **alone)
+            dist.init_process_group("shoal", **alone)
         return total()
 
     assert run_ranks(1, run, env={"GLOO_SOCKET_IFNAME": "lo"}) == [1]

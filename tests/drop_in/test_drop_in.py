@@ -1,6 +1,5 @@
 """Programs that are written for torch, with and without drop-in."""
 
-import logging
 import os
 import subprocess
 import sys
@@ -130,28 +129,6 @@ def test_nothing_is_replaced_without_it():
         return {thing.__module__.split(".")[0] for thing in things}, os.environ.get("SHOAL_DROP_IN")
 
     assert run_ranks(1, main) == [({"torch"}, None)]
-
-
-@pytest.mark.parametrize("other", ["nccl", "fake"])
-def test_a_group_that_mixes_backends_is_left_to_torch_with_a_warning(other):
-    def main(_):
-        from torch.testing._internal.distributed import fake_pg  # noqa: F401
-
-        shoal.drop_in()
-        warnings, handler = [], logging.Handler()
-        handler.emit = lambda record: warnings.append(record.getMessage())
-        logging.getLogger("shoal").addHandler(handler)
-        try:
-            dist.init_process_group(f"cpu:gloo,cuda:{other}", store=dist.HashStore(), rank=0, world_size=1)
-        except (RuntimeError, ValueError) as error:
-            assert other == "nccl" and "NCCL" in str(error)  # torch's own refusal, where there is no GPU
-        else:
-            assert type(dist.group.WORLD) is dist.ProcessGroup
-            assert isinstance(dist.new_group(backend="gloo"), ShoalGroup)
-        return warnings
-
-    ((warning,),) = run_ranks(1, main, env=LOOPBACK)
-    assert f'leaves the group "cpu:gloo,cuda:{other}" to torch' in warning
 
 
 def test_it_refuses_to_come_after_gloo_has_started():

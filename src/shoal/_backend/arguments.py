@@ -1,16 +1,18 @@
 """Checks the arguments of a call, before anything is sent."""
 
 import contextlib
+import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from datetime import timedelta
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch.distributed import ReduceOp
 
 Factor = float | torch.Tensor | None  # of premul_sum
 
+_T = TypeVar("_T")
 _FLOATS = {torch.float16, torch.bfloat16, torch.float32, torch.float64}
 _SIGNED = {torch.int8, torch.int16, torch.int32, torch.int64}
 _EXACT = {torch.bool, torch.uint8, torch.uint16, torch.uint32, torch.uint64, *_SIGNED}
@@ -28,7 +30,6 @@ _OPERATORS = {
 }
 _BY_NUMBER = {int(op): entry for op, entry in _OPERATORS.items()}  # type: ignore[call-overload]
 _NO_OPERATOR: tuple[str, set[torch.dtype]] = "", set()
-_SUM = ReduceOp(ReduceOp.SUM)
 
 
 class ArgumentError(ValueError, RuntimeError):
@@ -48,12 +49,11 @@ DTYPE_NAMES = {dtype: dtype_name(dtype) for dtype in vars(torch).values() if isi
 
 
 def reduction(opts: Any, dtype: torch.dtype) -> Reduction:
-    """`opts` is torch's options object, a bare operator, or None for a sum."""
-    op = _SUM if opts is None else getattr(opts, "reduceOp", opts)
+    op = opts.reduceOp
     name, dtypes = _BY_NUMBER.get(hash(op), _NO_OPERATOR)  # an operator's hash is its number
     if dtype not in dtypes:
         if not name:
-            raise ArgumentError(f"{op!r} is not an operator. Use one of torch.distributed.ReduceOp.")
+            raise not_an_operator(op)
         fitting = ", ".join(other.upper() for other, allowed in _OPERATORS.values() if dtype in allowed)
         cure = f"Use one of {fitting}, or convert the tensor." if fitting else "Convert the tensor first."
         raise ArgumentError(f"Cannot use ReduceOp.{name.upper()} with {dtype_name(dtype)}. {cure}")
@@ -65,19 +65,43 @@ def reduction(opts: Any, dtype: torch.dtype) -> Reduction:
     return Reduction(name, factor.reshape(()) if isinstance(factor, torch.Tensor) else factor)
 
 
+def not_an_operator(op: Any) -> ArgumentError:
+    return ArgumentError(f"{op!r} is not an operator. Use one of torch.distributed.ReduceOp.")
+
+
 def timeout_s(timeout: timedelta | None) -> float | None:
     """torch writes "none" as zero or less."""
     return timeout.total_seconds() if timeout and timeout.days >= 0 else None
 
 
+def group_timeout_s(timeout: Any) -> float:
+    return timeout_s(of_type(timeout, timedelta, "the timeout")) or math.inf
+
+
+def size(number: Any) -> int:
+    if _integer(number, "the size of a group") < 1:
+        raise ArgumentError(f"a group needs at least one rank, and this size is {number}.")
+    return operator.index(number)
+
+
+def members(ranks: Any, size: int) -> list[int]:
+    """The ranks of a part of a group."""
+    numbers = [rank(number, size, "member") for number in _sequence(ranks, "the ranks of a split")]
+    if not numbers or len(set(numbers)) != len(numbers):
+        raise ArgumentError(f"a split needs at least one rank, and each only once, but got {numbers}.")
+    return numbers
+
+
 def root(opts: Any, size: int) -> int:
-    return rank(getattr(opts, "rootRank", opts or 0), size, "root")
+    return rank(opts.rootRank, size, "root")
 
 
-def rank(number: int, size: int, role: str) -> int:
+def rank(number: Any, size: int, role: str) -> int:
+    if type(number) is not int:
+        number = _integer(number, f"the {role} rank")
     if not 0 <= number < size:
         raise ArgumentError(f"invalid {role} rank {number}: this group has the ranks 0 to {size - 1}.")
-    return operator.index(number)
+    return number
 
 
 def tag(value: Any) -> int:
@@ -89,21 +113,65 @@ def tag(value: Any) -> int:
     return value
 
 
-def only(items: Any, what: str) -> Any:
+def of_type(value: Any, kind: type[_T], what: str) -> _T:
+    if not isinstance(value, kind):
+        raise TypeError(f"{what} must be a {kind.__name__}, and got {type(value).__name__}.")
+    return value
+
+
+def tensors(items: Any, what: str) -> Sequence[torch.Tensor]:
+    """A list of tensors, from a list or from one tensor."""
+    if type(items) is not list:
+        if isinstance(items, torch.Tensor):
+            return [items]
+        items = _sequence(items, f"the tensors of {what}")
+    for item in items:
+        if type(item) is not torch.Tensor and not isinstance(item, torch.Tensor):  # the first test is the quicker
+            raise TypeError(f"{what} expected a tensor, and got {type(item).__name__}.")
+    return items
+
+
+def only(items: Any, what: str) -> torch.Tensor:
     """torch wraps each argument in a list, which once held an entry for each GPU."""
-    if type(items) is not list and isinstance(items, torch.Tensor):  # the first test is much the quicker
+    if type(items) is torch.Tensor:
         return items
-    if len(items) != 1:
+    if len(items := tensors(items, what)) != 1:
         raise ArgumentError(f"{what} takes one tensor from each rank, and got {len(items)}.")
     return items[0]
 
 
-def one_for_each_rank(tensors: Sequence[Any], size: int, what: str) -> Sequence[torch.Tensor]:
-    if len(tensors) == 1 and not isinstance(tensors[0], torch.Tensor):
-        tensors = tensors[0]
-    if len(tensors) != size:
-        raise ArgumentError(f"{what} needs a list of {size} tensors, one for each rank, and got {len(tensors)}.")
-    return tensors
+def unwrapped(items: Any, what: str) -> Sequence[torch.Tensor]:
+    """A list of tensors, which torch may have wrapped in another list."""
+    items = _sequence(items, f"the tensors of {what}")
+    return tensors(items[0] if len(items) == 1 and isinstance(items[0], list | tuple) else items, what)
+
+
+def one_for_each_rank(items: Any, size: int, what: str) -> Sequence[torch.Tensor]:
+    if len(items := unwrapped(items, what)) != size:
+        raise ArgumentError(f"{what} needs a list of {size} tensors, one for each rank, and got {len(items)}.")
+    return items
+
+
+def lists(items: Any, count: int, length: int, what: str) -> list[Sequence[torch.Tensor]]:
+    rows = [tensors(row, what) for row in _sequence(items, f"the output lists of {what}")]
+    if len(rows) != count or any(len(row) != length for row in rows):
+        raise ArgumentError(f"{what} needs {count} output lists, each of {length} tensors.")
+    return rows
+
+
+def _sequence(items: Any, what: str) -> Sequence[Any]:
+    if type(items) is list:
+        return items
+    if isinstance(items, str | bytes) or not isinstance(items, Collection) or getattr(items, "ndim", 1) == 0:
+        raise TypeError(f"{what} must be a list, and got {type(items).__name__}.")
+    return list(items)
+
+
+def _integer(value: Any, what: str) -> int:
+    try:
+        return operator.index(value)
+    except TypeError:
+        raise TypeError(f"{what} must be an integer, and got {type(value).__name__}.") from None
 
 
 def same_dtype(first: torch.Tensor, others: Sequence[torch.Tensor], what: str) -> None:
@@ -118,15 +186,18 @@ def count(tensor: torch.Tensor, expected: int, what: str) -> None:
         raise ArgumentError(f"{what} must have {expected} elements, but its shape is {list(tensor.shape)}.")
 
 
-def pairs(outputs: Sequence[Any], inputs: Sequence[Any], what: str) -> zip:
+def pairs(outputs: Any, inputs: Any, what: str) -> list[tuple[torch.Tensor, torch.Tensor]]:
+    outputs, inputs = tensors(outputs, what), tensors(inputs, what)
     if len(outputs) != len(inputs):
         raise ArgumentError(f"{what} got {len(inputs)} inputs and {len(outputs)} outputs. Give as many of each.")
-    return zip(outputs, inputs, strict=True)
+    return list(zip(outputs, inputs, strict=True))
 
 
 def split_counts(tensor: torch.Tensor, splits: Sequence[int] | None, size: int, what: str) -> list[int]:
     """The elements for each rank, from lengths along dimension 0."""
     rows = tensor.shape[0] if tensor.dim() else 1
+    if splits is not None:
+        splits = [n if type(n) is int else _integer(n, "a split") for n in _sequence(splits, f"the {what} splits")]
     if not splits:
         if rows % size:
             raise ArgumentError(f"the {what} has {rows} rows, which {size} ranks cannot share equally. Give splits.")
@@ -134,4 +205,4 @@ def split_counts(tensor: torch.Tensor, splits: Sequence[int] | None, size: int, 
     if len(splits) != size or sum(splits) != rows or min(splits) < 0:
         raise ArgumentError(f"the {what} splits {list(splits)} must be {size} lengths that add up to its {rows} rows.")
     row = tensor.numel() // rows if rows else 0
-    return [int(split) * row for split in splits]
+    return [split * row for split in splits]

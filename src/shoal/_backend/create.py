@@ -1,38 +1,71 @@
-"""Makes a group when torch asks for one."""
+"""Makes a group or a backend when torch, or a program, asks for one."""
 
-import math
 from collections.abc import Sequence
+from datetime import timedelta
 from typing import Any
 
 import torch.distributed as dist
 
 from shoal._backend import arguments
+from shoal._backend.backend import ShoalBackend
 from shoal._backend.process_group import ShoalGroup
 from shoal._group.create import join_group, subgroup
+from shoal._group.group import Group
 from shoal._group.world import default_group
-from shoal._torch import process_group as private
+from shoal._torch import backend as private
+from shoal._torch import registration, shared_groups
 
 
-def create_group(options: Any) -> ShoalGroup:
+def create_group(options: Any) -> ShoalGroup | ShoalBackend:
     """`options` is what torch gives to a creator with `extended_api`."""
-    backends = private.requested_backends()
-    if len(set(backends.values())) > 1:
-        asked = ",".join(f"{device}:{backend}" for device, backend in backends.items())
-        raise ValueError(
-            f'the backend "{asked}" cannot be built: torch lets shoal have a group only for itself. '
-            'Keep the other backend as the default, and use new_group(backend="shoal") or shoal.cpu_group().'
-        )
-    store, rank, size = options.store, options.group_rank, options.group_size
-    return make_group(store, rank, size, options.timeout, options.group_id, options.global_ranks_in_group)
+    request = registration.request.get() or registration.Request("shoal", is_mixed=False)
+    if request.backend is None:  # torch asks once for each device of a mixed group
+        request.backend = ShoalBackend(_open(options, request.is_mixed), request.asked_for, options.group_id)
+    if request.is_mixed:
+        shared_groups.adapt()
+        return request.backend
+    return ShoalGroup(request.backend, options.store, options.group_id)
+
+
+def _open(options: Any, is_mixed: bool) -> Group:
+    store, rank, size, ranks = options.store, options.group_rank, options.group_size, options.global_ranks_in_group
+    timeout_s, world = arguments.group_timeout_s(options.timeout), dist.group.WORLD
+    if world is None and is_mixed:  # it cannot regroup
+        return join_group(store, rank, size, timeout_s, "world", range(size))
+    if world is None:
+        return default_group.open(store, rank, size, timeout_s)
+    if ranks and isinstance(parent := private.backend_of(world), ShoalBackend):
+        return subgroup(parent.impl, timeout_s, options.group_id, ranks)
+    return join_group(store, rank, size, timeout_s, options.group_id, ranks)
 
 
 def make_group(store: dist.Store, rank: int, size: int, timeout: Any, name: str, ranks: Sequence[int]) -> ShoalGroup:
-    """`ranks` holds the members' global ranks, and is empty for the default group."""
-    timeout_s = arguments.timeout_s(timeout) or math.inf
-    if not ranks:
-        impl = default_group.open(store, rank, size, timeout_s)
-    elif isinstance(dist.group.WORLD, ShoalGroup):
+    """A group that torch does not know of. `ranks` holds the members' global ranks."""
+    timeout_s = arguments.group_timeout_s(timeout)
+    if isinstance(dist.group.WORLD, ShoalGroup):
         impl = subgroup(dist.group.WORLD.impl, timeout_s, name, ranks)
     else:
         impl = join_group(store, rank, size, timeout_s, name, ranks)
-    return ShoalGroup(impl, store, name)
+    return ShoalGroup(ShoalBackend(impl, "shoal", name), store, name)
+
+
+def build_by_hand(
+    store: dist.Store,
+    rank: int,
+    size: int,
+    timeout: Any = dist.default_pg_timeout,
+    enable_reconfigure: bool = False,
+    *,
+    options: Any = None,
+) -> ShoalBackend:
+    """What `ProcessGroupGloo(...)` gives under drop-in. Its options may stand in place of the timeout."""
+    if enable_reconfigure:
+        raise ValueError(
+            "a ProcessGroupGloo that is built by hand cannot be reconfigured under drop-in. "
+            "Use init_process_group(enable_reconfigure=True), or build a new one after each change."
+        )
+    name = ""
+    if options is not None or not isinstance(timeout, timedelta):
+        timeout, name = private.read_options(options or timeout)
+    shared_groups.adapt()
+    return ShoalBackend.join(store, rank, size, timeout, "gloo", name or "ProcessGroupGloo")

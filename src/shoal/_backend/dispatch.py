@@ -1,6 +1,6 @@
 """Starts the ops of a call whose arguments have been checked, and gives the call its `Work`."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import msgspec
@@ -24,9 +24,9 @@ _DTYPES = {dtype: transfer_dtype(name, dtype.itemsize) for dtype, name in argume
 
 
 class Dispatcher:
-    """For one group. `backend_name` gives the prefix of its events in torch.profiler."""
+    """For one group. `backend_name` is the prefix of its events in torch.profiler."""
 
-    def __init__(self, group: Group, backend_name: Callable[[], str]) -> None:
+    def __init__(self, group: Group, backend_name: str) -> None:
         Monitor.of(group.node).reporter.find_free_agents = callbacks.describe_pending
         self._group = group
         self._backend_name = backend_name
@@ -151,6 +151,6 @@ class Dispatcher:
     def _new_work(self, kind: str, staging: Staging, outputs: Sequence[torch.Tensor]) -> Work:
         work = Work(self._group, staging, outputs)
         if private.is_profiling():
-            name = f"{self._backend_name()}:{kind.replace(' ', '_')}"
+            name = f"{self._backend_name}:{kind.replace(' ', '_')}"
             work.span = Span(name, staging.inputs(outputs), self._group.node.loop.call)
         return work

@@ -1,194 +1,162 @@
-"""The calls that torch makes on a process group.
-
-`opts` is torch's options object. As on torch's own groups, a bare operator or root may stand in its place.
-"""
+"""A group that is shoal's alone. Its calls skip torch's dispatcher, unless a dispatch mode or a hook must see them."""
 
 # torch declares each call as overloads with differing names, and one signature here takes them all.
-# mypy: disable-error-code="override,assignment"
+# mypy: disable-error-code="override"
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from datetime import timedelta
-from types import SimpleNamespace
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, strided
-from torch.distributed import AllreduceOptions, Store, Work
+from torch.distributed import AllreduceOptions, Work
 
 from shoal._backend import arguments
-from shoal._backend.arguments import one_for_each_rank, only
-from shoal._backend.base import GroupAdapter
-from shoal._backend.calls import Calls
-from shoal._backend.sparse import SparseSum
+from shoal._backend.backend import ShoalBackend, define_calls
+from shoal._backend.collectives import Collectives
+from shoal._backend.forms import FORMS, Form
 from shoal._backend.staging import Staging
 from shoal._core import engine
 from shoal._group.group import Group
-from shoal._signature import Signature
-from shoal._torch.process_group import is_profiling
+from shoal._torch import backend as private
+from shoal._torch import operators
+from shoal._torch.operators import is_observed, is_traced
+from shoal._torch.process_group import GroupBase
 
-_BARRIER = [(Signature("barrier"), ())]
-_BLOCKING = SimpleNamespace(asyncOp=False)
 _SHORTCUTS = 256
 
 
-class ShoalGroup(GroupAdapter):
-    def __init__(self, impl: Group, store: Store, name: str) -> None:
-        super().__init__(impl, store, name)
-        self._size = impl.size
-        self._launch, self._transfer = self._dispatcher.collective, self._dispatcher.transfer
-        self._calls = Calls(impl.rank, impl.size)
+class ShoalGroup(GroupBase):
+    backend: ShoalBackend
+
+    def __init__(self, backend: ShoalBackend, store: dist.Store, name: str) -> None:
+        super().__init__(backend, store, name)
+        self._splits = 0
+        self._collectives = backend.collectives
+        self._dispatcher = backend.collectives.dispatcher
         self._shortcuts: dict[tuple[torch.dtype, int, int], engine.Plan] = {}
 
-    def allreduce(self, tensors: Any, opts: Any = None, **named: Any) -> Work:
-        tensor = only(tensors, "all_reduce")
-        opts = _options(opts, named) if named else opts
+    def allreduce(self, *args: Any, **named: Any) -> Work:
         # A fast path for the most common call: a plain tensor like an earlier one reuses its plan, unchecked.
         # Each Python call is a few percent of a small all_reduce, so the conditions of `is_plain` are inlined.
         if (
-            type(opts) is AllreduceOptions
+            len(args) == 2
+            and type(opts := args[1]) is AllreduceOptions
+            and type(tensors := args[0]) is list
+            and len(tensors) == 1
+            and type(tensor := tensors[0]) is Tensor
             and opts.timeout.days < 0
-            and type(tensor) is Tensor
             and tensor.is_cpu
             and tensor.layout is strided
             and tensor.is_contiguous()
-            and not (tensor.is_neg() or is_profiling())
+            and not (named or tensor.is_neg() or is_observed())
         ):
             key = (tensor.dtype, tensor.numel(), hash(opts.reduceOp))
             if (plan := self._shortcuts.get(key)) is not None and (address := tensor.data_ptr()):
-                if opts.asyncOp:
-                    return self.keep_if_lent_to_ddp(self._dispatcher.planned(plan, tensor, address, True), tensor)
-                return self._dispatcher.planned(plan, tensor, address, False)
+                return self._dispatcher.planned(plan, tensor, address, opts.asyncOp)
             self._add_shortcut(key, tensor, opts)
-        if tensor.is_sparse:
-            self._dispatcher.await_writers_of(tensor)
-            total = SparseSum(tensor, opts, self._size, lambda part: self._launch([part], Staging(), [], _BLOCKING))
-            return self._launch([total.prepared], total, [tensor], opts)
-        staging = Staging()
-        prepared = self._calls.all_reduce(staging, tensor, opts)
-        return self.keep_if_lent_to_ddp(self._launch([prepared], staging, [tensor], opts), tensor)
+        return _allreduce(self, *args, **named)
 
-    def allreduce_coalesced(self, tensors: Sequence[Tensor], opts: Any = None) -> Work:
-        staging = Staging()
-        return self._launch(self._calls.all_reduce_coalesced(staging, tensors, opts), staging, tensors, opts)
+    @property
+    def impl(self) -> Group:
+        return self.backend.impl
 
-    def broadcast(self, tensors: Any, opts: Any = None, **named: Any) -> Work:
-        tensor, staging, opts = only(tensors, "broadcast"), Staging(), _options(opts, named)
-        prepared = self._calls.broadcast(staging, tensor, arguments.root(opts, self._size))
-        return self._launch([prepared], staging, [tensor], opts)
+    @property
+    def timeout_s(self) -> float:
+        return self.impl.log.timeout_s
 
-    def reduce(self, tensors: Any, opts: Any = None, op: Any = None, **named: Any) -> Work:
-        if op is not None or not hasattr(opts, "rootRank"):
-            opts = _options(opts, {"op": op, **named})
-        tensor, staging = only(tensors, "reduce"), Staging()
-        prepared = self._calls.reduce(staging, tensor, arguments.root(opts, self._size), opts)
-        return self._launch([prepared], staging, [tensor], opts)
+    def set_timeout(self, timeout: timedelta) -> None:
+        self.backend.set_timeout(timeout)
 
-    def allgather(self, output_tensors: Any, input_tensors: Any, opts: Any = None, **named: Any) -> Work:
-        outputs, staging = one_for_each_rank(output_tensors, self._size, "all_gather"), Staging()
-        prepared = self._calls.all_gather(staging, outputs, only(input_tensors, "all_gather"))
-        return self._launch([prepared], staging, outputs, _options(opts, named))
+    def setGroupDesc(self, desc: str) -> None:
+        super().setGroupDesc(arguments.of_type(desc, str, "the group's description"))
+        self.backend.describe(desc)
 
-    def allgather_coalesced(self, output_lists: Any, input_list: Sequence[Tensor], opts: Any = None) -> Work:
-        if len(output_lists) != self._size or any(len(outputs) != len(input_list) for outputs in output_lists):
-            raise arguments.ArgumentError(
-                f"all_gather_coalesced needs {self._size} output lists, each of {len(input_list)} tensors."
-            )
-        staging = Staging()
-        columns = zip(zip(*output_lists, strict=True), input_list, strict=True)
-        parts = [self._calls.all_gather(staging, outputs, tensor) for outputs, tensor in columns]
-        return self._launch(parts, staging, [tensor for outputs in output_lists for tensor in outputs], opts)
-
-    def all_gather_single(self, output: Tensor, input: Tensor, opts: Any = None) -> Work:
-        staging = Staging()
-        return self._launch([self._calls.all_gather_single(staging, output, input)], staging, [output], opts)
-
-    def all_gather_single_coalesced(self, outputs: Sequence[Tensor], inputs: Any, opts: Any = None) -> Work:
-        staging, pairs = Staging(), arguments.pairs(outputs, inputs, "all_gather")
-        return self._launch([self._calls.all_gather_single(staging, *pair) for pair in pairs], staging, outputs, opts)
-
-    def reduce_scatter(self, output_tensors: Any, input_tensors: Any, opts: Any = None, **named: Any) -> Work:
-        output, staging, opts = only(output_tensors, "reduce_scatter"), Staging(), _options(opts, named)
-        inputs = one_for_each_rank(input_tensors, self._size, "reduce_scatter")
-        return self._launch([self._calls.reduce_scatter(staging, output, inputs, opts)], staging, [output], opts)
-
-    def reduce_scatter_single(self, output: Tensor, input: Tensor, opts: Any = None) -> Work:
-        staging = Staging()
-        return self._launch([self._calls.reduce_scatter_single(staging, output, input, opts)], staging, [output], opts)
-
-    def reduce_scatter_single_coalesced(self, outputs: Sequence[Tensor], inputs: Any, opts: Any = None) -> Work:
-        staging, pairs = Staging(), arguments.pairs(outputs, inputs, "reduce_scatter")
-        parts = [self._calls.reduce_scatter_single(staging, output, tensor, opts) for output, tensor in pairs]
-        return self._launch(parts, staging, outputs, opts)
-
-    def gather(self, output_tensors: Any, input_tensors: Any, opts: Any = None, **named: Any) -> Work:
-        tensor, staging, opts = only(input_tensors, "gather"), Staging(), _options(opts, named)
-        root = arguments.root(opts, self._size)
-        prepared = self._calls.gather(staging, output_tensors, tensor, root)
-        outputs = one_for_each_rank(output_tensors, self._size, "gather") if root == self.impl.rank else []
-        return self._launch([prepared], staging, outputs, opts)
-
-    def scatter(self, output_tensors: Any, input_tensors: Any, opts: Any = None, **named: Any) -> Work:
-        output, staging, opts = only(output_tensors, "scatter"), Staging(), _options(opts, named)
-        prepared = self._calls.scatter(staging, output, input_tensors, arguments.root(opts, self._size))
-        return self._launch([prepared], staging, [output], opts)
-
-    def alltoall(self, output_tensors: Sequence[Tensor], input_tensors: Sequence[Tensor], opts: Any = None) -> Work:
-        outputs, staging = one_for_each_rank(output_tensors, self._size, "all_to_all"), Staging()
-        inputs = one_for_each_rank(input_tensors, self._size, "all_to_all")
-        return self._launch([self._calls.all_to_all(staging, outputs, inputs)], staging, outputs, opts)
-
-    def all_to_all_single(
+    def split_group(
         self,
-        output: Tensor,
-        input: Tensor,
-        output_split_sizes: Any,
-        input_split_sizes: Any,
+        ranks: Sequence[int],
+        timeout: timedelta | None = None,
         opts: Any = None,
-        **named: Any,
-    ) -> Work:
-        staging = Staging()
-        prepared = self._calls.all_to_all_single(staging, output, input, output_split_sizes, input_split_sizes)
-        return self._launch([prepared], staging, [output], _options(opts, named))
+        group_name: str | None = None,
+        group_desc: str | None = None,
+        device_types: Sequence[torch.device] | None = None,
+    ) -> "ShoalGroup | None":
+        """A group of these ranks of this one, or None on any other rank. It returns at once."""
+        ranks = private.split_order(arguments.members(ranks, self.size()))
+        name, desc = self._labels(group_name, group_desc, f"split:{ranks}", f"split:{self._splits}")
+        if unknown := [kind for kind in device_types or () if torch.device(kind).type not in ("cpu", "cuda")]:
+            raise arguments.ArgumentError(f"this group has no backend for the device {unknown[0]}. Leave it out.")
+        if timeout is None:
+            timeout, _ = private.read_options(opts or self.backend.options)
+        part = self.backend.part(ranks, timeout, name)
+        self._splits += 1
+        return part and _described(ShoalGroup(part, dist.PrefixStore(f"{name}/", self.get_group_store()), name), desc)
 
-    def barrier(self, opts: Any = None, **named: Any) -> Work:
-        return self._launch(_BARRIER, Staging(), [], _options(opts, named))
+    def merge_remote_group(
+        self,
+        store: dist.Store,
+        size: int,
+        timeout: timedelta = dist.default_pg_timeout,
+        group_name: str | None = None,
+        group_desc: str | None = None,
+    ) -> "ShoalGroup":
+        """A group of the `size` processes that make this call on one store, numbered as they come."""
+        name, desc = self._labels(group_name, group_desc, "merge", "merge")
+        arguments.size(size)
+        arguments.group_timeout_s(timeout)
+        rank = arguments.of_type(store, dist.Store, "the store").add("mergeGroupRank", 1) - 1
+        merged = ShoalBackend.join(dist.PrefixStore("shoal", store), rank, size, timeout, self.backend.asked_for, name)
+        return _described(ShoalGroup(merged, store, name), desc)
 
-    def monitored_barrier(self, timeout: timedelta | None = None, wait_all_ranks: bool = False) -> None:
-        """A barrier whose Timeout names the ranks that did not come. It always names all of them."""
-        if timeout == timedelta(0):  # here, unlike elsewhere in torch, that does not mean "none"
-            timeout = timedelta(microseconds=1)
-        opts = SimpleNamespace(asyncOp=False, timeout=timeout)
-        self._launch([(Signature("monitored_barrier"), ())], Staging(), [], opts)
+    def abort(self) -> None:
+        self.backend.abort()
 
-    def send(self, tensors: Any, dstRank: int, tag: int = 0) -> Work:
-        return self._transfer("send", only(tensors, "send"), arguments.rank(dstRank, self._size, "destination"), tag)
+    def shutdown(self) -> None:
+        self.backend.shutdown()
 
-    def recv(self, tensors: Any, srcRank: int, tag: int = 0) -> Work:
-        return self._transfer("recv", only(tensors, "recv"), arguments.rank(srcRank, self._size, "source"), tag)
+    def boxed(self) -> torch.ScriptObject:
+        """The group as an argument of the `c10d` operators. Only now do those need to know of shoal."""
+        operators.add_kernels("CPU")
+        return super().boxed()
 
-    def recv_anysource(self, tensors: Any, tag: int = 0) -> Work:
-        return self._transfer("recvAnySource", only(tensors, "recv"), engine.ANY_RANK, tag)
+    def on_hook_added(self) -> None:
+        self._shortcuts.clear()
 
-    # The names of torch before 2.13.
-    allgather_into_tensor_coalesced = all_gather_single_coalesced
-    reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced
-    alltoall_base = all_to_all_single
+    def _labels(self, name: str | None, desc: str | None, name_suffix: str, desc_suffix: str) -> tuple[str, str]:
+        """Of a group that is made from this one."""
+        name = f"{self.group_name}:{name_suffix}" if name is None else name
+        desc = f"{self.group_desc}:{desc_suffix}" if desc is None else desc
+        return arguments.of_type(name, str, "group_name"), arguments.of_type(desc, str, "group_desc")
 
     def _add_shortcut(self, key: tuple[torch.dtype, int, int], tensor: Tensor, opts: Any) -> None:
         """Not for a complex dtype, whose tensors may be conjugate views."""
-        if not tensor.is_complex() and arguments.reduction(opts, tensor.dtype).factor is None:
+        calls = self._collectives.calls
+        if self.hooks or calls.compares_shapes or tensor.is_complex():
+            return
+        if arguments.reduction(opts, tensor.dtype).factor is None:
             if len(self._shortcuts) >= _SHORTCUTS:
                 self._shortcuts.clear()
-            self._shortcuts[key] = self.impl.plan(self._calls.all_reduce(Staging(), tensor, opts)[0])
+            self._shortcuts[key] = self.impl.plan(calls.all_reduce(Staging(), tensor, opts)[0])
 
 
-def _options(opts: Any, named: dict[str, Any]) -> Any:
-    """Options from the keywords of torch's short forms, such as `group.broadcast(tensor, root=1)`."""
-    if not named:
-        return opts
-    if unknown := named.keys() - {"op", "root", "timeout"}:
-        raise TypeError(f"unexpected keyword argument {unknown.pop()!r}")
-    root = opts if isinstance(opts, int) else named.get("root", 0)
-    op = named.get("op") if opts is None or isinstance(opts, int) else opts
-    op = torch.distributed.ReduceOp.SUM if op is None else op
-    return SimpleNamespace(reduceOp=op, rootRank=root, timeout=named.get("timeout"))
+def _described(group: ShoalGroup, desc: str) -> ShoalGroup:
+    group.setGroupDesc(desc)
+    return group
+
+
+def _method(form: Form) -> Callable[..., Work]:
+    run, arity, options = getattr(Collectives, form.name), len(form.data) + 1, form.options
+
+    def call(self: ShoalGroup, *args: Any, **named: Any) -> Work:
+        if named or len(args) != arity or type(args[-1]) is not options:
+            args = form.complete(args, named)
+        if self.hooks or is_traced():
+            return operators.call(form.operator, self, args)
+        return run(self._collectives, *args)
+
+    return call
+
+
+_allreduce = _method(next(form for form in FORMS if form.name == "allreduce"))
+define_calls(ShoalGroup, _method)

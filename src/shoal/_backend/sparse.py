@@ -18,13 +18,16 @@ _ALIGNMENT = 16  # of the largest element
 class SparseSum(Staging):
     """The ranks trade their numbers of entries, which blocks. The entries then travel as in all_gather."""
 
-    def __init__(self, tensor: torch.Tensor, opts: Any, size: int, run: Callable[[Prepared], object]) -> None:
+    def __init__(
+        self, tensors: Sequence[torch.Tensor], opts: Any, size: int, run: Callable[[Prepared], object]
+    ) -> None:
         super().__init__()
+        tensor, *others = self._tensors = tensors
         self._op = arguments.reduction(opts, tensor.dtype).op
         if self._op not in ("sum", "avg"):
             raise ArgumentError(f"a sparse all_reduce takes SUM or AVG, not {self._op.upper()}. Use a dense tensor.")
         self._tensor = tensor
-        own = tensor.detach().cpu().coalesce()
+        own = sum((other.detach().cpu() for other in others), tensor.detach().cpu()).coalesce()
         self._sparse_dim = own.sparse_dim()
         self._row_shape = own.values().shape[1:]
         sparse = Sparse(arguments.dtype_name(own.dtype), tuple(own.shape), self._sparse_dim, self._op)
@@ -59,7 +62,8 @@ class SparseSum(Staging):
             total = torch.sparse_coo_tensor(*entries, tensor.shape, device="cpu", check_invariants=False).coalesce()
             if self._op == "avg":
                 total = total / len(self._packs)
-            private.replace_sparse(tensor, total.to(tensor.device, tensor.dtype))
+            for target in self._tensors:
+                private.replace_sparse(target, total.to(target.device, target.dtype))
 
     def _index_bytes(self, count: int) -> int:
         return -(-count * self._sparse_dim * 8 // _ALIGNMENT) * _ALIGNMENT

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
-from shoal._torch.process_group import GroupBase
+from shoal._torch.process_group import PythonGroup
 
 _COLLECTIVES = (
     "allreduce",
@@ -34,7 +34,7 @@ class CommunicationTime(NamedTuple):
     waiting: float  # for that last rank
 
 
-class Stopwatch(GroupBase):
+class Stopwatch(PythonGroup):
     """Passes each collective to another group, and waits for it. So nothing overlaps, and all of its time shows."""
 
     def __init__(self, options: Any, inner: dist.ProcessGroup) -> None:

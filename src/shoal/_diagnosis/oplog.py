@@ -50,6 +50,8 @@ class OpRecord(msgspec.Struct, omit_defaults=True):
         words = [call.kind]
         if call.splits:
             words.append(call.dtype)
+        elif call.shape is not None:
+            words.append(f"{call.dtype}{list(call.shape)}")
         elif call.counts:
             words.append(f"{call.dtype}{list(call.counts if len(set(call.counts)) > 1 else call.counts[:1])}")
         if sparse := call.sparse:

@@ -9,20 +9,21 @@ from shoal._mesh.join.fixed_size import join
 from shoal._signature import fingerprint
 
 
-def join_group(store: Any, rank: int, size: int, timeout_s: float, name: str, ranks: Sequence[int]) -> Group:
-    """Blocks until all members have come. `ranks` are their global ranks."""
+def join_group(store: Any, rank: int, size: int, timeout_s: float, name: str, ranks: Sequence[int] = ()) -> Group:
+    """Blocks until all members have come. `ranks` are their global ranks, if they belong to one world."""
     with Runtime.acquire() as runtime:
         roster = join(runtime.node, store, "group", rank, size, timeout_s, global_ranks=ranks)
-        group = runtime.open_group(roster.token, roster.token, name, roster.peers, ranks, timeout_s)
+        group = runtime.open_group(roster.token, roster.token, name, roster.peers, ranks or range(size), timeout_s)
     group.after_shutdown.append(roster.close)
     return group
 
 
-def subgroup(world: Group, timeout_s: float, name: str, ranks: Sequence[int]) -> Group:
-    """Returns at once: the members know each other already, and each derives the same id."""
+def subgroup(parent: Group, timeout_s: float, name: str, ranks: Sequence[int]) -> Group:
+    """Returns at once: the members know each other already, and each derives the same id. `ranks` are the parent's."""
     key = name, tuple(map(int, ranks))
     if not name.isdecimal():  # torch never repeats a number, but it does repeat a hashed name
-        world.subgroups[key] += 1
-    job, members = world.log.job, [world.log.members[rank] for rank in ranks]
+        parent.subgroups[key] += 1
+    log, group_id = parent.log, fingerprint((parent.id, key, parent.subgroups[key]))
+    members, global_ranks = [log.members[rank] for rank in ranks], [log.ranks[rank] for rank in ranks]
     with Runtime.acquire() as runtime:
-        return runtime.open_group(fingerprint((job, key, world.subgroups[key])), job, name, members, key[1], timeout_s)
+        return runtime.open_group(group_id, log.job, name, members, global_ranks, timeout_s)

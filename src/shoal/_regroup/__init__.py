@@ -14,6 +14,7 @@ from shoal._backend.process_group import ShoalGroup
 from shoal._group.group import Group
 from shoal._group.world import default_group
 from shoal._regroup.swap import replace_default_group
+from shoal._torch.backend import backend_of
 
 __all__ = ["Regrouped", "regroup"]
 
@@ -88,6 +89,11 @@ def _current_world() -> Group:
         raise _errors.Error(
             "there is no default group to regroup. Call shoal.regroup() after init_process_group, and do not "
             "destroy the group first: that tells the other ranks that this one has left."
+        )
+    if not isinstance(world, ShoalGroup) and backend_of(world):
+        raise _errors.Error(
+            f'the default group is "{dist.get_backend()}", and shoal cannot regroup the other backend in it. '
+            'Use the backend "shoal" alone, and make the other one\'s group with new_group after each regroup.'
         )
     if not isinstance(world, ShoalGroup):
         raise _errors.Error(

@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch._C import _distributed_c10d as native
 
 from shoal._torch.process_group import GroupBase
+from shoal._torch.registration import HAS_PYTHON_BACKENDS
 
 _OPERATORS = torch.ops._c10d_functional
 
@@ -28,11 +29,12 @@ def unregister(outputs: Sequence[torch.Tensor]) -> None:
 
 @functools.cache
 def add_kernels() -> torch.library.Library:
-    """They last as long as the result, which the cache keeps. Other groups get torch's kernels."""
+    """For torch before 2.14. They last as long as the result, which the cache keeps. Other groups get torch's."""
     library = torch.library.Library("_c10d_functional", "IMPL")
-    library.impl("all_gather_into_tensor_out", _all_gather_out, "CPU")
-    if hasattr(_OPERATORS, "batch_p2p_ops"):
-        library.impl("batch_p2p_ops", _batch_p2p, "CPU")
+    for device in () if HAS_PYTHON_BACKENDS else ("CPU", "CUDA"):
+        library.impl("all_gather_into_tensor_out", _all_gather_out, device)
+        if hasattr(_OPERATORS, "batch_p2p_ops"):
+            library.impl("batch_p2p_ops", _batch_p2p, device)
     return library
 
 

@@ -1,37 +1,20 @@
 """What a process group needs of torch's private names, and offers under them."""
 
-import inspect
-from collections import deque
+import os
+from collections.abc import Callable
 from datetime import timedelta
-from types import FrameType
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch.autograd import profiler
 
+from shoal._torch.backend import BackendBase
+from shoal._torch.registration import BACKEND_TYPE, HAS_PYTHON_BACKENDS
+
+AllgatherOptions = torch._C._distributed_c10d.AllgatherOptions
+
 _graph_task = torch._C._current_graph_task_id
-
-
-def requested_backends() -> dict[str, str]:
-    """The backend for each device, in the group that torch is making. Only a creator's caller knows."""
-    frame = _find_caller("_new_process_group_helper", depth=32)
-    config = frame.f_locals.get("backend_config") if frame else None
-    return config.get_device_backend_map() if config else {}
-
-
-def backend_asked_for(group: dist.ProcessGroup) -> str:
-    """Under drop-in that is "gloo"."""
-    return dist.distributed_c10d._world.pg_map.get(group, [group.name()])[0]
-
-
-def _find_caller(name: str, depth: int) -> FrameType | None:
-    frame = inspect.currentframe()
-    for _ in range(depth):
-        if frame is None or frame.f_code.co_name == name:
-            return frame
-        frame = frame.f_back
-    return None
 
 
 def is_profiling() -> bool:
@@ -63,38 +46,60 @@ def replace_sparse(tensor: torch.Tensor, content: torch.Tensor) -> None:
 
 
 class WorkBase(dist.Work):
+    """C++ that is given such a work keeps only its C++ half alive, so it must be given `held(work)` instead."""
+
+    def boxed(self) -> torch.ScriptObject:
+        return held(self).boxed()
+
+    def synchronize(self) -> None:
+        """`wait` has already ordered the result before the caller's stream."""
+
     def _source_rank(self) -> int:
         return self.source_rank()
 
 
-class GroupBase(dist.ProcessGroup):
-    """A Python group has no C++ backend, so it answers for one."""
+class _Holder(dist.ProcessGroup):
+    def __init__(self, work: dist.Work) -> None:
+        super().__init__(0, 1)  # type: ignore[call-arg]
+        self._work = work
 
-    supports_coalescing = False
-    supports_splitting = False
+    def barrier(self, opts: Any) -> dist.Work:  # type: ignore[override]
+        return self._work
 
-    def __init__(self, store: dist.Store, rank: int, size: int, backend: str, name: str) -> None:
+
+def held(work: dist.Work) -> dist.Work:
+    """A C++ work that owns this one, and has its `wait` and `get_future`, as torch makes of a Python group's works."""
+    return dist.ProcessGroup.barrier(_Holder(work), dist.BarrierOptions())
+
+
+def _hold_works_lent_to_ddp() -> None:
+    """Under `join`, DDP's reducer keeps a work from forward to backward, and Python drops it meanwhile."""
+    lend = dist.Reducer._set_forward_pass_work_handle
+
+    def lend_held(reducer: dist.Reducer, work: dist.Work, use_static_world_size: bool) -> None:
+        lend(reducer, held(work) if isinstance(work, WorkBase) else work, use_static_world_size)
+
+    dist.Reducer._set_forward_pass_work_handle = lend_held  # type: ignore[method-assign,assignment]
+
+
+_hold_works_lent_to_ddp()
+
+
+class PythonGroup(dist.ProcessGroup):
+    """A group in Python keeps its own store and names, as torch would look for those in a C++ backend."""
+
+    def __init__(self, store: dist.Store, rank: int, size: int, backend_name: str, name: str) -> None:
         super().__init__(rank, size)  # type: ignore[call-arg]
         self._store = store
-        self._backend = backend
+        self._backend_name = backend_name
         self._name = name
         self._desc = "undefined"
-        self._lent: deque[dist.Work] = deque(maxlen=16)
-
-    def keep_if_lent_to_ddp(self, work: dist.Work, tensor: torch.Tensor) -> dist.Work:
-        """Under `join`, DDP's reducer holds a count's work from forward to backward, but only its C++ half."""
-        if tensor.numel() == 1 and _find_caller("notify_join_context", depth=8):
-            self._lent.append(work)
-        return work
-
-    def collectives_started(self) -> int:
-        raise NotImplementedError
 
     def get_group_store(self) -> dist.Store:
         return self._store
 
     def getBackendName(self) -> str:
-        return self._backend
+        return self._backend_name
 
     def getGroupName(self) -> str:
         return self._name
@@ -112,40 +117,76 @@ class GroupBase(dist.ProcessGroup):
     def _device_types(self) -> list[torch.device]:
         return [torch.device("cpu"), *([torch.device("cuda")] if torch.cuda.is_available() else [])]
 
+
+class GroupBase(PythonGroup):
+    """Its `name()` is "shoal" under drop-in too, or DDP's logger would read the backend as gloo's C++ object."""
+
+    supports_coalescing = False
+    use_pg_for_symm_mem_rendezvous = False
+
+    def __init__(self, backend: BackendBase, store: dist.Store, name: str) -> None:
+        super().__init__(store, backend.rank(), backend.size(), "shoal", name)
+        self.backend = backend
+        self.hooks: set[tuple[str, int]] = set()  # torch's dispatcher calls them
+        if HAS_PYTHON_BACKENDS:
+            for device in ("cpu", "cuda"):
+                self._register_backend(torch.device(device), BACKEND_TYPE, backend)
+            if os.environ.get("TORCH_DIST_NAN_CHECK") == "1":  # torch then adds a hook in C++
+                self.hooks.add(("nan", 0))
+
+    def on_hook_added(self) -> None:
+        raise NotImplementedError
+
     def _get_backend(self, device: torch.device) -> Any:
-        return self
+        return self.backend
 
     def _get_backend_name(self) -> str:
-        return self._backend
+        return self.backend.asked_for
 
     def _get_sequence_number_for_group(self) -> int:
-        return self.collectives_started()
+        return self.backend.collectives_started()
 
     def _set_sequence_number_for_group(self) -> None:
         """Every member counts from 0."""
 
-    def _set_default_timeout(self, timeout: timedelta) -> None:
-        self.set_timeout(timeout)
-
     def _has_hooks(self) -> bool:
         return False
 
+    def _set_default_timeout(self, timeout: timedelta) -> None:
+        self.backend.set_timeout(timeout)
+
     def _start_coalescing(self, device: torch.device) -> None:
-        self.begin_batch()
+        self.backend.start_coalescing()
 
     def _end_coalescing(self, device: torch.device) -> dist.Work:
-        return self.end_batch()
+        return self.backend.end_coalescing()
 
-    def begin_batch(self) -> None:
-        raise NotImplementedError
+    def register_pre_hook(self, hook_id: int, hook: Callable[[Any], None]) -> None:
+        self._add_hook("pre", hook_id, hook)
 
-    def end_batch(self) -> dist.Work:
-        raise NotImplementedError
+    def register_post_hook(self, hook_id: int, hook: Callable[[Any], None]) -> None:
+        self._add_hook("post", hook_id, hook)
 
-    # torch before 2.13 calls these.
+    def unregister_pre_hook(self, hook_id: int) -> None:
+        self._remove_hook("pre", hook_id)
 
-    def _allgather_base(self, *args: Any, **kwargs: Any) -> dist.Work:
-        return self.all_gather_single(*args, **kwargs)
+    def unregister_post_hook(self, hook_id: int) -> None:
+        self._remove_hook("post", hook_id)
 
-    def _reduce_scatter_base(self, *args: Any, **kwargs: Any) -> dist.Work:
-        return self.reduce_scatter_single(*args, **kwargs)
+    def _add_hook(self, when: str, hook_id: int, hook: Callable[[Any], None]) -> None:
+        register = _since_2_14(f"register_{when}_hook")
+        if not callable(hook):
+            raise TypeError(f"a hook must be callable, and got {type(hook).__name__}.")
+        register(self, hook_id, hook)
+        self.hooks.add((when, hook_id))
+        self.on_hook_added()
+
+    def _remove_hook(self, when: str, hook_id: int) -> None:
+        _since_2_14(f"unregister_{when}_hook")(self, hook_id)
+        self.hooks.discard((when, hook_id))
+
+
+def _since_2_14(method: str) -> Callable[..., Any]:
+    if not HAS_PYTHON_BACKENDS:
+        raise RuntimeError(f"{method} needs torch 2.14 or later.")
+    return getattr(dist.ProcessGroup, method)
