@@ -56,6 +56,8 @@ class _Launcher:
             what, (message, detail) = f"raised {_class_name(error)}", _describe(error)
         if code == 0:
             return False
+        if exits := sys.modules.get("shoal._lifecycle.exits"):
+            exits.finish_saves()  # the report has every rank killed, which would destroy a background checkpoint
         if len(detail) > _MAX_DETAIL_CHARACTERS:
             half = _MAX_DETAIL_CHARACTERS // 2
             detail = f"{detail[:half]}\n[cut]\n{detail[-half:]}"

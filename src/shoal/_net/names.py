@@ -22,7 +22,10 @@ def look_up(host: str, deliver: Callable[[Answer], None]) -> None:
         except (OSError, UnicodeError) as error:
             return OSError(f"the name {host!r} does not resolve ({error})")
 
-    threading.Thread(target=lambda: deliver(ask()), name="shoal-lookup", daemon=True).start()
+    try:
+        threading.Thread(target=lambda: deliver(ask()), name="shoal-lookup", daemon=True).start()
+    except RuntimeError:  # Python 3.12.1 starts no thread at exit, where a background save may still need the store
+        deliver(ask())
 
 
 def resolve(host: str, timeout_s: float) -> Sequence[str]:
