@@ -10,6 +10,7 @@ import pytest
 import safetensors.torch
 import torch
 import torch.distributed.checkpoint as dcp
+from torch.testing._internal.two_tensor import TwoTensor
 
 from shoal import _cli, checkpoint
 from shoal._bench.ranks import peak_growth_mib
@@ -277,3 +278,19 @@ def test_every_command_shows_names_as_text_in_any_encoding(tmp_path, encoding):
     text, start = output.decode(encoding), "é日".encode(encoding, "backslashreplace").decode(encoding)
     assert text.replace("\n", "").isprintable()
     assert [f"{start}\\x1b[2J\\x9b\\n\\u202e" in part for part in text.split("<end>")[:-1]] == [True] * len(commands)
+
+
+def test_a_tensor_subclass_is_shown_compared_and_exported_but_not_as_a_model(tmp_path, ckpt):
+    for name, fill in (("a", 1.0), ("b", 2.0)):
+        state = {"w": TwoTensor(torch.ones(2), torch.full((2,), fill))}
+        checkpoint.save(state, checkpoint_id=tmp_path / name)
+    assert "w.b float32[2]" in " ".join(ckpt("show", tmp_path / "a")[1].split())
+    assert ckpt("diff", tmp_path / "a", tmp_path / "b") == (1, "w.b: 2 of 2 elements differ, by up to 1\n")
+    code, output = ckpt("export", tmp_path / "b", tmp_path / "out", *HF)
+    assert code == 1 and "'w' is a tensor subclass" in output
+    assert ckpt("export", tmp_path / "b", tmp_path / "file")[0] == 0
+    assert ckpt("import", tmp_path / "file", tmp_path / "c")[0] == 0
+    for place in ("file", "c"):
+        state = {"w": TwoTensor(torch.zeros(2), torch.zeros(2))}
+        checkpoint.load(state, checkpoint_id=tmp_path / place)
+        assert state["w"].a.tolist() == [1, 1] and state["w"].b.tolist() == [2, 2]

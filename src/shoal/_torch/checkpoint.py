@@ -24,6 +24,7 @@ LATER_SCHEDULER_ATTRIBUTES = ("_is_initial", "_get_lr_called_within_step", "_ann
 
 _COMPILE_MARK = re.compile(r"(?<![^.])_orig_mod\.")
 _TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
+_FSDP2_FOLDER = os.path.join(_TORCH_FOLDER, "distributed", "fsdp", "_fully_shard", "")
 _PLAIN_MODULE_FILES = {nn.modules.module.__file__, nn.modules.batchnorm.__file__, nn.modules.instancenorm.__file__}
 
 
@@ -123,12 +124,18 @@ def saves_own_tensors(module: nn.Module) -> bool:
 
 
 def loads_by_copy_alone(module: nn.Module) -> bool:
-    """Whether `load_state_dict` does nothing but copy into the parameters and buffers."""
+    """Whether `load_state_dict` does nothing but copy into the parameters and buffers.
+
+    FSDP2's hooks do not count. One reshards, as `state_dict` has just done. The other adopts a parameter that was
+    replaced, and a load in place replaces none.
+    """
     methods = ("get_extra_state", "load_state_dict", "_load_from_state_dict")
-    return all(
-        not (part._load_state_dict_pre_hooks or part._load_state_dict_post_hooks) and _are_plain(part, methods)
-        for part in module.modules()
-    )
+    for part in module.modules():
+        hooks = (*part._load_state_dict_pre_hooks.values(), *part._load_state_dict_post_hooks.values())
+        by_fsdp2 = all(_source_file(getattr(hook, "hook", hook)).startswith(_FSDP2_FOLDER) for hook in hooks)
+        if not (by_fsdp2 and _are_plain(part, methods)):
+            return False
+    return True
 
 
 def has_custom_loader(module: nn.Module, root: bool) -> bool:
