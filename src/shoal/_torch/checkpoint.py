@@ -35,7 +35,7 @@ def local_tensor(tensor: DTensor) -> torch.Tensor:
 
 def with_local_tensor(tensor: DTensor, local: torch.Tensor) -> DTensor:
     """A DTensor laid out as `tensor`. Unlike `from_local`, this runs no operator, which a subclass may lack."""
-    return DTensor(local, dataclasses.replace(tensor._spec), requires_grad=False)  # type: ignore[call-arg, arg-type]
+    return DTensor(local, dataclasses.replace(tensor._spec), requires_grad=False)
 
 
 def waited(tensor: torch.Tensor) -> torch.Tensor:

@@ -83,7 +83,7 @@ def describe(node: Any) -> Description | None:
     kind = type(node)
     if kind in _PLAIN:
         return None
-    attributes = {_OWN_DICT: True} if _is_own_dict(node) else attributes_of(node)
+    attributes: dict[str, Any] = {_OWN_DICT: True} if _is_own_dict(node) else attributes_of(node)
     attributes.pop("_metadata", None)  # the versions on a module's `state_dict`
     if isinstance(node, collections.UserDict):
         del attributes["data"]
@@ -140,8 +140,9 @@ def _instance(kind: Any, content: Any, attributes: dict[str, Any]) -> Any:
     if kind is types.MappingProxyType:
         return kind(content)
     base: Any = next((base for base in _BASES if issubclass(kind, base)), type(None))
-    if not isinstance(content, dict if issubclass(base, Mapping) else base):
+    if not issubclass(type(content), dict if issubclass(base, Mapping) else base):
         raise TypeError
+    result: Any
     if base is torch.Tensor:
         result = internals.as_subclass(content, kind, attributes.pop("requires_grad", False) is True)
     elif base is tuple:

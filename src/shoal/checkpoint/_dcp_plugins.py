@@ -143,9 +143,9 @@ def _chunks(request: WriteItem, planner: dcp.SavePlanner) -> list[_Chunk]:
     chunks = []
     for leaf in flatten_tensor(key, Held(dtype, shape, [(box, tensor)], distributed=True)):
         assert leaf.tensor
-        for part_box, part in leaf.tensor.parts or [(None, tensor)]:
-            described = leaf.key, leaf.path, leaf.tensor.dtype, leaf.tensor.shape
-            chunks.append(_Chunk(*described, part_box, part.detach, Extras(wrappers=leaf.wrappers)))
+        described, extras = (leaf.key, leaf.path, leaf.tensor.dtype, leaf.tensor.shape), Extras(wrappers=leaf.wrappers)
+        parts = [_Chunk(*described, part_box, part.detach, extras) for part_box, part in leaf.tensor.parts]
+        chunks += parts or [_Chunk(*described, None, resolve, extras)]
     return chunks
 
 

@@ -73,7 +73,7 @@ def load(optimizer: Optimizer, state_dict: dict[str, Any], key: str | None) -> N
     casts = Casts()
     parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
     for number, parameter, state in zip(ids, parameters, states, strict=False):
-        now = optimizer.state.get(parameter)
+        now: Any = optimizer.state.get(parameter)
         for name, tensor in state.items() if isinstance(state, Mapping) and isinstance(now, Mapping) else ():
             if type(local_of(tensor)) is torch.Tensor and isinstance(now.get(name), torch.Tensor):
                 casts.check(join(key, f"state.{number}.{name}"), local_of(tensor), now[name].dtype)

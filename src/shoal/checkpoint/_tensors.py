@@ -53,7 +53,7 @@ def dtype_of(name: str) -> torch.dtype:
 def is_storable(value: Any) -> bool:
     """Whether this is a dense tensor or array of numbers, which is stored in pieces."""
     if isinstance(value, torch.Tensor):
-        if isinstance(value, torch.nn.parameter.UninitializedTensorMixin):
+        if torch.nn.parameter.is_lazy(value):
             return False
         dense = isinstance(value, internals.ShardedTensor) or (value.layout is torch.strided and not value.is_nested)
         return dense and value.dtype in _NAMES

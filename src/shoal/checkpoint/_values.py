@@ -23,7 +23,7 @@ from shoal.checkpoint._tensors import bytes_of, dtype_name, dtype_of, is_storabl
 
 _MAPPINGS: dict[type, str] = {dict: "dict", collections.OrderedDict: "ordered_dict", collections.Counter: "counter"}
 _CONSTANTS = (torch.qscheme, torch.layout, torch.memory_format)
-_UNINITIALIZED = (nn.UninitializedBuffer, nn.UninitializedParameter)
+_UNINITIALIZED: tuple[Any, Any] = (nn.UninitializedBuffer, nn.UninitializedParameter)
 
 
 def encode(value: Any, records: bool = False) -> Any:

@@ -79,7 +79,7 @@ def overwrite(target: torch.Tensor, loaded: torch.Tensor) -> bool:
     for name, new in list(attributes.items()):
         if not isinstance(new, torch.Tensor):
             continue
-        old = present.get(name)
+        old: Any = present.get(name)
         if type(old) is not type(new) or (old.shape, old.dtype) != (new.shape, new.dtype):
             attributes[name] = new.to(target.device)
             continue
