@@ -14,7 +14,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 MODULES = ["engine", "store"]
-TESTS = ["tests/core/test_engine.py", "tests/core/test_flow_control.py", "tests/core/test_store_server.py"]
+TESTS = [f"tests/core/test_{name}.py" for name in ("engine", "flow_control", "matching", "store_server")]
 # The flags, and the library that must be loaded ahead of Python, which is not built with it.
 SANITIZERS = {
     "thread": ("-fsanitize=thread", "libtsan.so"),

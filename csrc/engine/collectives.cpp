@@ -47,6 +47,10 @@ bool agrees(Channel& channel, const Frame& frame) {
   return !channel.checks_lines;
 }
 
+bool is_part(const Frame& frame, Kind kind, const Op& op, const Place& message, uint64_t offset) {
+  return frame.kind == kind && frame.number == op.number && frame.label == message.position && frame.offset == offset;
+}
+
 }  // namespace
 
 void Engine::start_collective(const OpPtr& op) {
@@ -110,11 +114,15 @@ bool Engine::advance_collectives() {
 // Advances the channel's first collective, and activates the next one if it finishes.
 bool Engine::advance_channel(Channel& channel) {
   Op& op = *channel.collectives.front();
-  if (op.mismatched || !advance(op)) return false;
-  op.moved = true;
+  if (op.mismatched) return false;
   Run& run = *op.run;
-  if (run.reserved_bytes) run.moved_at = Clock::now();
-  if (!std::ranges::all_of(run.lanes, [&](const Lane& lane) { return lane.pass >= run.plan->passes; })) return true;
+  const bool moved = advance(op);
+  if (!moved && run.unsent.empty()) return false;
+  op.moved |= moved;
+  if (moved && run.reserved_bytes) run.moved_at = Clock::now();
+  if (!std::ranges::all_of(run.lanes, [&](const Lane& lane) { return lane.pass >= run.plan->passes; })) return moved;
+  for (; !run.unsent.empty(); run.unsent.erase(run.unsent.begin()))
+    if (!has_sent(run.unsent.begin()->first, run.unsent.begin()->second)) return moved;
   finish(channel.collectives.front(), Op::kSucceeded);
   channel.collectives.pop_front();
   ++channel.finished;
@@ -202,8 +210,7 @@ ReceivedPtr* Engine::find(Op& op, Kind kind, const Place& message, const Step& s
   const int peer = op.channel->peers[message.index];
   for (ReceivedPtr& received : op.channel->inboxes[peer]) {
     const Frame& frame = received->frame;
-    if (frame.kind != kind || frame.number != op.number || frame.label != message.position || frame.offset != offset)
-      continue;
+    if (!is_part(frame, kind, op, message, offset)) continue;
     if (frame.total == step.bytes && (kind == Kind::kReady || frame.bytes == step.chunk_size(offset)))
       return &received;
     report_mismatch(op, peer);
@@ -230,6 +237,7 @@ bool Engine::try_send(Op& op, const Lane& lane, const Step& step) {
   } else if (!write(peer, frame, frame.bytes ? address(run, lane.pass, step.sources[0]) : nullptr)) {
     return false;
   }
+  if (const uint64_t written = peers_[peer].link->written()) run.unsent[peer] = written;
   if (ready) {
     ready->reset();
     std::erase(op.channel->inboxes[peer], nullptr);
@@ -287,6 +295,34 @@ void Engine::plan_refill(Op& op, const Lane& lane, const Step& step, ReceivedPtr
   operand->frame.total = send.bytes;
   operand->frame.offset = offset;
   run.refilled.push_back(std::move(operand));
+}
+
+// Whether this is a running collective whose present steps need nothing more from a peer that is gone. That stays true
+// to its end if such a peer had finished the collective.
+bool Engine::may_finish(const Op& op) {
+  if (!op.run || op.mismatched || op.number != op.channel->finished) return false;
+  const Run& run = *op.run;
+  const auto& stages = run.opened ? run.plan->body : run.plan->opening;
+  for (const Lane& lane : run.lanes) {
+    if (lane.pass >= run.plan->passes || lane.stage >= stages.size()) continue;
+    const uint64_t offset = lane.pass * run.plan->stride;
+    auto is_gone = [&](const Place& place) {
+      return place.where == Place::kPeer && peers_[op.channel->peers[place.index]].gone;
+    };
+    auto is_lost = [&](const Place& source) {
+      if (!is_gone(source)) return false;
+      const auto inbox = op.channel->inboxes.find(op.channel->peers[source.index]);
+      return inbox == op.channel->inboxes.end() || std::ranges::none_of(inbox->second, [&](const ReceivedPtr& chunk) {
+               return is_part(chunk->frame, Kind::kChunk, op, source, offset);
+             });
+    };
+    for (size_t i = 0; i < stages[lane.stage].size(); ++i) {
+      const Step& step = stages[lane.stage][i];
+      if ((i < lane.done.size() && lane.done[i]) || !step.takes_part(offset)) continue;
+      if (is_gone(step.target) || std::ranges::any_of(step.sources, is_lost)) return false;
+    }
+  }
+  return true;
 }
 
 // Ranks that run different plans may each wait for a frame that the other never sends, and so never see the mismatch.

@@ -7,6 +7,7 @@
 #include <sys/eventfd.h>
 
 #include <algorithm>
+#include <system_error>
 
 namespace shoal {
 namespace {
@@ -44,13 +45,17 @@ Engine::Engine()
   if (watch(epoll_, EPOLL_CTL_ADD, doorbell_.get(), EPOLLIN | EPOLLET, kSelf)) throw_errno("cannot watch the doorbell");
   history_.reserve(kHistoryOps);
   attach(add_peer(), make_link_to_self());
-  thread_ = std::thread([this] {
-    sigset_t all;
-    sigfillset(&all);
-    pthread_sigmask(SIG_BLOCK, &all, nullptr);  // a signal should interrupt a thread that can act on it
-    pthread_setname_np(pthread_self(), "shoal-engine");
-    run_thread();
-  });
+  try {
+    thread_ = std::thread([this] {
+      sigset_t all;
+      sigfillset(&all);
+      pthread_sigmask(SIG_BLOCK, &all, nullptr);  // a signal should interrupt a thread that can act on it
+      pthread_setname_np(pthread_self(), "shoal-engine");
+      run_thread();
+    });
+  } catch (const std::system_error&) {
+    throw std::runtime_error("can't start new thread");  // as Python does
+  }
 }
 
 void Engine::close() {
@@ -87,21 +92,19 @@ Engine::Lock Engine::lock() {
   return Lock(mutex_);
 }
 
-Peer& Engine::peer_at(int peer) { return peers_.at(static_cast<size_t>(peer)); }
-
 int Engine::add_peer() {
   Lock held = lock();
   const auto index = static_cast<int>(peers_.size());
   std::list<Event> ended{{.type = Event::kEnded, .peer = index}};
   ended.front().text.reserve(kMaxReasonBytes);
   for (auto* list : {&linked_, &with_output_}) list->reserve(std::bit_ceil(peers_.size() + 1));
-  peers_.emplace_back().ended_event = std::move(ended);
+  peers_.add().ended_event = std::move(ended);
   return index;
 }
 
 void Engine::attach(int index, std::unique_ptr<Link> link) {
   Lock held = lock();
-  Peer& peer = peer_at(index);
+  Peer& peer = peers_.at(index);
   if (peer.link || peer.gone || closed_) return;
   if (link->socket() >= 0 && watch(epoll_, EPOLL_CTL_ADD, link->socket(), EPOLLIN, index))
     throw_errno("cannot watch a link");
@@ -114,19 +117,19 @@ void Engine::attach(int index, std::unique_ptr<Link> link) {
 
 void Engine::disconnect(int peer) {
   Lock held = lock();
-  if (peer_at(peer).link) flush_output(peer);
-  if (peer_at(peer).link) poll_link(peer);
+  if (peers_.at(peer).link) flush_output(peer);
+  if (peers_.at(peer).link) poll_link(peer);
   end_link(peer, "closed");
 }
 
 bool Engine::delivered(int index) {
   Lock held = lock();
-  const Peer& peer = peer_at(index);
+  const Peer& peer = peers_.at(index);
   return peer.gone || (peer.queued_bytes == 0 && (!peer.link || peer.link->delivered()));
 }
 
 void Engine::end_link(int index, std::string_view reason, std::string_view detail) {
-  Peer& peer = peer_at(index);
+  Peer& peer = peers_.at(index);
   if (std::exchange(peer.gone, true)) return;
   if (peer.link) {
     if (peer.link->socket() >= 0) watch(epoll_, EPOLL_CTL_DEL, peer.link->socket(), 0, index);
@@ -137,7 +140,11 @@ void Engine::end_link(int index, std::string_view reason, std::string_view detai
     peer.link.reset();
     std::erase(linked_, index);
   }
-  // Its sends and recvs stay pending: whether they fail, and with what, is for Python to say.
+  // The peer may have received these, and left.
+  for (const auto& [send, written] : peer.unsent)
+    if (send->channel) finish(send, Op::kSucceeded);
+  peer.unsent.clear();
+  // Its other sends and recvs stay pending: whether they fail, and with what, is for Python to say.
   peer.queued_headers.clear();
   peer.small_messages.clear();
   peer.large_messages.clear();
@@ -157,6 +164,8 @@ std::list<Event> Engine::take_events() {
   Lock held = lock();
   eventfd_t count;
   eventfd_read(events_fd_.get(), &count);
+  for (const Event& event : events_)
+    if (event.type == Event::kEnded) peers_.free(event.peer);
   return std::exchange(events_, {});
 }
 
@@ -171,17 +180,17 @@ bool Engine::progress() {
     peer.in_with_output = !peer.gone && peer.has_output();
     return !peer.in_with_output;
   });
+  may_stall_ |= moved;
   return moved;
 }
 
 bool Engine::poll_link(int index) {
   Link& link = *peers_[index].link;
   try {
-    if (FromPeer receiver(*this, index); link.poll(receiver)) {
-      watch_output(index);
-      return true;
-    }
-    if (!link.ended()) return false;
+    FromPeer receiver(*this, index);
+    const bool moved = link.poll(receiver);
+    if (moved || peers_[index].watching_output) watch_output(index);
+    if (moved || !link.ended()) return moved;
     end_link(index, "");
   } catch (const ProtocolError& error) {
     end_link(index, "sent ", error.what());
@@ -257,6 +266,14 @@ bool Engine::write(int index, const Frame& frame, const std::byte* payload) {
   if (!link || !link->write(frame, payload)) return false;
   watch_output(index);
   return true;
+}
+
+// Whether the link's first `written` bytes no longer depend on this process. If they do, epoll reports their leaving.
+bool Engine::has_sent(int index, uint64_t written) {
+  const auto& link = peers_[index].link;
+  if (!link || link->has_sent(written)) return true;
+  watch_output(index);
+  return false;
 }
 
 // Writes a frame that has no payload, or queues it if the link is full.

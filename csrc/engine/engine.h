@@ -18,6 +18,9 @@
 
 namespace shoal {
 
+// A control message as it travels on a link, for a peer that has attached its end when this process cannot.
+std::string last_words(std::string_view message);
+
 class Engine {
  public:
   static constexpr int kSelf = 0;
@@ -37,13 +40,14 @@ class Engine {
   void attach(int peer, std::unique_ptr<Link> link);
   void disconnect(int peer);
   bool delivered(int peer);
-  std::list<Event> take_events();
+  std::list<Event> take_events();  // and frees the peers whose links they report as ended
 
   // Channels and ops: ops.cpp.
   void open_channel(uint64_t id, std::vector<int> peers, bool checks_lines);
   void close_channel(uint64_t id);
   // Fails the channel's pending and later ops, unless it has failed before. Their buffers are not touched again.
-  void fail_channel(uint64_t id, int error);
+  // With `keep_sends`, a later recv still succeeds if its send has arrived whole by now.
+  void fail_channel(uint64_t id, int error, bool keep_sends = false);
   void fail_op(uint64_t id, int error);
   // Starts an op. With `blocking`, the caller has thereby entered it, and must call `wait` and then `leave`.
   void start(const OpPtr& op, bool blocking);
@@ -108,7 +112,6 @@ class Engine {
 
   // engine.cpp
   Lock lock();
-  Peer& peer_at(int peer);
   bool progress();
   bool poll_link(int peer);
   void dispatch(ReceivedPtr received);
@@ -116,6 +119,7 @@ class Engine {
   bool flush_output(int peer);
   void check_sockets(int timeout_ms, Lock* released_meanwhile = nullptr);
   bool write(int peer, const Frame& frame, const std::byte* payload);
+  bool has_sent(int peer, uint64_t written);
   void write_header(int peer, const Frame& frame);
   void watch_output(int peer);
   void end_link(int peer, std::string_view reason, std::string_view detail = {});
@@ -124,7 +128,7 @@ class Engine {
   // ops.cpp
   Channel* channel_for_frame(uint64_t id);
   void finish(OpPtr op, int outcome);
-  void fail(Channel& channel, int error);
+  void fail(Channel& channel, int error, bool keep_sends = false);
   void reserve_finished();
   void report_mismatch(Op& op, int peer, uint64_t number = 0);
 
@@ -142,6 +146,7 @@ class Engine {
   void plan_refill(Op& op, const Lane& lane, const Step& step, ReceivedPtr& operand, Reduction& reduction);
   ReceivedPtr* find(Op& op, Kind kind, const Place& message, const Step& step, uint64_t offset);
   void send_signature(Op& op);
+  bool may_finish(const Op& op);
 
   // flow_control.cpp
   bool reserve_pass(Op& op);
@@ -153,13 +158,15 @@ class Engine {
 
   // transfers.cpp
   void start_send(const OpPtr& op);
-  void start_recv(const OpPtr& op);
+  void start_recv(const OpPtr& op, ReceivedPtr send);
+  ReceivedPtr take_send(Channel& channel, const Op& recv);
   void on_transfer_frame(ReceivedPtr received);
   void match(const OpPtr& recv, ReceivedPtr send);
   void credit(int peer, const Frame& send);
   bool flush_transfers(int peer);
   bool write_send(int peer, const OpPtr& send);
   bool write_stream_piece(int peer, const OpPtr& send);
+  void finish_once_sent(int peer, const OpPtr& send);
   void withdraw(const OpPtr& op);
 
   // messages.cpp
@@ -183,7 +190,7 @@ class Engine {
   // watch.cpp
   void tick();
   Clock::time_point next_tick() const;
-  Record record(const Op& op) const;
+  Record record(const Op& op);
   int thread_id() const;
   int register_thread();
   void forget_dead_threads();
@@ -199,7 +206,7 @@ class Engine {
   Mutex mutex_;
   bool closed_ = false;
 
-  std::deque<Peer> peers_;
+  Peers peers_;
   // These two have room for every peer, so adding to them never allocates.
   std::vector<int> linked_;
   std::vector<int> with_output_;
@@ -239,6 +246,7 @@ class Engine {
   double awake_s_ = 0;  // a clock that stands still while this process is suspended
   double last_heartbeat_s_ = 0;
   bool attention_due_ = false;
+  bool may_stall_ = false;  // some op may have moved since it was last reported as stalled
   std::unordered_set<int> threads_;
 
   std::thread thread_;

@@ -55,7 +55,11 @@ class Link {
   virtual void on_socket_ready() {}
   virtual bool carries_data_on_socket() const { return false; }
   virtual bool has_backlog() const { return false; }
-  // Whether all that was written would reach the peer even if this process ended now.
+  // The bytes written so far, or 0 if what is written is with the peer at once.
+  virtual uint64_t written() const { return 0; }
+  // Whether that many have left this host. If not, the link has a backlog until they have.
+  virtual bool has_sent(uint64_t) { return true; }
+  // Whether the peer's host has all that was written.
   virtual bool delivered() const { return true; }
   // Set once the peer has closed its end and `poll` has returned all that it sent.
   virtual bool ended() const { return false; }

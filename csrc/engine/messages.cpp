@@ -72,6 +72,17 @@ void append_piece(IncomingMessage& incoming, Bytes bytes) {
 
 }  // namespace
 
+std::string last_words(std::string_view message) {
+  const uint64_t size = message.size(), total = sizeof size + size;
+  const Frame frame{.kind = Kind::kMessage,
+                    .bytes = static_cast<uint32_t>(total),
+                    .channel = kControlPort,
+                    .label = 1,
+                    .total = total};
+  std::string words(reinterpret_cast<const char*>(&frame), sizeof frame);
+  return words.append(reinterpret_cast<const char*>(&size), sizeof size).append(message);
+}
+
 uint64_t Engine::send_message(int index, uint64_t port, std::vector<Bytes> parts) {
   std::vector<uint64_t> sizes;
   uint64_t bytes = 0;
@@ -94,14 +105,14 @@ uint64_t Engine::send_message(int index, uint64_t port, std::vector<Bytes> parts
   if (small) copy_unsent(*message);
 
   Lock held = lock();
-  Peer& peer = peer_at(index);
-  if (peer.gone || closed_) return 0;
-  (small ? peer.small_messages : peer.large_messages).push_back(message);
-  peer.queued_bytes += frame.total;
+  if (peers_.at(index).gone || closed_) return 0;
+  (small ? peers_[index].small_messages : peers_[index].large_messages).push_back(message);
+  peers_[index].queued_bytes += frame.total;
   flush_output(index);
   mark_output(index);
 
-  auto sent_or_dropped = [&] { return frame.offset == frame.total || peer.gone || closed_; };
+  // The peer may be freed whenever the mutex is released.
+  auto sent_or_dropped = [&] { return frame.offset == frame.total || peers_[index].gone || closed_; };
   if (!small) {
     Waiter waiter;
     uint64_t before;
@@ -124,7 +135,7 @@ uint64_t Engine::send_message(int index, uint64_t port, std::vector<Bytes> parts
     }
   }
   hand_over();
-  return peer.queued_bytes;
+  return peers_[index].queued_bytes;
 }
 
 // Bypasses the link, so that a lack of memory is the sender's error.
@@ -242,7 +253,7 @@ void Engine::close_port(uint64_t port) {
 
 uint64_t Engine::queued_bytes(int peer) {
   Lock held = lock();
-  return peer_at(peer).queued_bytes;
+  return peers_.at(peer).queued_bytes;
 }
 
 }  // namespace shoal

@@ -276,7 +276,7 @@ void bind_engine(nb::module_& m) {
       .def("take_events", forward(&Engine::take_events))
       .def("open_channel", forward(&Engine::open_channel), "channel"_a, "peers"_a, "checks_lines"_a = false)
       .def("close_channel", forward(&Engine::close_channel))
-      .def("fail_channel", forward(&Engine::fail_channel))
+      .def("fail_channel", forward(&Engine::fail_channel), "channel"_a, "error"_a, "keep_sends"_a = false)
       .def("fail_op", forward(&Engine::fail_op))
       .def("run", run)
       .def("start", start_collective, "channel"_a, "plan"_a, "addresses"_a, "caller"_a = nb::none())
@@ -345,7 +345,8 @@ void bind_values(nb::module_& m) {
       .def_ro("end_ns", &Record::end_ns)
       .def_ro("outcome", &Record::outcome)
       .def_ro("idle_s", &Record::idle_s)
-      .def_ro("waiters", &Record::waiters);
+      .def_ro("waiters", &Record::waiters)
+      .def_ro("may_finish", &Record::may_finish);
 }
 
 }  // namespace
@@ -367,6 +368,10 @@ NB_MODULE(engine, m) {
   failed->outcome = Op::kOutOfMemory;
   op_without_memory = nb::cast(OpHandle{failed}).release();
   m.def("make_link_memory", make_link_memory);
+  m.def("last_words", [](nb::bytes message) {
+    const std::string words = last_words({message.c_str(), message.size()});
+    return nb::bytes(words.data(), words.size());
+  });
   m.attr("SHARED_CHUNK_BYTES") = kSharedPayloadBytes;
   m.def("set_site_rules", set_site_rules);
   m.def("call_site", [] { return find_caller()->site; });

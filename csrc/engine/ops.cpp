@@ -14,7 +14,7 @@ int64_t wall_clock_ns() {
 
 void Engine::open_channel(uint64_t id, std::vector<int> peers, bool checks_lines) {
   Lock held = lock();
-  for (int peer : peers) peer_at(peer);
+  for (int peer : peers) peers_.at(peer);
   channel_for_frame(id);  // makes it, unless a frame has. It may even have failed, if one of those was lost.
   const auto found = channels_.find(id);
   if (found == channels_.end() || !found->second.peers.empty())
@@ -45,17 +45,18 @@ Channel* Engine::channel_for_frame(uint64_t id) {
   return found->second.error ? nullptr : &found->second;
 }
 
-void Engine::fail_channel(uint64_t id, int error) {
+void Engine::fail_channel(uint64_t id, int error, bool keep_sends) {
   Lock held = lock();
-  if (auto found = channels_.find(id); found != channels_.end()) fail(found->second, error);
+  if (auto found = channels_.find(id); found != channels_.end()) fail(found->second, error, keep_sends);
 }
 
-void Engine::fail(Channel& channel, int error) {
+void Engine::fail(Channel& channel, int error, bool keep_sends) {
+  if (!keep_sends)
+    while (const ReceivedPtr send = channel.unmatched_sends.take_any()) credit(send->from, send->frame);
   if (channel.error) return;
   channel.error = error;
   std::erase(running_, &channel);
   channel.collectives.clear();
-  channel.unmatched_recvs.clear();
   for (auto next = pending_.begin(); next != pending_.end();) {
     const OpPtr op = next++->second;
     if (op->channel != &channel) continue;
@@ -63,8 +64,6 @@ void Engine::fail(Channel& channel, int error) {
     finish(op, error);
   }
   channel.inboxes.clear();
-  for (const ReceivedPtr& send : channel.unmatched_sends) credit(send->from, send->frame);
-  channel.unmatched_sends.clear();
 }
 
 void Engine::fail_op(uint64_t id, int error) {
@@ -81,13 +80,13 @@ void Engine::start(const OpPtr& op, bool blocking) {
   Lock held = lock();
   const auto found = channels_.find(op->channel_id);
   Channel* channel = found == channels_.end() || closed_ ? nullptr : &found->second;
-  if (!channel || channel->error) {
-    op->outcome.store(channel ? channel->error : Op::kClosed, std::memory_order_release);
-    return;
-  }
+  if (!channel) return op->outcome.store(Op::kClosed, std::memory_order_release);
   const auto ranks = static_cast<int>(channel->peers.size());
   if (op->run ? op->run->plan->ranks > channel->peers.size() : op->rank >= ranks || op->rank < -(op->type == Op::kRecv))
     throw std::invalid_argument("the op names a rank outside its channel");
+  ReceivedPtr send = op->type == Op::kRecv ? take_send(*channel, *op) : nullptr;
+  if (channel->error && !(send && send->frame.kind == Kind::kEager && op->fits(send->frame)))
+    return op->outcome.store(channel->error, std::memory_order_release);
 
   try {
     const int thread = register_thread();
@@ -102,6 +101,7 @@ void Engine::start(const OpPtr& op, bool blocking) {
   op->channel = channel;
   op->id = ++ops_started_;
   op->start_ns = wall_clock_ns();
+  may_stall_ = true;
   if (history_.size() < kHistoryOps) {
     history_.push_back(op);
   } else {
@@ -114,7 +114,7 @@ void Engine::start(const OpPtr& op, bool blocking) {
     } else if (op->type == Op::kSend) {
       start_send(op);
     } else {
-      start_recv(op);
+      start_recv(op, std::move(send));
     }
   } catch (const std::bad_alloc&) {
     fail_for_memory(*channel);

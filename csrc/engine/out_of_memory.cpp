@@ -44,7 +44,8 @@ void Engine::on_frame_lost(int index, const Frame& frame) {
     case Kind::kCheck:
     case Kind::kEager:
     case Kind::kOffer:
-      if (Channel* channel = channel_for_frame(frame.channel)) fail_for_memory(*channel);
+      channel_for_frame(frame.channel);  // makes it, if need be. One that has failed may still hold the frame.
+      if (const auto found = channels_.find(frame.channel); found != channels_.end()) fail_for_memory(found->second);
       return credit(index, frame);
     case Kind::kAccept:
     case Kind::kStream: {

@@ -6,6 +6,7 @@
 // when traffic is one-way.
 #include <fcntl.h>
 #include <sys/eventfd.h>
+#include <sys/socket.h>
 
 #include <algorithm>
 #include <cstring>
@@ -103,7 +104,7 @@ class SharedLink final : public Link {
     if (copy_out) copy_out_of_slots(receiver);
     const uint64_t written = in_.written.load();
     if (written == read_) {
-      ended_ = hung_up_;
+      if (hung_up_ && !std::exchange(ended_, true)) read_last_words(receiver);
       return copy_out;
     }
     if (written - read_ > kRingBytes || written % 64) throw ProtocolError("a ring position out of range");
@@ -137,7 +138,7 @@ class SharedLink final : public Link {
 
   uint32_t max_payload_bytes() const override { return kSharedPayloadBytes; }
   int socket() const override { return socket_.get(); }
-  void on_socket_ready() override { hung_up_ = true; }  // nothing is ever sent on it
+  void on_socket_ready() override { hung_up_ = true; }  // only last words are ever sent on it
   bool ended() const override { return ended_; }
 
   bool exchange_heartbeats() override {
@@ -212,6 +213,19 @@ class SharedLink final : public Link {
       received->slot_owner = this;
     }
     receiver.on_frame(std::move(received));
+  }
+
+  // A peer that cannot set up its end of the link sends one frame over the socket, to say why.
+  void read_last_words(Receiver& receiver) {
+    struct {
+      Frame frame;
+      std::byte payload[kMaxInlineBytes];
+    } words;
+    const ssize_t size = recv(socket_.get(), &words, sizeof words, MSG_DONTWAIT);
+    if (size <= 0) return;
+    if (static_cast<size_t>(size) != sizeof(Frame) + words.frame.bytes) throw ProtocolError("a part of a frame");
+    validate(words.frame);
+    receiver.on_frame(std::make_unique<Received>(words.frame, Block(Bytes(words.payload, words.frame.bytes))));
   }
 
   void free_slot(uint32_t slot) {

@@ -10,6 +10,7 @@
 
 #include "link.h"
 #include "plan.h"
+#include "unmatched.h"
 #include "waiter.h"
 
 namespace shoal {
@@ -42,6 +43,7 @@ struct Run {
   Block scratch;
   std::vector<ReceivedPtr> refilled;  // shared-memory slots already filled with chunks that later passes will send
   bool opened = false;              // the plan's opening is complete
+  std::map<int, uint64_t> unsent;  // by peer: the `Link::written` after the op's last chunk
   // The line that all ranks heard from have called from. Frames pass it on, and each rank hears from all others
   // before it finishes. So if two ranks' lines differ, every rank ends with kLinesDiffer.
   static constexpr uint32_t kLinesDiffer = UINT32_MAX;
@@ -85,6 +87,7 @@ struct Op {
   uint64_t bytes = 0;
   uint64_t total = 0;  // what the matching send holds
   uint64_t moved_bytes = 0;
+  uint64_t send_id = 0;  // of a recv: the offer that it has accepted
 
   std::vector<int> waiters;  // the threads that wait for it
   bool announce = false;     // report its end through `take_finished`, unless a thread waits for it
@@ -92,6 +95,8 @@ struct Op {
   bool moved = true;         // since the last tick
   bool stall_reported = false;
   double idle_since_s = 0;
+
+  bool fits(const Frame& send) const { return send.total <= bytes && send.label == dtype; }  // of a recv
 };
 using OpPtr = std::shared_ptr<Op>;
 
@@ -107,8 +112,8 @@ struct Channel {
   bool checks_lines = false;      // differing lines are a mismatch
   std::array<OpPtr, 8> parted;    // the first collective whose lines differed, and those after it
   std::unordered_map<int, std::vector<ReceivedPtr>> inboxes;  // frames of collectives, by peer
-  std::deque<OpPtr> unmatched_recvs;
-  std::deque<ReceivedPtr> unmatched_sends;
+  UnmatchedRecvs unmatched_recvs;
+  UnmatchedSends unmatched_sends;  // these may outlast a failure: see `Engine::fail_channel`
 };
 
 // On the wire a message is a table of its parts' sizes, then the parts.
@@ -157,8 +162,10 @@ struct Peer {
   bool silence_reported = false;
 
   std::deque<Frame> queued_headers;  // frames without a payload that wait for room
+  // A send that fails stays in these three queues, and is skipped when its turn comes.
   std::deque<OpPtr> sends;  // not yet written or offered
   std::deque<OpPtr> streams;  // sends that the peer has accepted
+  std::deque<std::pair<OpPtr, uint64_t>> unsent;  // written up to that `Link::written`, and still on this host
   std::unordered_map<uint64_t, OpPtr> offered;   // sends that wait to be accepted, by id
   std::unordered_map<uint64_t, OpPtr> accepted;  // recvs that wait for data, by the id of the peer's send
   uint64_t eager_sent_bytes = 0;      // and not yet credited
@@ -171,8 +178,23 @@ struct Peer {
 
   void take_credit(uint64_t bytes) { eager_sent_bytes -= std::min(bytes, eager_sent_bytes); }
   bool has_output() const {
-    return !queued_headers.empty() || !sends.empty() || !streams.empty() || queued_bytes > 0;
+    return !queued_headers.empty() || !sends.empty() || !streams.empty() || !unsent.empty() || queued_bytes > 0;
   }
+};
+
+// By index. No index is used twice, and all peers that have been freed share one entry, which is gone and stays empty.
+class Peers {
+ public:
+  Peers() { freed_.gone = true; }
+  size_t size() const { return entries_.size(); }
+  Peer& add() { return *entries_.emplace_back(std::make_unique<Peer>()); }
+  void free(int index) { entries_[index].reset(); }
+  Peer& operator[](int index) { return entries_[index] ? *entries_[index] : freed_; }
+  Peer& at(int index) { return entries_.at(static_cast<size_t>(index)) ? *entries_[index] : freed_; }
+
+ private:
+  std::vector<std::unique_ptr<Peer>> entries_;
+  Peer freed_;
 };
 
 // A copy of an op's state.
@@ -191,6 +213,7 @@ struct Record {
   int outcome;
   double idle_s;
   std::vector<int> waiters;
+  bool may_finish;
 };
 
 }  // namespace shoal

@@ -1,4 +1,7 @@
 // A link between hosts.
+//
+// When a process ends with input unread, or input arrives later, its kernel resets the connection and drops what it
+// has not sent yet. So an op is over only once its bytes have left this host: see `has_sent`.
 #include <fcntl.h>
 #include <linux/sockios.h>
 #include <netinet/in.h>
@@ -25,7 +28,7 @@ class TcpLink final : public Link {
   explicit TcpLink(int socket) : socket_(fcntl(socket, F_DUPFD_CLOEXEC, 0), "cannot keep a link's socket") {
     const int on = 1;
     setsockopt(socket, IPPROTO_TCP, TCP_NODELAY, &on, sizeof on);
-    setsockopt(socket, IPPROTO_TCP, TCP_NOTSENT_LOWAT, &kMaxUnsentBytes, sizeof kMaxUnsentBytes);
+    limit_unsent(kMaxUnsentBytes);
     backlog_.reserve(kMaxBacklogFrames);
   }
 
@@ -37,6 +40,7 @@ class TcpLink final : public Link {
     Block copy(header.size() + body.size());  // now: once a part is sent, failing would corrupt the stream
     const size_t sent = backlog_.empty() ? transmit(header, body) : 0;
     if (send_failed_) return false;
+    written_ += copy.size();
     if (sent < copy.size()) {
       const size_t of_header = std::min(sent, header.size());
       std::byte* unsent = std::ranges::copy(header.subspan(of_header), copy.data() + sent).out;
@@ -50,6 +54,7 @@ class TcpLink final : public Link {
 
   bool poll(Receiver& receiver) override {
     if (!std::exchange(ready_, false)) return false;
+    if (is_draining()) has_sent(written_);
     const bool flushed = flush();
     return receive(receiver) || flushed;
   }
@@ -57,8 +62,22 @@ class TcpLink final : public Link {
   int socket() const override { return socket_.get(); }
   void on_socket_ready() override { ready_ = true; }
   bool carries_data_on_socket() const override { return true; }
-  bool has_backlog() const override { return !backlog_.empty(); }
+  bool has_backlog() const override { return !backlog_.empty() || is_draining(); }
   bool ended() const override { return ended_; }
+  uint64_t written() const override { return written_; }
+
+  bool has_sent(uint64_t bytes) override {
+    if (bytes <= sent_) return true;
+    int unsent = 0;
+    ioctl(socket_.get(), SIOCOUTQNSD, &unsent);
+    sent_ = transmitted_ - std::min(transmitted_, static_cast<uint64_t>(unsent));
+    if (sent_ == transmitted_) {
+      limit_unsent(kMaxUnsentBytes);
+    } else if (bytes > sent_ && backlog_.empty()) {
+      limit_unsent(1);
+    }
+    return bytes <= sent_;
+  }
 
   bool delivered() const override {
     int unacknowledged = 0;
@@ -68,7 +87,7 @@ class TcpLink final : public Link {
 
   bool exchange_heartbeats() override {
     try {
-      if (!wrote_ && backlog_.empty()) write({.kind = Kind::kHeartbeat}, nullptr);
+      if (!wrote_ && !has_backlog()) write({.kind = Kind::kHeartbeat}, nullptr);
     } catch (const std::bad_alloc&) {
       // If memory stays this short, the peer reports this process as silent.
     }
@@ -77,7 +96,16 @@ class TcpLink final : public Link {
   }
 
  private:
+  // The socket is writable only while the kernel has fewer unsent bytes than this.
+  void limit_unsent(int bytes) {
+    if (std::exchange(unsent_limit_, bytes) != bytes)
+      setsockopt(socket_.get(), IPPROTO_TCP, TCP_NOTSENT_LOWAT, &bytes, sizeof bytes);
+  }
+
+  bool is_draining() const { return unsent_limit_ == 1; }
+
   size_t transmit(Bytes first, Bytes second) {
+    limit_unsent(kMaxUnsentBytes);
     iovec pieces[] = {{const_cast<std::byte*>(first.data()), first.size()},
                       {const_cast<std::byte*>(second.data()), second.size()}};
     msghdr message{};
@@ -86,7 +114,9 @@ class TcpLink final : public Link {
     const ssize_t sent = sendmsg(socket_.get(), &message, MSG_DONTWAIT | MSG_NOSIGNAL);
     // The link stays open for reading: the peer's last frames may say why it left.
     if (sent < 0 && errno != EAGAIN && errno != EINTR) send_failed_ = true;
-    return static_cast<size_t>(std::max<ssize_t>(sent, 0));
+    if (sent < 0) return 0;
+    transmitted_ += static_cast<size_t>(sent);
+    return static_cast<size_t>(sent);
   }
 
   bool flush() {
@@ -154,6 +184,10 @@ class TcpLink final : public Link {
   Fd socket_;
   std::vector<Block> backlog_;  // frames that `write` accepted, and that the kernel has not taken whole
   size_t flushed_ = 0;          // bytes of the first one that it has taken
+  uint64_t written_ = 0;        // all bytes that `write` accepted,
+  uint64_t transmitted_ = 0;    // those of them that the kernel has taken,
+  uint64_t sent_ = 0;           // and those that it is known to have sent
+  int unsent_limit_ = 0;
   std::array<std::byte, 8 << 10> staging_;
   size_t staged_ = 0;
   ReceivedPtr incomplete_;  // the frame whose payload is on its way

@@ -12,43 +12,49 @@ constexpr uint64_t kMaxEagerBytes = 64 << 10;
 constexpr uint64_t kEagerAllowanceBytes = 1 << 20;  // what a peer may have to hold of our unmatched sends
 constexpr uint64_t kBookkeepingBytes = 256;         // what it needs for each of them, beside the payload
 
-bool matches(const Op& recv, const Received& send) {
-  const auto sender = recv.channel->ranks.find(send.from);
-  return static_cast<int64_t>(send.frame.signature) == recv.tag && sender != recv.channel->ranks.end() &&
-         (recv.rank == Op::kAnyRank || recv.rank == sender->second);
+int peer_of(const Channel& channel, const Op& op) {
+  return op.rank == Op::kAnyRank ? kAnyPeer : channel.peers[op.rank];
 }
+
+UnmatchedRecvs::Key key_of(const Op& recv) { return {recv.tag, peer_of(*recv.channel, recv), recv.id}; }
 
 }  // namespace
 
 void Engine::start_send(const OpPtr& op) {
   const int index = op->channel->peers[op->rank];
   Peer& peer = peers_[index];
+  if (peer.gone) return;
   peer.sends.push_back(op);
   if (peer.link) flush_transfers(index);
   mark_output(index);
 }
 
-void Engine::start_recv(const OpPtr& op) {
-  auto& sends = op->channel->unmatched_sends;
-  const auto send = std::ranges::find_if(sends, [&](const ReceivedPtr& received) { return matches(*op, *received); });
-  if (send == sends.end()) return op->channel->unmatched_recvs.push_back(op);
-  ReceivedPtr received = std::move(*send);
-  sends.erase(send);
-  match(op, std::move(received));
+// The send that waits for this recv, if one does.
+ReceivedPtr Engine::take_send(Channel& channel, const Op& recv) {
+  while (ReceivedPtr send = channel.unmatched_sends.take(recv.tag, peer_of(channel, recv))) {
+    credit(send->from, send->frame);
+    if (channel.ranks.contains(send->from)) return send;
+  }
+  return nullptr;
+}
+
+void Engine::start_recv(const OpPtr& op, ReceivedPtr send) {
+  if (send) return match(op, std::move(send));
+  op->channel->unmatched_recvs.add(key_of(*op), op);
 }
 
 void Engine::match(const OpPtr& recv, ReceivedPtr send) {
   const Frame& frame = send->frame;
-  credit(send->from, frame);
   recv->rank = recv->channel->ranks[send->from];
   recv->total = frame.total;
   recv->moved = true;
-  if (frame.total > recv->bytes || frame.label != recv->dtype) return report_mismatch(*recv, send->from, frame.number);
+  if (!recv->fits(frame)) return report_mismatch(*recv, send->from, frame.number);
   if (frame.kind == Kind::kEager) {
     if (frame.bytes) std::memcpy(recv->data, send->data, frame.bytes);
     return finish(recv, Op::kSucceeded);
   }
-  peers_[send->from].accepted[frame.number] = recv;
+  if (peers_[send->from].gone) return;
+  peers_[send->from].accepted[recv->send_id = frame.number] = recv;
   write_header(send->from, {.kind = Kind::kAccept, .number = frame.number});
 }
 
@@ -92,28 +98,32 @@ void Engine::on_transfer_frame(ReceivedPtr received) {
     if (frame.kind == Kind::kEager && frame.bytes != frame.total) throw ProtocolError("a part of an eager send");
     Channel* channel = channel_for_frame(frame.channel);
     if (!channel) return credit(received->from, frame);
-    auto& recvs = channel->unmatched_recvs;
-    const auto found = std::ranges::find_if(recvs, [&](const OpPtr& recv) { return matches(*recv, *received); });
-    if (found == recvs.end()) return channel->unmatched_sends.push_back(std::move(received));
-    const OpPtr recv = *found;
-    recvs.erase(found);
+    const auto tag = static_cast<int64_t>(frame.signature);
+    const bool is_member = channel->ranks.contains(received->from);
+    const OpPtr recv = is_member ? channel->unmatched_recvs.take(tag, received->from) : nullptr;
+    if (!recv) return channel->unmatched_sends.add(std::move(received));
+    credit(received->from, frame);
     match(recv, std::move(received));
   }
 }
 
-// Writes the queued sends, and one piece of one accepted send.
+// Writes the queued sends and one piece of one accepted send, and finishes the sends that have left this host.
 bool Engine::flush_transfers(int index) {
   Peer& peer = peers_[index];
   bool moved = false;
   OpPtr send;
   try {
     for (; !peer.sends.empty(); peer.sends.pop_front(), moved = true)
-      if (!write_send(index, send = peer.sends.front())) return moved;
-    return (!peer.streams.empty() && write_stream_piece(index, send = peer.streams.front())) || moved;
+      if ((send = peer.sends.front())->channel && !write_send(index, send)) break;
+    while (!peer.streams.empty() && !peer.streams.front()->channel) peer.streams.pop_front();
+    if (peer.sends.empty() && !peer.streams.empty()) moved |= write_stream_piece(index, send = peer.streams.front());
   } catch (const std::bad_alloc&) {
     fail_for_memory(*send->channel);
     return true;
   }
+  for (; !peer.unsent.empty() && has_sent(index, peer.unsent.front().second); peer.unsent.pop_front(), moved = true)
+    if ((send = peer.unsent.front().first)->channel) finish(send, Op::kSucceeded);
+  return moved;
 }
 
 // Writes a small send whole, and offers any other.
@@ -132,7 +142,7 @@ bool Engine::write_send(int index, const OpPtr& send) {
   if (!write(index, frame, send->data)) return false;
   if (eager) {
     peer.eager_sent_bytes += cost;
-    finish(send, Op::kSucceeded);
+    finish_once_sent(index, send);
   } else {
     peer.offered[send->id] = send;
   }
@@ -155,20 +165,27 @@ bool Engine::write_stream_piece(int index, const OpPtr& send) {
   if (send->moved_bytes < send->bytes) {
     peer.streams.push_back(send);
   } else {
-    finish(send, Op::kSucceeded);
+    finish_once_sent(index, send);
   }
   return true;
 }
 
-// Takes a pending send or recv out of every queue.
+void Engine::finish_once_sent(int index, const OpPtr& send) {
+  Peer& peer = peers_[index];
+  if (const uint64_t written = peer.link->written()) {
+    peer.unsent.emplace_back(send, written);
+  } else {
+    finish(send, Op::kSucceeded);
+  }
+}
+
+// Makes sure that no frame finds this pending send or recv.
 void Engine::withdraw(const OpPtr& op) {
-  std::erase(op->channel->unmatched_recvs, op);
+  op->channel->unmatched_recvs.remove(key_of(*op));
   if (op->rank == Op::kAnyRank) return;
   Peer& peer = peers_[op->channel->peers[op->rank]];
-  std::erase(peer.sends, op);
-  std::erase(peer.streams, op);
   peer.offered.erase(op->id);
-  std::erase_if(peer.accepted, [&](const auto& entry) { return entry.second == op; });
+  peer.accepted.erase(op->send_id);
 }
 
 }  // namespace shoal

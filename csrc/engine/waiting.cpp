@@ -43,7 +43,7 @@ void Engine::set_crowded(bool crowded) {
 void Engine::enter(Op& op) {
   Lock held = lock();
   // A send or recv can count as stalled only from the moment that somebody waits for it.
-  if (op.type != Op::kCollective && op.waiters.empty()) op.moved = true;
+  if (op.type != Op::kCollective && op.waiters.empty()) op.moved = may_stall_ = true;
   try {
     op.waiters.push_back(register_thread());
   } catch (const std::bad_alloc&) {

@@ -20,8 +20,7 @@ constexpr double kSilentAfterS = 0.9;
 }  // namespace
 
 Clock::time_point Engine::next_tick() const {
-  auto unreported = [](const auto& entry) { return entry.second->moved || !entry.second->stall_reported; };
-  return last_tick_ + (std::ranges::any_of(pending_, unreported) ? kBusyTick : kIdleTick);
+  return last_tick_ + (may_stall_ && !pending_.empty() ? kBusyTick : kIdleTick);
 }
 
 void Engine::tick() {
@@ -45,6 +44,7 @@ void Engine::tick() {
     }
   }
 
+  may_stall_ = false;
   for (const auto& [id, op] : pending_) {
     const bool queued = op->type == Op::kCollective && op->number != op->channel->finished;
     if (std::exchange(op->moved, false) || queued) {
@@ -59,6 +59,7 @@ void Engine::tick() {
         break;  // that changed `pending_`; the next tick sees the rest
       }
     }
+    may_stall_ |= !op->stall_reported;
   }
   try {
     if (attention_due_) report({.type = Event::kAttention});
@@ -68,11 +69,11 @@ void Engine::tick() {
   }
 }
 
-Record Engine::record(const Op& op) const {
+Record Engine::record(const Op& op) {
   const int outcome = op.outcome.load(std::memory_order_relaxed);
   const double idle_s = outcome == Op::kPending && !op.moved ? awake_s_ - op.idle_since_s : 0;
-  return {op.type, op.id,    op.channel_id, op.number, *op.description, *op.caller, op.rank,
-          op.tag,  op.bytes, op.start_ns,   op.end_ns, outcome,         idle_s,     op.waiters};
+  return {op.type,  op.id,       op.channel_id, op.number, *op.description, *op.caller, op.rank,       op.tag,
+          op.bytes, op.start_ns, op.end_ns,     outcome,   idle_s,          op.waiters, may_finish(op)};
 }
 
 std::vector<Record> Engine::pending(std::optional<uint64_t> channel) {

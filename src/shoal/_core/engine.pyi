@@ -74,6 +74,7 @@ class Record:
     outcome: int
     idle_s: float  # since it last moved, not counting time in which this process was suspended
     waiters: list[int]  # native thread ids
+    may_finish: bool  # a running collective that, so far, needs nothing more from a peer that is gone
 
 class Engine:
     presence_fd: int  # a memfd with this process's heartbeat counter and sleep flag, for peers on this host
@@ -92,14 +93,15 @@ class Engine:
     ) -> None: ...
     def disconnect(self, peer: int) -> None: ...
     def delivered(self, peer: int) -> bool:
-        """Whether all that was sent to the peer would reach it even if this process ended now."""
+        """Whether the peer's host has all that was sent to it."""
     def take_events(self) -> list[Event]: ...
 
     # Channels and ops. The caller keeps the buffers alive until the op has an outcome.
     def open_channel(self, channel: int, peers: Sequence[int], checks_lines: bool = False) -> None:
         """With `checks_lines`, a collective that the ranks call from different lines is a mismatch."""
     def close_channel(self, channel: int) -> None: ...
-    def fail_channel(self, channel: int, error: int) -> None: ...
+    def fail_channel(self, channel: int, error: int, keep_sends: bool = False) -> None:
+        """With `keep_sends`, a later recv still succeeds if its send has arrived whole by now."""
     def fail_op(self, op: int, error: int) -> None: ...
     def run(self, channel: int, plan: Plan, addresses: tuple[int, ...]) -> int:
         """Runs a collective to its outcome. An exception from a signal handler fails the channel."""
@@ -148,6 +150,9 @@ class Engine:
 
 def make_link_memory() -> int:
     """A new memfd for `attach_shared`."""
+
+def last_words(message: bytes) -> bytes:
+    """A short message for port 0, to write on the socket of a link that only the peer could attach."""
 
 def set_site_rules(is_users: Callable[[str], bool], of_caller: Callable[[], tuple[str, str, int]]) -> None:
     """Takes the functions of shoal._site. Until then, sites are empty."""

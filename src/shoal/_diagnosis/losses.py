@@ -45,7 +45,7 @@ def find_absentee(group: TrackedGroup, op: OpRecord) -> int | None:
     log = group.log
     gone = {rank: leave.finished for rank, leave in group.left.items() if rank != log.rank}
     for rank, peer in enumerate(log.members):
-        if peer.departure:
+        if peer.departure and (peer.departure.orderly or not op.may_finish):  # it may have crashed after its part
             gone.setdefault(rank, 0)
     if op.number is not None:
         needed = [rank for rank, finished in gone.items() if finished < op.number]

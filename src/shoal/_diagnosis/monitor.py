@@ -1,6 +1,7 @@
 """Decides when a group has failed, and makes all its members fail for the same reason."""
 
 import asyncio
+import math
 import threading
 import weakref
 
@@ -24,6 +25,7 @@ _UNOPENED_GROUPS = 4096
 _LAST_SENDS = 16
 _SETTLE_S = 0.03
 _MAX_SETTLE_S = 0.5
+_MAX_IDLE_S = 1.0  # of a collective that is left to finish after a crash
 
 _monitors: "weakref.WeakKeyDictionary[Node, weakref.ref[Monitor]]" = weakref.WeakKeyDictionary()
 _monitors_lock = threading.Lock()
@@ -127,8 +129,23 @@ class Monitor:
         elif isinstance(notice, Leave):
             group.left[group.log.members.index(sender)] = notice
             self._watchdog.wake()
-        elif not group.log.fault:
-            group.log.fail(losses.add_own_call(group.log, notice.fault))
+        elif self._unread(notice) or _may_finish(group.log, notice.finished):
+            self._node.loop.spawn(self._fail_after_delivery(group.log, notice))
+        else:
+            _fail(group.log, notice.fault)
+
+    def _unread(self, notice: GroupFault) -> bool:
+        """Whether this process has yet to read a dead member's link to its end."""
+        return any(peer.id in notice.dead for peer in self._node.peers.linked())
+
+    async def _fail_after_delivery(self, log: OpLog, notice: GroupFault) -> None:
+        """News of a fault can overtake data whose send has returned, or whose collective has finished elsewhere."""
+        for _ in range(round(_MAX_SETTLE_S / _SETTLE_S)):
+            if self._unread(notice):
+                await asyncio.sleep(_SETTLE_S)
+        while _may_finish(log, notice.finished):
+            await asyncio.sleep(_SETTLE_S)
+        _fail(log, notice.fault)
 
     async def _investigate(self, group: TrackedGroup, op: OpRecord, other: int, send_id: int) -> None:
         try:
@@ -150,6 +167,8 @@ class Monitor:
             await asyncio.sleep(_SETTLE_S)
             if all(op.idle_s > 0 for op in group.log.pending()[:1]):
                 break
+        while _may_finish(group.log):
+            await asyncio.sleep(_SETTLE_S)
         if group.log.id in self.groups.open:
             self._fail_if_crashed(group)
 
@@ -161,6 +180,18 @@ class Monitor:
         if job not in self._traced_jobs:
             self._traced_jobs.add(job)
             trace.append_to_job_file(job, self.reporter.report(Query(history=trace.RECENT_OPS)))
+
+
+def _fail(log: OpLog, fault: Fault) -> None:
+    if not log.fault:
+        log.fail(losses.add_own_call(log, fault))
+
+
+def _may_finish(log: OpLog, last_number: float = math.inf) -> bool:
+    """Whether a collective up to this number is running, and has a chance without the members that are gone."""
+    if log.counts()[1] >= last_number:
+        return False
+    return any(op.may_finish and op.idle_s < _MAX_IDLE_S for op in log.pending())
 
 
 def _read_goodbye(group: TrackedGroup, peer: Peer) -> None:

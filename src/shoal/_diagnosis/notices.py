@@ -21,6 +21,8 @@ _log = logging.getLogger("shoal")
 class GroupFault(msgspec.Struct):
     group: int
     fault: Fault
+    dead: list[str] = []  # the ids of the members whose links the sender has seen end
+    finished: int = 0  # the collectives that have succeeded at the sender
 
 
 class StallWarning(msgspec.Struct):
@@ -70,7 +72,11 @@ class Notices:
                 self._flood(group.log.id, fault)
 
     def _flood(self, group_id: int, fault: Fault) -> None:
-        self._node.control.flood(f"fault {group_id}", GroupFault(group_id, fault))
+        notice = GroupFault(group_id, fault)
+        if fault.kind == "PeerLost" and (group := self._groups.open.get(group_id)):
+            notice.dead = [peer.id for peer in group.log.members if peer.departure and peer.departure.kind == "died"]
+            notice.finished = group.log.counts()[1]
+        self._node.control.flood(f"fault {group_id}", notice)
 
     def _on_warning(self, _: Peer, warning: StallWarning) -> None:
         if warning.key not in self._warned:

@@ -33,6 +33,7 @@ class OpRecord(msgspec.Struct, omit_defaults=True):
     timed_waiters: list[int] = []  # those of them whose wait has a timeout of its own
     has_future: bool = False  # so its end may run a callback
     watched: bool = False  # a send or recv that is awaited by polling, or through its future
+    may_finish: bool = False  # a running collective that, so far, needs nothing more from a member that is gone
 
     @property
     def is_collective(self) -> bool:

@@ -101,6 +101,7 @@ class Group:
             if not fatal:
                 raise fault.error()
             loop.call(self._monitor.notices.fail, self.log, fault)
+            self._engine.wait(op, math.inf)  # the fault may take a moment to arrive
 
     def watch_transfers(self) -> None:
         """Has diagnosis look at the pending sends and recvs soon, as one has a new `Interest`."""

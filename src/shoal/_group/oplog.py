@@ -93,7 +93,7 @@ class EngineLog:
     def fail(self, fault: Fault) -> None:
         self.fault = fault
         self._node.failed = True
-        self._node.engine.fail_channel(self.id, FAILED)
+        self._node.engine.fail_channel(self.id, FAILED, keep_sends=fault.kind == "PeerLost")
 
     def fail_op(self, op_id: int, fault: Fault) -> None:
         if fault not in self._op_faults:
@@ -121,7 +121,7 @@ class EngineLog:
         op.end_ns = None if record.outcome == engine.PENDING else record.end_ns
         op.failed, op.idle_s, op.waiters = record.outcome > 0, record.idle_s, record.waiters
         if record.type == "collective":
-            op.number = record.number + 1
+            op.number, op.may_finish = record.number + 1, record.may_finish
             op.root = self.ranks[signature.root] if signature.root >= 0 else None
         else:
             op.signature = Signature(

@@ -4,6 +4,7 @@ News of a crash goes to everybody. A goodbye goes only over the leaver's own lin
 cost a quadratic number of messages. A process that later dials the leaver in vain asks the others for its goodbye.
 """
 
+import asyncio
 import secrets
 from collections.abc import Callable
 
@@ -13,6 +14,8 @@ from shoal import _settings
 from shoal._core.engine import Engine
 from shoal._mesh.control import Control
 from shoal._mesh.peer import Departure, Peer, PeerTable
+
+_DIAL_ENDS_S = 0.2
 
 
 class Goodbye(msgspec.Struct):
@@ -70,11 +73,14 @@ class Liveness:
         if peer and (peer is sender or peer.link != "up"):  # a relayed one could overtake data on the link
             self.record(peer, goodbye.departure)
 
-    def _on_crash(self, sender: Peer, crash: Crash) -> None:
+    def _on_crash(self, sender: Peer, crash: Crash, waited: bool = False) -> None:
         peer = self._peers.find(crash.peer_id)
         if peer is self._peers.me:
             self.expelled = self.expelled or crash.departure
         elif peer and not sender.departure and not self.expelled:
             if peer.link == "up" and crash.departure.kind in ("died", "unreachable"):
                 return  # if that is true our own link will end too, after delivering the peer's last messages
+            if peer.link == "dialing" and not waited:  # the peer may have accepted, and sent something
+                asyncio.get_running_loop().call_later(_DIAL_ENDS_S, self._on_crash, sender, crash, True)
+                return
             self.record(peer, crash.departure)
