@@ -294,3 +294,11 @@ def test_a_tensor_subclass_is_shown_compared_and_exported_but_not_as_a_model(tmp
         state = {"w": TwoTensor(torch.zeros(2), torch.zeros(2))}
         checkpoint.load(state, checkpoint_id=tmp_path / place)
         assert state["w"].a.tolist() == [1, 1] and state["w"].b.tolist() == [2, 2]
+
+
+def test_a_model_is_exported_without_the_prefixes_of_torch_compile(tmp_path, ckpt):
+    plain = torch.nn.Sequential(torch.nn.Linear(2, 2))
+    compiled = torch.compile(torch.nn.Sequential(torch.compile(plain[0], backend="eager")), backend="eager")
+    checkpoint.save({"model": compiled.state_dict()}, checkpoint_id=tmp_path / "ckpt")
+    assert ckpt("export", tmp_path / "ckpt", tmp_path / "out", "--only", "model", *HF)[0] == 0
+    torch.testing.assert_close(safetensors.torch.load_file(tmp_path / "out/model.safetensors"), plain.state_dict())

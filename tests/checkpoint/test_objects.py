@@ -63,6 +63,28 @@ class Noted(nn.Linear):
         self.notes = state
 
 
+class Queued(nn.Module):
+    """Its extra state is a buffer, which follows the module from device to device."""
+
+    def __init__(self, length):
+        super().__init__()
+        self.register_buffer("queue", torch.rand(length), persistent=False)
+
+    def get_extra_state(self):
+        return {"queue": self.queue}
+
+    def set_extra_state(self, state):
+        self.queue = state["queue"]
+
+
+class Numbered(nn.Linear):
+    def state_dict(self):
+        return {0: self.weight.detach().clone(), (1, 2): self.bias.detach().clone()}
+
+    def load_state_dict(self, state):
+        super().load_state_dict({"weight": state[0], "bias": state[1, 2]})
+
+
 class HoldsACompiledName(nn.Linear):
     def __init__(self):
         super().__init__(2, 2)
@@ -100,6 +122,8 @@ MODULES = {
     "extra tensor": lambda: (Noted(torch.arange(5)), Noted(torch.empty(0))),
     "extra dtype": lambda: (Noted(torch.tensor(0.5)), Noted(torch.tensor(0))),
     "extra dict": lambda: (Noted({"a": [torch.ones(2)] * 2}), Noted({"a": [torch.ones(1)], "b": torch.ones(1)})),
+    "extra buffer": lambda: (Queued(3), Queued(1)),
+    "keys that are no text": same_twice(lambda: Numbered(2, 2)),
     "extra none": lambda: (Noted(None), Noted(torch.ones(1))),
 }
 

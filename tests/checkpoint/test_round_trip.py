@@ -211,6 +211,17 @@ def test_sparse_nested_and_quantized_tensors_come_back_with_no_pickle(tmp_path):
     assert [tensor.layout for tensor in loaded["compressed"]] == [tensor.layout for tensor in state["compressed"]]
 
 
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("name", ["bits8", "bits16", "uint4", "uint64", "float8_e4m3fn", "complex32", "bfloat16"])
+def test_a_tensor_of_any_dtype_comes_back_alone_and_inside_a_pickled_object(tmp_path, name):
+    dtype = getattr(torch, name)
+    tensor = torch.arange(16, dtype=torch.uint8).view(2, 8).view(dtype)
+    checkpoint.save({"alone": tensor, "inside": types.SimpleNamespace(tensor=tensor)}, checkpoint_id=tmp_path)
+    inside = contents(tmp_path, allow_pickle=True)["inside"].tensor
+    for loaded in (contents(tmp_path, only="alone")["alone"], inside):
+        assert loaded.dtype is dtype and torch.equal(loaded.view(torch.uint8), tensor.view(torch.uint8))
+
+
 def test_a_container_that_cannot_be_rebuilt_takes_the_states_own_class_or_warns(tmp_path, caplog):
     def make():
         return collections.defaultdict(lambda: 5)

@@ -2,6 +2,7 @@
 
 import itertools
 import signal
+import subprocess
 import sys
 
 import pytest
@@ -123,3 +124,17 @@ def test_on_shoal_a_handler_saves_while_only_its_rank_is_inside_a_collective(tmp
 
     assert run_ranks(2, rank_main, backend="shoal") == [2, 2]
     assert_same(contents(tmp_path), version(1))
+
+
+def test_a_handler_saves_while_the_first_save_is_importing_its_code(tmp_path):
+    program = """if True:
+        import signal, sys
+        from shoal import checkpoint
+
+        signal.signal(signal.SIGUSR1, lambda *_: checkpoint.save({"n": 2}, checkpoint_id="handler"))
+        inner = "shoal.checkpoint._pieces"
+        sys.addaudithook(lambda event, on: event == "import" and on[0] == inner and signal.raise_signal(signal.SIGUSR1))
+        checkpoint.save({"n": 1}, checkpoint_id="main")
+    """
+    subprocess.run([sys.executable, "-c", program], cwd=tmp_path, check=True)
+    assert [contents(tmp_path / name) for name in ("main", "handler")] == [{"n": 1}, {"n": 2}]

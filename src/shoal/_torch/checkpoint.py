@@ -90,6 +90,11 @@ def quantized_tensor(
     return tensor
 
 
+def unpickles(dtype: torch.dtype) -> bool:
+    """Whether `pickle` can load a tensor of this dtype. It dumps the newer ones, such as float8, but then fails."""
+    return dtype in torch.storage._dtype_to_storage_type_map()
+
+
 def storage_id(tensor: torch.Tensor) -> tuple[int, int]:
     """Identifies where a tensor starts in its storage, even if that has no memory."""
     return tensor.untyped_storage()._cdata, int(tensor.storage_offset())
@@ -113,8 +118,9 @@ def uncompiled(module: nn.Module) -> nn.Module:
     return module._orig_mod if dynamo and isinstance(module, dynamo.OptimizedModule) else module
 
 
-def without_compile_marks(key: str) -> str:
-    return _COMPILE_MARK.sub("", key) if "_orig_mod." in key else key
+def without_compile_marks(name: Any) -> Any:
+    """A key of a module's `state_dict`, which an override need not keep as text."""
+    return _COMPILE_MARK.sub("", name) if isinstance(name, str) and "_orig_mod." in name else name
 
 
 def saves_own_tensors(module: nn.Module) -> bool:
@@ -150,11 +156,11 @@ def has_custom_loader(module: nn.Module, root: bool) -> bool:
 
 
 def fixed_tensors(module: nn.Module) -> list[Any]:
-    """A module's own parameters, and its buffers unless it may resize them as it loads."""
+    """A module's own parameters, and its persistent buffers unless it may resize them as it loads."""
     if "_parameters" not in vars(module):  # it is still being built
         return []
-    buffers = [] if has_custom_loader(module, root=False) else module._buffers.values()
-    return [*module._parameters.values(), *buffers]
+    names = () if has_custom_loader(module, root=False) else module._buffers.keys() - module._non_persistent_buffers_set
+    return [*module._parameters.values(), *(module._buffers[name] for name in names)]
 
 
 def _are_plain(module: nn.Module, names: tuple[str, ...]) -> bool:

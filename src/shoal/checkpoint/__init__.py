@@ -6,6 +6,7 @@ Each name is loaded on first use, so that `shoal ckpt` can read the format witho
 from typing import TYPE_CHECKING
 
 from shoal import _lazy
+from shoal._lifecycle import signals
 
 if TYPE_CHECKING:
     from shoal.checkpoint._dcp_plugins import Reader, Writer
@@ -23,7 +24,8 @@ _HOMES = {
     "load": "_load",
     "save": "_save",
 }
-__getattr__ = _lazy.importer(__name__, _HOMES)
+# The first save begins with a long import, in the middle of which a signal handler could not save.
+__getattr__ = signals.deferred()(_lazy.importer(__name__, _HOMES))
 
 
 def __dir__() -> list[str]:

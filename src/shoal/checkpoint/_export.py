@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
+from shoal._torch.checkpoint import without_compile_marks
 from shoal.checkpoint import _commit, _manifest
 from shoal.checkpoint._casts import Casts
 from shoal.checkpoint._convert import encoded_value
@@ -52,13 +53,15 @@ def select(source: Source, only: str | None) -> dict[str, Entry]:
 
 
 def as_one_model(entries: Mapping[str, Entry]) -> dict[str, Entry]:
-    """The entries as `from_pretrained` expects them: one copy of each per-rank key, and tied weights once.
+    """The entries as `from_pretrained` expects them: no prefix of `torch.compile`, and each weight once.
 
     Tied tensors point at the same stored bytes. The first name is kept, which is the embedding's and not the head's.
     """
     chosen: dict[str, Entry] = {}
     for label, entry in sorted(entries.items(), key=lambda item: item[1].rank or 0):
-        chosen.setdefault(label if entry.rank is None else label.rpartition("@")[0], entry)
+        name = without_compile_marks(label if entry.rank is None else label.rpartition("@")[0])
+        if chosen.setdefault(name, entry).key != entry.key:
+            raise ValueError(f"two values would be exported as {name!r}. Choose a part of the state with --only.")
     if len(chosen) < len(entries):
         per_rank = [name for name, entry in chosen.items() if entry.rank is not None]
         _log.warning("each rank saved its own copy of these keys, and the first rank's is exported: %s", per_rank)

@@ -45,10 +45,6 @@ class FlatState:
     # tensors in it, whose keys may be spread over the ranks, as those of pipeline stages are.
     container_keys: dict[str, list[str] | None] = field(default_factory=dict)
 
-    @property
-    def outlines(self) -> dict[str, list[str] | None]:
-        return self.container_keys
-
 
 def key_list(keys: Keys, argument: str) -> list[str]:
     listed = [keys] if isinstance(keys, str) else list(keys)
@@ -155,7 +151,7 @@ class _Flattener:
         stale = _stale_buffers(ddp)
         for raw_name, child in self._state_dicts.of(module).items():
             name, first = internals.without_compile_marks(raw_name), len(self._added)
-            self.visit(child, join(key, name), (*path, name), per_rank)
+            self.visit(child, join(key, str(name)), (*path, _step(name, key)), per_rank)
             for leaf in self._added[first:] if name in stale else ():
                 if leaf.tensor and not (leaf.per_rank or leaf.tensor.distributed):
                     leaf.tensor = leaf.tensor._replace(stale=True)
@@ -190,14 +186,15 @@ def _stale_buffers(ddp: DistributedDataParallel | None) -> set[str]:
 def _children(node: Any, key: str | None) -> list[tuple[Any, Any]]:
     """The step to each child, and the child. Empty if the node is stored as one value."""
     if isinstance(node, Mapping):
-        return [
-            (name if type(name) in (str, int) else ("key", _encoded(name, join(key, str(name))), str(name)), child)
-            for name, child in node.items()
-        ]
+        return [(_step(name, key), child) for name, child in node.items()]
     if isinstance(node, list | tuple) and (loads_in_place(node) or _lists_a_dict(node)):
         kind = "list" if isinstance(node, list) else "tuple"
         return [((kind, index), child) for index, child in enumerate(node)]
     return []
+
+
+def _step(name: Any, key: str | None) -> Any:
+    return name if type(name) in (str, int) else ("key", _encoded(name, join(key, str(name))), str(name))
 
 
 def _lists_a_dict(node: Any) -> bool:

@@ -23,7 +23,7 @@ FORMAT = "shoal-checkpoint"
 VERSION = 2  # the latest. A save writes the oldest version that can hold its state
 PIECE_BYTES = 16 << 20
 
-# For each dtype, the bytes of an element and its name in safetensors, if it has one there.
+# For each dtype, the bytes of an element and its name in safetensors, if a shard uses one.
 DTYPES: dict[str, tuple[int, str | None]] = {
     "bool": (1, "BOOL"),
     **{f"int{bits}": (bits // 8, f"I{bits}") for bits in (8, 16, 32, 64)},

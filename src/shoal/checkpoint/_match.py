@@ -284,7 +284,7 @@ class Match:
         wrapped_names = functools.cache(lambda: self._wrapped_names(key, path))
         changes = {}
         for name, child in present.items():
-            source = internals.without_compile_marks(name)
+            source = str(internals.without_compile_marks(name))
             if join(key, source) not in self._saved.entries:
                 plain = map(internals.without_compile_marks, [name, *tensors.tied_names(name)])
                 source = next((wrapped_names()[each] for each in plain if each in wrapped_names()), source)
@@ -298,7 +298,7 @@ class Match:
 
     def _where_in_module(self, tensors: ModuleTensors, name: str, child: Any, entry: Entry | None) -> _Where:
         fits = entry and is_storable(child) and (entry.shape, entry.dtype) == (child.shape, dtype_name(child.dtype))
-        if fits and not name.endswith(internals.EXTRA_STATE):
+        if fits and not str(name).endswith(internals.EXTRA_STATE):
             return _Where.FIXED
         if name not in tensors.by_name:
             return _Where.INSIDE

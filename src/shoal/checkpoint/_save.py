@@ -122,7 +122,7 @@ class Save:
 
     def _offer(self, flat: FlatState, team: Team) -> Holdings:
         items, self._pieces = cut(flat, compare=team.size > 1)
-        return Holdings(items, flat.outlines, self.label)
+        return Holdings(items, flat.container_keys, self.label)
 
     def _assign(self, holdings: list[Holdings], team: Team) -> list[tuple[str, list[int]]]:
         self._plan: WritePlan = make_plan(holdings, team.members)

@@ -7,6 +7,7 @@ import enum
 import io
 import json
 import math
+import operator
 import pathlib
 import pickle
 from collections.abc import Callable
@@ -19,9 +20,10 @@ from torch import nn
 from shoal._errors import CorruptCheckpoint, Error
 from shoal._torch import checkpoint as internals
 from shoal.checkpoint import _classes
-from shoal.checkpoint._tensors import bytes_of, dtype_name, dtype_of, is_storable
+from shoal.checkpoint._tensors import bytes_of, dtype_name, dtype_of
 
 _MAPPINGS: dict[type, str] = {dict: "dict", collections.OrderedDict: "ordered_dict", collections.Counter: "counter"}
+_INTEGERS = {dtype.itemsize: dtype for dtype in (torch.int8, torch.int16, torch.int32, torch.int64)}
 _CONSTANTS = (torch.qscheme, torch.layout, torch.memory_format)
 _UNINITIALIZED: tuple[Any, Any] = (nn.UninitializedBuffer, nn.UninitializedParameter)
 
@@ -41,7 +43,7 @@ def encode(value: Any, records: bool = False) -> Any:
     if kind is list:
         return [encode(item, records) for item in value]
     tagged = _tagged(value, kind) or (_record(value) if records else None)
-    tag, content = tagged or ("pickle", _text(pickle.dumps(value, protocol=5)))
+    tag, content = tagged or ("pickle", _text(_pickled(value)))
     if tag in ("set", "frozenset"):
         return {tag: sorted(encode(content, records), key=json.dumps)}
     return {tag: encode(content, records)}
@@ -103,7 +105,7 @@ def _tagged_tensor(value: torch.Tensor, kind: type) -> tuple[str, Any] | None:
         return "compressed", [value.layout, value.ccol_indices(), value.row_indices(), value.values(), value.shape]
     if value.is_quantized:
         return "quantized", internals.quantized_parts(value)
-    if is_storable(value):
+    if value.layout is torch.strided:
         return "tensor", [dtype_name(value.dtype), list(value.shape), _text(bytes_of(value))]
     return None
 
@@ -114,6 +116,18 @@ def _record(value: Any) -> tuple[str, Any] | None:
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         return "dataclass", [_classes.name_of(type(value)), _classes.attributes_of(value)]
     return None
+
+
+class _Pickler(pickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        if type(value) is not torch.Tensor or value.layout is not torch.strided or internals.unpickles(value.dtype):
+            return NotImplemented
+        return operator.methodcaller("view", value.dtype), (value.detach().view(_INTEGERS[value.itemsize]),)
+
+
+def _pickled(value: Any) -> bytes:
+    _Pickler(content := io.BytesIO(), protocol=5).dump(value)
+    return content.getvalue()
 
 
 def decode(encoded: Any, key: str, where: str, allow_pickle: bool, records: bool = False) -> Any:
