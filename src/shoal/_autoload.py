@@ -5,19 +5,16 @@ This runs inside every `import torch` of the environment, so it imports little a
 
 import importlib.util
 import sys
-import warnings
 from collections.abc import Sequence
 from importlib.machinery import ModuleSpec
 from types import ModuleType
-from typing import Any
+from typing import Any, NoReturn
 
 from shoal import _settings
-
-# Drop-in imports these, so it has to wait while one of them is importing torch.
-_REPLACEMENTS = ("shoal.rpc", "shoal.autograd", "shoal.optim", "shoal.nn")
+from shoal._errors import Error
 
 _registered = False
-_imports_under_way = 0
+_imports_under_way = 0  # drop-in imports much of shoal, so it waits while a part of shoal is importing torch
 
 
 def on_torch_import() -> None:
@@ -45,7 +42,9 @@ def on_torch_import() -> None:
 
                 bypass_init_methods(place_of_replacement)
     except Exception as error:
-        warnings.warn(f"shoal could not register with torch.distributed: {error!r}", stacklevel=1)
+        import logging  # not `warnings`, which -W error turns into an exception
+
+        logging.getLogger("shoal").warning("shoal could not register with torch.distributed: %r", error)
     _drop_in_if_asked()
 
 
@@ -58,11 +57,30 @@ def on_shoal_import() -> None:
 
 
 def _drop_in_if_asked() -> None:
+    if _imports_under_way or "torch" not in sys.modules:
+        return
     try:
-        if not _imports_under_way and _settings.drop_in():
+        if _settings.drop_in():
             importlib.import_module("shoal._drop_in").install()
     except Exception as error:
-        warnings.warn(f"shoal could not drop in, so this process runs on torch's own: {error!r}", stacklevel=1)
+        _refuse_torchs_own(error)
+
+
+def _refuse_torchs_own(cause: Exception) -> None:
+    """Puts the error off until the program would start gloo or torch's RPC.
+
+    Raised now, it would break every `import torch`, and torch would advise turning its plug-ins off, which means gloo.
+    """
+    from shoal._torch.refusal import before_gloo_or_rpc
+
+    def refuse() -> NoReturn:
+        _settings.drop_in()  # raises if the value is the cause
+        raise Error(
+            f"SHOAL_DROP_IN asks for drop-in, which failed to install: {cause!r}. Run `shoal doctor`, or unset "
+            "SHOAL_DROP_IN to use gloo and torch's own RPC."
+        ) from cause
+
+    before_gloo_or_rpc(refuse)
 
 
 def _create_group(options: Any, backend_options: Any) -> Any:
@@ -78,8 +96,8 @@ class _AfterTorch:
         self._searching = False
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
-        brings_torch = name == "torch" or (name in _REPLACEMENTS and "torch" not in sys.modules)
-        if not brings_torch or self._searching:
+        may_bring_torch = name == "torch" or (name.startswith("shoal.") and "torch" not in sys.modules)
+        if not may_bring_torch or self._searching:
             return None
         self._searching = True
         try:
@@ -99,8 +117,8 @@ class _AfterTorch:
                     on_torch_import()
             finally:
                 _imports_under_way -= 1
-            if module.__name__ == name:
-                _drop_in_if_asked()
+                if module.__name__ == name:
+                    _drop_in_if_asked()
 
         spec.loader.exec_module = load_and_register  # type: ignore[method-assign]
         return spec

@@ -17,6 +17,7 @@ _installed = False
 def drop_in() -> None:
     """From now on gloo, `torch.distributed.rpc`, `torch.distributed.autograd`, `DistributedOptimizer` and
     `RemoteModule` are shoal's, in this process and in those that it starts. Calling it again is harmless."""
+    _settings.drop_in()  # a bad value raises before anything has changed
     import torch  # noqa: F401 (in a process that has inherited drop-in, this installs it)
 
     if not _installed:
@@ -47,7 +48,6 @@ def install() -> None:
     global _installed
     if _installed:
         return
-    _installed = True
 
     from shoal import autograd, nn, optim
     from shoal._torch import drop_in as private
@@ -62,6 +62,7 @@ def install() -> None:
     sys.modules.update(inner)
     private.replace_gloo()
     _rebind(replaced)
+    _installed = True
 
 
 def _rebind(replaced: list[tuple[ModuleType, ModuleType]]) -> None:

@@ -1,7 +1,9 @@
-"""Reads and checks the SHOAL_* environment variables. An empty variable counts as unset."""
+"""Reads and checks the SHOAL_* environment variables. Spaces around a value do not count, and empty is unset."""
 
 import math
 import os
+
+_ON, _OFF = ("1", "true", "yes", "on"), ("0", "false", "no", "off")
 
 
 def transport() -> str:
@@ -26,7 +28,7 @@ def interface() -> str | None:
 
 def secret() -> bytes | None:
     """SHOAL_SECRET: what each TCP connection of the job must prove that it knows."""
-    return os.environb.get(b"SHOAL_SECRET") or None
+    return os.environb.get(b"SHOAL_SECRET", b"").strip() or None
 
 
 def peer_timeout_s() -> float:
@@ -43,7 +45,7 @@ def peer_timeout_s() -> float:
 
 def drop_in() -> bool:
     """SHOAL_DROP_IN: how `shoal.drop_in()` and `shoal run --drop-in` reach the processes that they start."""
-    return _choice("SHOAL_DROP_IN", ("0", "1")) == "1"
+    return switch("SHOAL_DROP_IN")
 
 
 def run_port() -> int | None:
@@ -66,6 +68,11 @@ def check() -> None:
     drop_in()
 
 
+def switch(name: str) -> bool:
+    """A variable that is on or off, and off if it is unset."""
+    return _choice(name, _OFF + _ON) in _ON
+
+
 def _text(name: str) -> str | None:
     return os.environ.get(name, "").strip() or None
 
@@ -74,5 +81,6 @@ def _choice(name: str, choices: tuple[str, ...]) -> str:
     """The variable's value, or the first choice if it is unset."""
     value = (_text(name) or choices[0]).lower()
     if value not in choices:
-        raise ValueError(f"{name} is {os.environ[name]!r}. Set it to {' or '.join(choices)}, or unset it.")
+        allowed = f"{', '.join(choices[:-1])} or {choices[-1]}"
+        raise ValueError(f"{name} is {os.environ[name]!r}. Set it to {allowed}, or unset it.")
     return value

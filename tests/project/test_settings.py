@@ -1,8 +1,11 @@
+import argparse
 import math
 
 import pytest
 
 from shoal import _host, _settings
+from shoal._cli import run
+from tests.support.programs import run_shoal
 
 
 @pytest.mark.parametrize(
@@ -10,6 +13,7 @@ from shoal import _host, _settings
     [
         ("SHOAL_TRANSPORT", "udp"),
         ("SHOAL_DEADLOCK", "ignore"),
+        ("SHOAL_DROP_IN", "2"),
         ("SHOAL_PEER_TIMEOUT", "1m"),
         ("SHOAL_PEER_TIMEOUT", "0"),
         ("SHOAL_PEER_TIMEOUT", "nan"),
@@ -24,7 +28,26 @@ def test_a_bad_setting_is_named_with_its_value_and_a_cure(monkeypatch, name, val
 def test_case_and_spaces_do_not_matter_and_empty_is_unset(monkeypatch):
     monkeypatch.setenv("SHOAL_TRANSPORT", " TCP ")
     monkeypatch.setenv("SHOAL_PEER_TIMEOUT", "")
-    assert (_settings.transport(), _settings.peer_timeout_s()) == ("tcp", 60)
+    monkeypatch.setenv("SHOAL_SECRET", "Two Words\r\n")
+    assert (_settings.transport(), _settings.peer_timeout_s(), _settings.secret()) == ("tcp", 60, b"Two Words")
+
+
+@pytest.mark.parametrize(("words", "on"), [("1 true yes on", True), ("0 false no off", False)])
+def test_a_switch_takes_the_usual_words_however_they_are_written(monkeypatch, words, on):
+    for word in words.split():
+        for text in word, word.upper(), f" {word.title()}\r\n":
+            monkeypatch.setenv("SHOAL_DROP_IN", text)
+            monkeypatch.setenv("PET_STANDALONE", text)
+            run.add_arguments(parser := argparse.ArgumentParser())
+            assert (_settings.drop_in(), parser.parse_args(["train.py"]).standalone) == (on, on)
+
+
+@pytest.mark.parametrize("name", ["SHOAL_DROP_IN", "PET_DROP_IN"])
+def test_the_launcher_starts_nothing_with_a_bad_switch(monkeypatch, name):
+    monkeypatch.setenv(name, "ture")
+    done = run_shoal("run", "-n", 1, "--no-python", "echo", "started")
+    assert (done.returncode, done.stdout) == (1, "")
+    assert done.stderr.startswith(f"shoal run: {name} is 'ture'. Set it to")
 
 
 @pytest.mark.parametrize(

@@ -30,13 +30,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="shoal", description="A drop-in runtime for PyTorch distributed.")
     parser.add_argument("--version", action="version", version=f"shoal {__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-    for name, summary in _COMMANDS.items():
-        subparser = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
-        if words[:1] == [name]:
-            command = importlib.import_module(f"shoal._cli.{name}")
-            command.add_arguments(subparser)
-    args = parser.parse_args(words)
     try:
+        for name, summary in _COMMANDS.items():
+            subparser = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+            if words[:1] == [name]:
+                command = importlib.import_module(f"shoal._cli.{name}")
+                command.add_arguments(subparser)  # it may read defaults from the environment
+        args = parser.parse_args(words)
         return command.main(args)
     except KeyboardInterrupt:
         return 130

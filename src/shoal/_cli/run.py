@@ -26,8 +26,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     def option(group: Any, name: str, *aliases: str, **details: Any) -> None:
         """As in torchrun, an option is also spelled with underscores, and its default is PET_<NAME>."""
         underscored = name[2:].replace("-", "_")
-        if preset := os.environ.get(f"PET_{underscored.upper()}"):
-            details["default"] = preset != "0" if details.get("action") == "store_true" else preset
+        variable = f"PET_{underscored.upper()}"
+        if preset := os.environ.get(variable, "").strip():
+            details["default"] = _settings.switch(variable) if details.get("action") == "store_true" else preset
         action = group.add_argument(*aliases, name, dest=underscored, **details)
         if "-" in name[2:]:
             hidden = {**details, "help": argparse.SUPPRESS, "default": argparse.SUPPRESS}
