@@ -20,6 +20,8 @@ from shoal.checkpoint import _background
 def say(word):
     os.write(1, f"{{word}} ".encode())
 
+{top}
+
 def main():
 {body}
 
@@ -44,6 +46,7 @@ def start(work):
     exits.at_exit(exits.Stage.SAVES, ending.set)
     return future
 """
+TELL = "exits.at_exit(exits.Stage.MESH, lambda: say(repr(exits.exception_in_flight())))"
 ENDINGS = {"pass": 0, "sys.exit(0)": 0, "sys.exit(3)": 3, "raise ValueError('bug')": 1}
 ALWAYS = ["SAVES", "CALLS", "MESH", "STORES"]
 
@@ -52,10 +55,10 @@ every_start = pytest.mark.parametrize("start", ["script", "fork", "forkserver", 
 
 @pytest.fixture
 def run(tmp_path):
-    def run(*parts, start="script"):
+    def run(*parts, start="script", top=""):
         """The words that the program says, its exit status, and its stderr."""
         body = textwrap.indent("\n".join(map(textwrap.dedent, parts)), "    ")
-        (tmp_path / "main.py").write_text(PROGRAM.format(body=body))
+        (tmp_path / "main.py").write_text(PROGRAM.format(top=top, body=body))
         done = subprocess.run([sys.executable, tmp_path / "main.py", start], capture_output=True, text=True, timeout=60)
         return done.stdout.split(), done.returncode, done.stderr
 
@@ -79,7 +82,7 @@ def test_within_a_stage_the_last_clean_up_runs_first_and_one_that_raises_stops_n
         exits.at_exit(exits.Stage.CALLS, cleanup)
     """
     said, _, errors = run(body)
-    assert said == ["last", "first", "later"] and "ZeroDivisionError" in errors
+    assert said == ["last", "first", "later"] and "ZeroDivisionError" in errors and "Traceback" not in errors
 
 
 @every_start
@@ -89,14 +92,48 @@ def test_a_thread_that_outlives_the_main_one_can_still_communicate(run, start):
     assert list(dict.fromkeys(said))[:3] == ["SAVES", "thread", "CALLS"]
 
 
-def test_peers_hear_of_a_fatal_exception_before_python_waits_for_its_threads(run):
+@every_start
+def test_peers_hear_of_a_fatal_exception_before_python_waits_for_its_threads(run, start):
     body = """
     told = threading.Event()
     exits.at_exit(exits.Stage.MESH, lambda: (say(repr(exits.exception_in_flight())), told.set()))
     threading.Thread(target=told.wait).start()
     raise KeyError(7)
     """
-    assert run(body)[0][0] == "KeyError(7)"
+    assert run(body, start=start)[0][0] == "KeyError(7)"
+
+
+@pytest.mark.parametrize("start", ["fork", "forkserver", "spawn"])
+@pytest.mark.parametrize(
+    ("ending", "told"),
+    [
+        ("raise KeyError(7)", "KeyError(7)"),
+        ("raise KeyboardInterrupt", "KeyboardInterrupt()"),
+        ("sys.exit(3)", "SystemExit(3)"),
+        ("try: {}[7]\nexcept KeyError: sys.exit(1)", "KeyError(7)"),  # as torch's spawn does
+        ("try: {}[7]\nexcept KeyError: sys.exit(0)", "None"),
+        ("try: {}[7]\nexcept KeyError: pass", "None"),
+    ],
+)
+def test_peers_hear_what_ended_a_child_of_multiprocessing(run, start, ending, told):
+    assert set(run(TELL, ending, start=start)[0]) == {told}
+
+
+def test_they_hear_it_from_a_child_that_used_shoal_while_it_imported_the_main_module(run):
+    said, _, _ = run(TELL, "raise KeyError(7)", start="spawn", top="exits.at_exit(exits.Stage.STORES, int)")
+    assert set(said) == {"KeyError(7)"}
+
+
+def test_an_exception_that_the_parent_was_handling_is_not_the_childs(run):
+    body = f"""
+    try:
+        raise KeyError(7)
+    except KeyError:
+        child = multiprocessing.get_context("fork").Process(target=lambda: {TELL})
+        child.start()
+        child.join()
+    """
+    assert set(run(body)[0]) == {"None"}
 
 
 @every_start

@@ -4,7 +4,9 @@ A process can end in three ways that Python lets us see:
 
 - A script runs `atexit` handlers, once its non-daemon threads have ended.
 - If its main thread raised, those threads may never end. So the peers are told before Python waits for them.
-- A child of multiprocessing runs that module's finalizers. A forked one then calls `os._exit`, and skips `atexit`.
+- A child of multiprocessing runs that module's finalizers, and a forked one then calls `os._exit`. Python 3.11 runs
+  them first, and skips `atexit` after a fork. 3.13 waits for the threads first, and runs them from `atexit`,
+  when the exception is gone (child_exception.py).
 
 Last come two C exit handlers, which know the exit status. One turns 0 into 1 after a failure that nobody saw
 (status.py). In the other, the store's server waits for its clients (csrc/store/module.cpp).
@@ -13,6 +15,8 @@ Last come two C exit handlers, which know the exit status. One turns 0 into 1 af
 import atexit
 import contextlib
 import enum
+import functools
+import logging
 import os
 import sys
 import threading
@@ -20,6 +24,7 @@ import traceback
 from collections.abc import Callable, Iterable
 
 from shoal import _site
+from shoal._lifecycle import child_exception, forks
 
 
 class Stage(enum.IntEnum):
@@ -36,8 +41,9 @@ _MAX_QUOTE = 2000
 _AFTER_MULTIPROCESSINGS_OWN = -100  # a finalizer's priority; its queues flush at -5
 
 _cleanups: dict[Callable[[], None], Stage] = {}
-_hooked_pid = 0
+_hooked: object = None  # the process that has the hooks
 _fatal: BaseException | None = None
+_inherited: BaseException | None = None  # what the parent was handling when it forked this process
 _job_threads: Callable[[], Iterable[int]] = list
 
 
@@ -46,21 +52,24 @@ def at_exit(stage: Stage, cleanup: Callable[[], None]) -> None:
 
     Within a stage, the clean-up that was registered last runs first. It may run twice, or with nothing to do.
     """
-    global _hooked_pid
-    _cleanups.setdefault(cleanup, stage)
-    if _hooked_pid == os.getpid():
-        return
-    _hooked_pid = os.getpid()
     # Hooks run last in, first out. The modules imported here register theirs first, so ours run before them.
     import multiprocessing.util
 
+    global _hooked
+    _cleanups.setdefault(cleanup, stage)
+    parent = multiprocessing.parent_process()  # None in a spawned child too, while it imports the main module
+    if _hooked == (os.getpid(), parent):
+        return
+    _hooked = os.getpid(), parent
     atexit.unregister(_on_python_exit)
     atexit.register(_on_python_exit)
     with contextlib.suppress(RuntimeError):  # Python is shutting down already
         import concurrent.futures.thread  # noqa: F401
 
         threading._register_atexit(_on_main_thread_exit)  # type: ignore[attr-defined]
-    if multiprocessing.parent_process():
+    if parent:
+        vars(sys).pop("last_value", None)  # it could only be the parent's
+        child_exception.watch(_note_fatal)
         multiprocessing.util.Finalize(None, _on_child_exit, exitpriority=_AFTER_MULTIPROCESSINGS_OWN)
 
 
@@ -77,7 +86,7 @@ def set_job_threads(find: Callable[[], Iterable[int]]) -> None:
 
 def exception_in_flight() -> BaseException | None:
     """The exception that this thread is handling, or that is ending the process."""
-    error = sys.exception() or _fatal
+    error = _handled() or _fatal
     if error is None and not threading.main_thread().is_alive():
         error = _uncaught()
     if isinstance(error, SystemExit):  # torch's spawn turns an exception into sys.exit(1)
@@ -99,7 +108,26 @@ def _run(first: Stage, last: Stage) -> None:
     with contextlib.ExitStack() as stack:
         for cleanup, stage in sorted(_cleanups.items(), key=lambda item: -item[1]):
             if first <= stage <= last:
-                stack.callback(cleanup)
+                # A wait for a save raises only what a signal handler raised, which must end the wait for threads too.
+                stack.callback(cleanup if stage is Stage.SAVES else functools.partial(_without_traceback, cleanup))
+
+
+def _without_traceback(cleanup: Callable[[], None]) -> None:
+    """A traceback at exit would hide the program's own, or make a run that went well look like a crash."""
+    try:
+        cleanup()
+    except BaseException as error:
+        logging.getLogger("shoal").warning("shoal: a clean-up at exit was cut short by %s", quote(error))
+
+
+def _handled() -> BaseException | None:
+    return None if sys.exception() is _inherited else sys.exception()
+
+
+def _note_fatal() -> None:
+    """In a child of multiprocessing, once its target has ended."""
+    global _fatal
+    _fatal = _fatal or _handled()
 
 
 def _uncaught() -> BaseException | None:
@@ -115,6 +143,9 @@ def _on_main_thread_exit() -> None:
     """Runs before Python waits for the non-daemon threads, one of which may wait for the main thread for ever."""
     global _fatal
     finish_saves()
+    if _fatal and exception_in_flight():  # a child of multiprocessing has failed
+        _run(Stage.CALLS, Stage.MESH)
+        return
     others = {t.native_id for t in threading.enumerate() if not t.daemon and t is not threading.main_thread()}
     if (error := _uncaught()) and others and others.isdisjoint(_job_threads()):
         _fatal = error
@@ -122,12 +153,10 @@ def _on_main_thread_exit() -> None:
 
 
 def _on_child_exit() -> None:
-    """Runs before the child has waited for its threads, which may still need the job unless the child has failed."""
+    """May run before the child has waited for its threads, which may still need the job unless it has failed."""
     import multiprocessing
 
-    global _fatal
-    _fatal = sys.exception()
-    vars(sys).pop("last_value", None)  # it could only be the parent's
+    _note_fatal()
     if failed := exception_in_flight():
         _run(Stage.SAVES, Stage.MESH)
     threading._shutdown()  # type: ignore[attr-defined]
@@ -135,3 +164,9 @@ def _on_child_exit() -> None:
         _run(Stage.SAVES, Stage.MESH)
     else:
         _run(Stage.SAVES, Stage.STORES if failed else Stage.SERVERS)
+
+
+@forks.in_child
+def _forget_parents_exception() -> None:
+    global _fatal, _inherited
+    _fatal, _inherited = None, sys.exception()
