@@ -143,3 +143,27 @@ def test_it_refuses_to_come_after_gloo_has_started():
 def test_the_guides_examples_run(example, tmp_path):
     (script := tmp_path / "example.py").write_text(example)
     run_ranks(2, lambda _: run_script(script), env=launched(2))
+
+
+def test_torchs_c_module_answers_for_shoals_rpc():
+    def main(_):
+        native = torch._C._distributed_rpc
+        library = sys.modules["library"] = type(sys)("library")  # imported above the call, as PyG may be
+        exec("from torch._C._distributed_rpc import _is_current_rpc_agent_set as is_up", vars(library))
+        shoal.drop_in()
+        rpc = torch.distributed.rpc
+        seen = [(library.is_up(), native._is_current_rpc_agent_set())]
+        options = rpc.TensorPipeRpcBackendOptions(init_method=url, rpc_timeout=7)
+        rpc.init_rpc("solo", rank=0, world_size=1, rpc_backend_options=options)
+        seen.append((library.is_up(), native._is_current_rpc_agent_set()))
+        agent = native._get_current_rpc_agent()
+        (me,) = agent.get_worker_infos()
+        assert isinstance(agent, native.TensorPipeAgent) and isinstance(agent.store, dist.Store)
+        assert isinstance(me, native.WorkerInfo) and isinstance(rpc.RRef(1), native.PyRRef)
+        assert native.get_rpc_timeout() == agent._get_backend_options().rpc_timeout == 7
+        assert agent._get_device_map(me) == {} and agent.get_metrics()["agent.thread_pool_size"] == "16"
+        rpc.shutdown()
+        return [*seen, (library.is_up(), native._is_current_rpc_agent_set())]
+
+    with meeting_point() as url:
+        assert run_ranks(1, main) == [[(False, False), (True, True), (False, False)]]

@@ -43,5 +43,5 @@ def _redirect():
     def missing(*_):
         raise NotImplementedError("a part of torch's own agent")
 
-    for name in "_use_rpc_pickler", "_set_and_start_rpc_agent", "_delete_all_user_and_unforked_owner_rrefs":
+    for name in "_set_and_start_rpc_agent", "_delete_all_user_and_unforked_owner_rrefs":
         setattr(api, name, missing)

@@ -13,28 +13,30 @@ EXCLUSIONS = {
     "expects the error of TorchScript's schema matching; shoal raises the operator's own TypeError": [
         "test_op_with_invalid_args",
     ],
-    "expects a RuntimeError in place of an exception that does not unpickle; shoal keeps its type": [
+    "expects a RuntimeError for an exception that cannot be rebuilt from its text; shoal keeps its type": [
         "test_custom_exception_throw_during_reconstruction",
     ],
     "reads the events that torch's C++ agent feeds to the deprecated legacy profiler": [
         "test_profiler_*",
         "test_rpc_profiling_*",
-        "test_rref_type_blocking",
+        "test_rref_type_blocking",  # these two count calls by their events
         "test_rref_type_non_blocking",
         "test_server_process_global_profiler",
     ],
-    "calls or patches a private part of torch's agent; tests/rpc covers the behaviour around it": [
-        "test_disable_gil_profiling",  # enable_gil_profiling
+    "reads the time that torch's C++ agent waits for the GIL, which shoal does not measure": [
+        "test_disable_gil_profiling",
+    ],
+    "expects an error for RRefs that are alive at shutdown, once it has patched out their release; shoal frees them": [
+        "test_rref_leak",
+    ],
+    "calls or patches a private step of torch's start or shutdown, which shoal does not have": [
         "test_duplicate_name",  # _init_rpc_backend; test_duplicate_name_2 checks the same through init_rpc
-        "test_rref_leak",  # _delete_all_user_and_unforked_owner_rrefs
         "test_shutdown_errors",  # _broadcast_to_followers
-        "test_use_rpc_pickler",  # _use_rpc_pickler
-        "test_use_rref_after_shutdown",  # internal.serialize
     ],
     "plugs another backend into torch's C++ RPC, which shoal replaces": [
         "test_register_rpc_backend_and_set_and_start_rpc_backend",
     ],
-    "needs two GPUs": ["*_cuda"],
+    "needs several GPUs": ["*_cuda"],
 }
 
 suite = Suite(load_rpc_test, EXCLUSIONS)

@@ -14,10 +14,29 @@ NativeFuture: Any = torch._C.Future
 ASYNC_MARK = "_wrapped_async_rpc_function"
 
 # torch's own classes, which stay reachable here when its RPC modules have been replaced.
-_native: Any = getattr(torch._C, "_distributed_rpc", None)
-OPTIONS: Any = getattr(_native, "RpcBackendOptions", ())
+_native: Any = torch._C._distributed_rpc
+OPTIONS: Any = _native.RpcBackendOptions
 TENSORPIPE_OPTIONS: Any = getattr(_native, "_TensorPipeRpcBackendOptionsBase", ())
-WORKER_INFO: Any = getattr(_native, "WorkerInfo", ())
+WORKER_INFO: Any = _native.WorkerInfo
+
+# What libraries take straight from torch's C module, to ask about the agent or for `isinstance`.
+_NATIVE_NAMES = (
+    "_is_current_rpc_agent_set",
+    "_get_current_rpc_agent",
+    "_rref_context_get_debug_info",
+    "_set_rpc_timeout",
+    "get_rpc_timeout",
+    "PyRRef",
+    "RpcAgent",
+    "TensorPipeAgent",
+    "WorkerInfo",
+)
+# The parts of torch that hold on to its RPC module or to `RRef`. DDP looks inside an RRef that a module returns.
+_USERS = (
+    "torch.nn.parallel.distributed",
+    "torch.distributed._shard.sharded_tensor.api",
+    "torch.distributed._shard.sharded_tensor.utils",
+)
 
 
 def is_tensorpipe(backend: object) -> bool:
@@ -59,11 +78,11 @@ def reduce_subclass(tensor: torch.Tensor) -> tuple[Any, ...]:
     return torch._tensor._rebuild_from_type_v2, (torch.as_tensor, type(tensor), (plain,), state)
 
 
-def adopt_rref(theirs: Any, ours: Any) -> None:
-    """Keeps the parts of torch that were loaded with its own RPC working once shoal's has taken the name."""
-    # DDP looks inside an RRef that a module returns, and torch's RemoteModule registers with this pickler.
-    ours.internal = theirs.internal
-    for name in "torch.nn.parallel.distributed", "torch.distributed._shard.sharded_tensor.api":
+def redirect(theirs: Any, ours: Any) -> None:
+    """Leads torch's C module, and the parts of torch that were loaded with its own RPC, to shoal's."""
+    for name in _NATIVE_NAMES:
+        setattr(_native, name, getattr(ours, name))
+    for name in _USERS:
         if module := sys.modules.get(name):
             for attribute, value in list(vars(module).items()):
                 if value is theirs or value is theirs.RRef:

@@ -1,7 +1,7 @@
 """Remote calls and remote references, with the API of `torch.distributed.rpc`."""
 
-from shoal.rpc import api, backend_registry, constants, functions, options
-from shoal.rpc._agent import Agent as _Agent
+from shoal.rpc import api, backend_registry, constants, functions, internal, options  # noqa: F401
+from shoal.rpc._tensorpipe_agent import TensorPipeAgent
 from shoal.rpc.api import (
     RRef,
     WorkerInfo,
@@ -44,7 +44,7 @@ __all__ = [
 
 # Names that code written for torch uses in `isinstance`.
 PyRRef = RRef
-TensorPipeAgent = _Agent
+RpcAgent = TensorPipeAgent
 
 
 def is_available() -> bool:

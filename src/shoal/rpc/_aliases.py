@@ -24,7 +24,7 @@ def install(more: Mapping[str, ModuleType] | None = None) -> None:
     """
     theirs = importlib.import_module(_ROOT)
     if theirs is not rpc:
-        torch_rpc.adopt_rref(theirs, rpc)
+        torch_rpc.redirect(theirs, rpc)
     for name, module in {**module_table(), **(more or {})}.items():
         parent, _, child = name.rpartition(".")
         setattr(importlib.import_module(parent), child, module)

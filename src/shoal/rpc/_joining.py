@@ -11,9 +11,8 @@ from shoal._mesh.join.fixed_size import join
 from shoal._mesh.node import Node
 from shoal._torch import rpc as torch_rpc
 from shoal.rpc import _config
-from shoal.rpc._agent import Agent
 from shoal.rpc._dynamic_group import JoinLog, JoinProtocol
-from shoal.rpc._rref import RRef
+from shoal.rpc._tensorpipe_agent import TensorPipeAgent
 from shoal.rpc._workers import Worker
 from shoal.rpc.options import TensorPipeRpcBackendOptions
 
@@ -39,14 +38,13 @@ def start(name: str, rank: int, world_size: int | None, options: TensorPipeRpcBa
     config = _config.own_config(name, rank, options)
     timeout = min(max(options.rpc_timeout, _MIN_JOIN_S), timedelta(days=365).total_seconds())
     node, agent = Node.acquire(), None
-    settings = options.num_worker_threads, options.rpc_timeout, RRef
     try:
         if world_size:
             roster = join(node, store, "RPC", rank, world_size, timeout, payload=config)
             roster.close()
             configs = msgspec.convert(roster.payloads, list[_config.WorkerConfig])
             _config.check_world(configs)
-            agent = Agent(node, Worker(rank, config, node.me, config), *settings, static=True)
+            agent = TensorPipeAgent(node, Worker(rank, config, node.me, config), options, store, static=True)
             for other, peer in zip(configs, roster.peers, strict=True):
                 if other.rank != rank:
                     agent.directory.list_publicly(agent.add(other.rank, other, peer))
@@ -55,7 +53,7 @@ def start(name: str, rank: int, world_size: int | None, options: TensorPipeRpcBa
             _config.check_device_maps(config, config)
             log = JoinLog(node, _store)
             earlier = log.append(config)
-            agent = Agent(node, Worker(len(earlier), config, node.me, config), *settings, static=False)
+            agent = TensorPipeAgent(node, Worker(len(earlier), config, node.me, config), options, store, static=False)
             JoinProtocol(agent, log).join(earlier, timeout)
     except BaseException:
         if agent:

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from shoal._torch import rpc as torch_rpc
+from shoal._torch.rpc_pickler import reducer_for
 from shoal.rpc._pickling import PROTOCOL, CodePickler
 from shoal.rpc._references import Reference
 from shoal.rpc._tensors import is_attachable
@@ -78,6 +79,9 @@ class _Splitting:
 
     def _reduce(self, obj: Any) -> Any:
         kind = type(obj)
+        # torch's reducers for these two fill a table that only its own pickler has.
+        if kind is not Tensor and not issubclass(kind, Reference) and (reducer := reducer_for(kind)):
+            return reducer(obj)
         if kind is Tensor or kind is Parameter:
             if not is_attachable(obj):
                 return self._leave_in_pickle(obj)
@@ -101,14 +105,19 @@ class _Splitting:
 
 class _Splitter(_Splitting, pickle.Pickler):
     def reducer_override(self, obj: Any) -> Any:
-        if type(obj) is types.FunctionType or not issubclass(type(obj), _SPECIAL_TYPES):
+        kind = type(obj)
+        if kind is types.FunctionType or kind is type:
             return NotImplemented
-        return self._reduce(obj)
+        if issubclass(kind, _SPECIAL_TYPES):
+            return self._reduce(obj)
+        return reducer(obj) if (reducer := reducer_for(kind)) else NotImplemented
 
 
 class _CodeSplitter(_Splitting, CodePickler):
     def reducer_override(self, obj: Any) -> Any:
-        return self._reduce(obj) if issubclass(type(obj), _SPECIAL_TYPES) else super().reducer_override(obj)
+        if issubclass(type(obj), _SPECIAL_TYPES):
+            return self._reduce(obj)
+        return reducer(obj) if (reducer := reducer_for(type(obj))) else super().reducer_override(obj)
 
 
 _spare: list[_Splitter] = []

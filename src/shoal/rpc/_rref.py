@@ -8,6 +8,7 @@ from typing import Any, Generic, NoReturn, Self, TypeVar
 import torch
 
 from shoal._errors import Error, Timeout
+from shoal._torch import rpc_pickler
 from shoal.rpc import _agent, _call_context
 from shoal.rpc._client import Client
 from shoal.rpc._future import Future, Slot
@@ -105,11 +106,24 @@ class RRef(Reference, Generic[T]):
     def __deepcopy__(self, memo: object) -> Self:
         return self
 
+    def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
+        return (RRef._deserialize, (self._serialize(),)) if rpc_pickler.is_serializing() else self.__reduce__()
+
     def __reduce__(self) -> NoReturn:
         raise Error(
             "Can not pickle rref in python pickler: an RRef is counted, so it travels only in RPC's "
             "arguments and results. To save the value, save rref.to_here()."
         )
+
+    def _serialize(self) -> "int | Self":
+        """For pickler hooks: a value that pickles here, and from which `_deserialize` gets the reference back."""
+        if not self._table.is_current:
+            raise Error(f"{self} ended with RPC's shutdown. Cannot call fork an UserRRef after deletion.")
+        return rpc_pickler.add_to_table(self) if rpc_pickler.is_serializing() else self
+
+    @staticmethod
+    def _deserialize(serialized: "int | RRef[Any]") -> "RRef[Any]":
+        return rpc_pickler.from_table(serialized) if isinstance(serialized, int) else serialized
 
     def _root(self) -> torch.Tensor:
         """The value, for a backward pass to start from."""

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from shoal._core.engine import MAX_MESSAGE_BYTES, Engine
 from shoal._errors import Error
-from shoal.rpc import _payload
+from shoal.rpc import _custom_pickler, _payload
 from shoal.rpc._call_context import CallContext
 from shoal.rpc._pickling import PROTOCOL
 from shoal.rpc._references import NewRRef, Reference, References, RRefSpec
@@ -56,6 +56,8 @@ class Wire:
 
     def pack(self, to: Worker, kind: int, value: object, context: CallContext | None, subject: Any = None) -> Packed:
         """Does all that can fail. It counts the RRefs as sent, so `send` must follow, unless `to` is gone."""
+        if kind != FETCH and kind != FAILURE:
+            value = _custom_pickler.apply(value, kind != REPLY)
         body, attachments, pickled_tensors = _payload.split(value)
         header = Header(kind, self._me.serial, body)
         if subject is not None:

@@ -12,7 +12,8 @@ import torch
 from shoal._errors import Error
 from shoal._lifecycle import exits
 from shoal._torch import rpc as torch_rpc
-from shoal.rpc import _agent, _call_context, _joining
+from shoal._torch import rpc_pickler
+from shoal.rpc import _agent, _call_context, _custom_pickler, _joining
 from shoal.rpc._agent import Agent, require_agent
 from shoal.rpc._all_gather import all_gather
 from shoal.rpc._future import Future, Slot
@@ -43,6 +44,8 @@ Kwargs = Mapping[str, Any] | None
 
 _starting = threading.Lock()
 _thread_local_var = threading.local()
+_default_pickler = _internal_rpc_pickler = rpc_pickler.STOCK
+_custom_pickler.default_pickler = lambda: _default_pickler
 
 
 def init_rpc(
@@ -153,6 +156,17 @@ def _require_initialized(func: Callable[P, R]) -> Callable[P, R]:
         return func(*args, **kwargs)
 
     return checked
+
+
+@contextlib.contextmanager
+def _use_rpc_pickler(pickler: Any) -> Iterator[None]:
+    """Within the block, `pickler.serialize` pickles the requests of all threads. Replies are pickled as before."""
+    global _default_pickler
+    outer, _default_pickler = _default_pickler, pickler
+    try:
+        yield
+    finally:
+        _default_pickler = outer
 
 
 def _all_gather(
