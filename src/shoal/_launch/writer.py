@@ -1,6 +1,7 @@
 """Writes the launcher's output on a thread, so that a slow reader holds up neither signals nor the store."""
 
 import asyncio
+import contextlib
 import os
 import queue
 import select
@@ -41,7 +42,7 @@ class Writer:
         while True:
             item = self._queue.get()
             if not isinstance(item, tuple):
-                self._loop.call_soon_threadsafe(_complete, item)
+                self._on_loop(_complete, item)
                 continue
             fd, data = item
             try:
@@ -49,8 +50,12 @@ class Writer:
                     _write_all(fd, data)
             except OSError as error:
                 broken.add(fd)
-                self._loop.call_soon_threadsafe(self._on_error, fd, error)
+                self._on_loop(self._on_error, fd, error)
             self._written_bytes += len(data)
+
+    def _on_loop(self, function: Callable[..., None], *args: object) -> None:
+        with contextlib.suppress(RuntimeError):  # the launcher is exiting, and has given up on a stuck reader
+            self._loop.call_soon_threadsafe(function, *args)
 
 
 def _complete(future: asyncio.Future[None]) -> None:

@@ -1,8 +1,8 @@
 """shoal's stores as instances of `torch.distributed.Store`."""
 
-import contextlib
 import gc
-from collections.abc import Iterator, Sequence
+import sys
+from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
 from typing import Self
 
@@ -205,12 +205,12 @@ class TorchStore(dist.Store):
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def __del__(self) -> None:
-        with contextlib.suppress(AttributeError, TypeError):  # it was never opened, or Python is ending
-            if not self._store.is_closed:
-                _dropped.add(self)
-                if isinstance(self._store, Host):
-                    self._store.yield_port()
+    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        # While Python finalizes, every global of this module may be None already.
+        if not is_finalizing() and hasattr(self, "_store") and not self._store.is_closed:
+            _dropped.add(self)
+            if isinstance(self._store, Host):
+                self._store.yield_port()
 
     def __repr__(self) -> str:
         return repr(self._store)
@@ -280,6 +280,17 @@ class TCPStore(TorchStore):
                 client.give_up() if isinstance(client, Host) else client.close()
                 raise
         super().__init__(client)
+        self._use_libuv = bool(use_libuv)
+
+    @property
+    def libuvBackend(self) -> bool:  # noqa: N802
+        """What `use_libuv` was, as in torch."""
+        return self._use_libuv
+
+    def clone(self) -> Self:
+        twin = super().clone()
+        twin._use_libuv = self._use_libuv
+        return twin
 
     def wait(self, keys: Sequence[Key], timeout: Duration | None = None) -> None:
         # torch's TCPStore, alone among its stores, takes a zero here to mean "now".
