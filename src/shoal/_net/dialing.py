@@ -4,17 +4,10 @@ import asyncio
 import contextlib
 import socket
 from collections.abc import Awaitable, Callable, Iterable
-from typing import Protocol, TypeVar
 
 from shoal._net import names, sockets
 from shoal._net.handshake import WrongSecret
-
-
-class _Closable(Protocol):
-    def close(self) -> None: ...
-
-
-C = TypeVar("C", bound=_Closable)
+from shoal._net.sockets import C
 
 
 async def resolve(host: str) -> list[str]:

@@ -1,11 +1,13 @@
-"""What to ask of the kernel about one connection."""
+"""Operations on one socket: listening, tuning, polling, and asking the kernel who is at the other end."""
 
 import contextlib
 import errno
 import os
+import select
 import socket
 import struct
-from typing import NamedTuple
+from collections.abc import Iterator
+from typing import NamedTuple, Protocol, TypeVar
 
 from shoal._net import addresses
 
@@ -13,10 +15,40 @@ _NETLINK_SOCK_DIAG, _SOCK_DIAG_BY_FAMILY, _NLM_F_REQUEST = 4, 20, 1
 _NOBODY = -1
 
 
+class _Closable(Protocol):
+    def close(self) -> None: ...
+
+
+C = TypeVar("C", bound=_Closable)
+
+
 class Credentials(NamedTuple):
     pid: int
     user: int
     group: int
+
+
+def listen(address: str | None, port: int) -> socket.socket:
+    """A listening socket; with no address, on every address of both families."""
+    if address is None and socket.has_dualstack_ipv6():
+        return socket.create_server(("", port), family=socket.AF_INET6, dualstack_ipv6=True, backlog=4096)
+    return socket.create_server((address or "", port), family=addresses.family(address or ""), backlog=4096)
+
+
+@contextlib.contextmanager
+def closed_on_error(connection: C) -> Iterator[C]:
+    """For setting a connection up: it stays open only if the block succeeds."""
+    try:
+        yield connection
+    except BaseException:
+        connection.close()
+        raise
+
+
+def is_readable(connection: socket.socket, timeout_s: float) -> bool:
+    poller = select.poll()
+    poller.register(connection, select.POLLIN)
+    return bool(poller.poll(max(timeout_s, 0) * 1000))
 
 
 def credentials(connection: socket.socket) -> Credentials:
