@@ -14,9 +14,9 @@ from importlib import metadata
 import psutil
 
 from shoal import _host, _settings
-from shoal._launch import link_check, network
+from shoal._launch import link_check
 from shoal._launch.link_check import Finding
-from shoal._net import addresses, dialing
+from shoal._net import addresses, dialing, sockets
 from shoal._net.addresses import endpoint, is_loopback
 from shoal._version import __version__
 
@@ -64,7 +64,7 @@ async def _examine(peer: tuple[str, int] | None, listen: int | None, timeout_s: 
         async for finding in link_check.check(*peer, versions, timeout_s):
             show(finding)
     if listen is not None and settings.level == "ok":
-        with network.listen(None, listen) as listener:
+        with sockets.listen(None, listen) as listener:
             print(f"On the other host, run: shoal doctor {_own_endpoint(listener)}", flush=True)
             await link_check.answer(listener, versions, timeout_s, lambda text: print(text, flush=True))
     return int("FAIL" in levels)

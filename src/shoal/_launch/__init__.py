@@ -18,6 +18,6 @@ A *launcher* is one `shoal run`, like torchrun's agent; each host has one. An *a
     console.py      the launcher's output               writer.py       the thread that writes it
     prompts.py      gives the terminal to one rank
 
-    elastic.py      an attempt under --min-ranks        job_status.py   which members live, over all hosts
+    elastic.py      an attempt under --min-ranks
     fork_server.py  starts a replacement quickly, from  fork_server_main.py, which has imported torch
 """

@@ -31,19 +31,8 @@ class AgentStore:
     def __init__(self) -> None:
         self.values: dict[bytes, bytes] = {}
         self.queues: dict[bytes, deque[bytes]] = defaultdict(deque)
-        self.waiters: dict[bytes, dict[_Client, None]] = defaultdict(dict)  # in order of arrival
-        self.at_barrier: dict[bytes, dict[_Client, None]] = defaultdict(dict)
-
-    async def serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        """Serves a client, whose FIRST_BYTE has been read, until it leaves."""
-        client = _Client(self, reader, writer)
-        try:
-            if await reader.readexactly(len(_MAGIC)) == _MAGIC:
-                await client.serve()
-        except (EOFError, OSError):
-            pass
-        finally:
-            client.stop_waiting()
+        self.waiters: dict[bytes, dict[StoreConnection, None]] = defaultdict(dict)  # in order of arrival
+        self.at_barrier: dict[bytes, dict[StoreConnection, None]] = defaultdict(dict)
 
     def has(self, key: bytes) -> bool:
         return key in self.values or bool(self.queues.get(key))
@@ -70,7 +59,7 @@ class AgentStore:
             first.wake(key)
 
 
-class _Client:
+class StoreConnection:
     def __init__(self, store: AgentStore, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         self._store = store
         self._read = reader.readexactly
@@ -78,20 +67,26 @@ class _Client:
         self._awaited: set[bytes] = set()
 
     async def serve(self) -> None:
-        while True:
-            [code] = await self._read(1)
-            if not 1 <= code <= len(_REQUESTS):
-                raise BadRequest(f"request {code}, which this version of shoal does not know")
-            if reply := await self._handle(_REQUESTS[code - 1]):
-                self._writer.write(reply)
-                await self._writer.drain()
+        """Serves a client whose FIRST_BYTE has been read. Raises EOFError or OSError when it leaves."""
+        if await self._read(len(_MAGIC)) != _MAGIC:
+            return
+        try:
+            while True:
+                [code] = await self._read(1)
+                if not 1 <= code <= len(_REQUESTS):
+                    raise BadRequest(f"request {code}, which this version of shoal does not know")
+                if reply := await self._handle(_REQUESTS[code - 1]):
+                    self._writer.write(reply)
+                    await self._writer.drain()
+        finally:
+            self._stop_waiting()
 
     def wake(self, key: bytes) -> None:
         self._awaited.discard(key)
         if not self._awaited:
             self._writer.write(_WAIT_OVER)
 
-    def stop_waiting(self) -> None:
+    def _stop_waiting(self) -> None:
         for key in self._awaited:
             self._store.waiters.get(key, {}).pop(self, None)
             self._store.at_barrier.get(key, {}).pop(self, None)
@@ -145,7 +140,7 @@ class _Client:
                 for key, value in [(await self._string(), await self._string()) for _ in range(count)]:
                     store.set(key, value)
             case "cancel_wait":
-                self.stop_waiting()
+                self._stop_waiting()
                 return _WAIT_CANCELLED
             case "ping":
                 return await self._read(4)
@@ -163,14 +158,14 @@ class _Client:
         return None
 
     def _wait(self, keys: list[bytes]) -> bytes | None:
-        self.stop_waiting()
+        self._stop_waiting()
         self._awaited = {key for key in keys if not self._store.has(key)}
         for key in self._awaited:
             self._store.waiters[key][self] = None
         return None if self._awaited else _WAIT_OVER
 
     def _barrier(self, key: bytes, size: int) -> None:
-        self.stop_waiting()
+        self._stop_waiting()
         arrived = self._store.add(key, 1)
         self._awaited = {key}
         self._store.at_barrier[key][self] = None

@@ -1,9 +1,11 @@
 """The launcher's output: the ranks' lines, each with its rank, and on a terminal their progress bars below."""
 
 import asyncio
+import contextlib
 import os
+import termios
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from shoal._launch.line_buffer import LineBuffer
 from shoal._launch.writer import Writer
@@ -39,7 +41,7 @@ class Console:
         self._sources: list[Source] = []
         self._painted = False
         self._timer: asyncio.TimerHandle | None = None
-        self._lent = False
+        self._is_prompting = False
         self._focus: bytes | None = None
         self._held: list[tuple[int, bytes]] = []
         self._held_bytes = 0
@@ -78,14 +80,20 @@ class Console:
         self._write(STDERR, text.encode(errors="backslashreplace"))
         self._tick_soon()
 
-    def lend(self) -> None:
-        """Keeps the bars off the terminal while a rank prompts on it."""
+    @contextlib.contextmanager
+    def prompting(self) -> Iterator[None]:
+        """Keeps the bars off the terminal while a rank prompts on it, and then restores the terminal's modes."""
         self._erase()
-        self._lent = True
-
-    def take_back(self) -> None:
-        self._lent = False
-        self._tick_soon()
+        modes = termios.tcgetattr(0) if os.isatty(0) else None
+        self._is_prompting = True
+        try:
+            yield
+        finally:
+            if modes:  # a rank that is killed at a prompt leaves the terminal without echo
+                with contextlib.suppress(termios.error):
+                    termios.tcsetattr(0, termios.TCSANOW, modes)
+            self._is_prompting = False
+            self._tick_soon()
 
     def focus(self, prefix: bytes | None) -> None:
         """Holds back all but one rank's output, until the focus moves on or is None."""
@@ -128,7 +136,7 @@ class Console:
                 self._print(source, source.buffer.take_lines())
             elif source.buffer.redrawn:
                 self._tick_soon()
-        if self._screen is not None and not self._lent and self._focus is None:
+        if self._screen is not None and not self._is_prompting and self._focus is None:
             self._paint(self._screen)
 
     def _paint(self, screen: int) -> None:

@@ -19,7 +19,6 @@ from shoal._launch.console import Console
 from shoal._launch.control import ControlConnection
 from shoal._launch.failures import Failure, in_full
 from shoal._launch.fork_server import ForkServer
-from shoal._launch.job_status import JobStatus
 from shoal._launch.messages import HostStatus
 from shoal._launch.rank import Rank
 from shoal._launch.spec import Assignment, Spec
@@ -47,6 +46,34 @@ class _Process(msgspec.Struct):
         return bool(self.view) or not self.membership_file.is_replacement
 
 
+class _JobStatus:
+    """Which members are alive, summed over the hosts' statuses."""
+
+    def __init__(self, own: HostStatus) -> None:
+        self.hosts = {own.host: own}
+
+    @property
+    def newest(self) -> HostStatus:
+        return max(self.hosts.values(), key=lambda status: status.version)
+
+    @property
+    def finished(self) -> set[str]:
+        return {member for status in self.hosts.values() for member in status.finished}
+
+    @property
+    def living(self) -> int:
+        """A rank that has finished successfully counts, and a replacement does once it has joined."""
+        failed = {member for status in self.hosts.values() for member in status.failed}
+        return len(set(self.newest.members) - failed | self.finished)
+
+    def lose_host(self, index: int) -> list[str]:
+        """Returns the members that were running there."""
+        status = self.hosts.setdefault(index, HostStatus(index))
+        lost, status.running = status.running, []
+        status.failed += lost
+        return lost
+
+
 class ElasticAttempt(Attempt):
     def __init__(
         self, spec: Spec, place: Assignment, hub: ControlConnection, console: Console, folder: Path, scratch: Path
@@ -57,7 +84,7 @@ class ElasticAttempt(Attempt):
         self._started = 0
         self._failed_joins: Counter[int] = Counter()  # in a row, by local rank
         self._status = HostStatus(place.host_index)
-        self._job = JobStatus(self._status)
+        self._job = _JobStatus(self._status)
         self._sent_status: HostStatus | None = None
         self._held: list[tuple[list[str], Failure]] = []  # each with the members that were lost in it
         self._is_watching = True

@@ -1,13 +1,13 @@
 """The launcher's side of fork_server_main.py."""
 
 import json
-import select
 import socket
 import subprocess
 from collections.abc import Sequence
 from pathlib import Path
 
 from shoal._launch import guard
+from shoal._net import sockets
 
 _MAIN = str(Path(__file__).with_name("fork_server_main.py"))
 _ANSWER_S = 10.0
@@ -30,18 +30,15 @@ class ForkServer:
         own = {name: value for name, value in variables.items() if self._variables.get(name) != value}
         try:
             if not self._is_ready:
-                poll = select.poll()
-                poll.register(self._socket, select.POLLIN)
-                if not poll.poll(0) or not self._socket.recv(16):
+                if not sockets.is_readable(self._socket, 0) or not self._socket.recv(16):
                     return None
                 self._is_ready = True
             socket.send_fds(self._socket, [json.dumps(own).encode()], fds)
             return int(self._socket.recv(16))
-        except (OSError, ValueError):
+        except (OSError, ValueError):  # also what a closed socket raises
             self.close()
             return None
 
     def close(self) -> None:
         """The server exits when it sees this, or is killed with the ranks' leftover processes."""
         self._socket.close()
-        self._is_ready = True  # so that the next request fails

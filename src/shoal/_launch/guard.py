@@ -13,10 +13,9 @@ import signal
 import subprocess
 import sys
 import tempfile
-import termios
 import time
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 
 from shoal._errors import Error
@@ -26,6 +25,7 @@ STOPPING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 PASSING = (signal.SIGUSR1, signal.SIGUSR2)
 _RELAYED = (*STOPPING, *PASSING, signal.SIGWINCH, signal.SIGTSTP, signal.SIGCONT)
 _PR_SET_CHILD_SUBREAPER = 36
+_KILL_TIMEOUT_S = 10  # a process that is stuck in the kernel may never end
 
 
 def run_guarded(supervise: Callable[[int, Path], int]) -> int:
@@ -83,18 +83,6 @@ def signal_children(number: int) -> None:
             os.kill(pid, number)
 
 
-@contextlib.contextmanager
-def terminal_modes_kept() -> Iterator[None]:
-    """A rank that is killed at a prompt leaves the terminal without echo."""
-    modes = termios.tcgetattr(0) if os.isatty(0) else None
-    try:
-        yield
-    finally:
-        if modes:
-            with contextlib.suppress(termios.error):
-                termios.tcsetattr(0, termios.TCSANOW, modes)
-
-
 def _as_supervisor(supervise: Callable[[], int], scratch: Path) -> int:
     try:
         try:
@@ -124,12 +112,12 @@ def _children() -> set[int]:
     return {child.pid for child in psutil.Process().children()}
 
 
-def kill_descendants(find: Callable[[], set[int]] = _children, timeout_s: float = 10) -> None:
+def kill_descendants(find: Callable[[], set[int]] = _children) -> None:
     """Kills generation after generation, since the children of each become this process's own.
 
-    Only a child's pid is safe from reuse. The timeout is for a process that is stuck in the kernel.
+    Only a child's pid is safe from reuse.
     """
-    deadline = time.monotonic() + timeout_s
+    deadline = time.monotonic() + _KILL_TIMEOUT_S
     while (children := find()) and time.monotonic() < deadline:
         for pid in children:
             with contextlib.suppress(PermissionError):

@@ -90,7 +90,7 @@ class Hub:
             return
         self._store_clients.add(control.writer)
         try:
-            await self._store.serve(control.reader, control.writer)
+            await agent_store.StoreConnection(self._store, control.reader, control.writer).serve()
         except agent_store.BadRequest as error:
             self._say_once(f"the store dropped a client at {control.peer_address} that sent {error}")
         finally:

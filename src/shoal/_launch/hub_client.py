@@ -16,7 +16,7 @@ from shoal._launch.hub_state import terms
 from shoal._launch.messages import Join, Rejected, Waiting
 from shoal._launch.notice import WaitNotice
 from shoal._launch.spec import Assignment, Spec
-from shoal._net import addresses, dialing
+from shoal._net import addresses, dialing, sockets
 from shoal._net.addresses import endpoint, is_loopback
 
 _CONNECT_TIMEOUT_S = 2
@@ -36,9 +36,7 @@ class HubClient:
             notice.update(f"{self._host_0} (no answer yet)")
             try:
                 async with asyncio.timeout(self._spec.join_timeout_s):
-                    while not (joined := await self._try_to_join(restarts, notice)):
-                        await asyncio.sleep(_RETRY_S)
-                    return joined
+                    return await self._keep_trying(restarts, notice)
             except TimeoutError:
                 raise Error(self._gave_up(notice.text)) from None
 
@@ -46,39 +44,37 @@ class HubClient:
         if self._hub:
             await self._hub.wait_for_launchers()
 
-    async def _try_to_join(self, restarts: int, notice: WaitNotice) -> tuple[ControlConnection, Assignment] | None:
-        spec = self._spec
-        with contextlib.ExitStack() as on_failure:
+    async def _keep_trying(self, restarts: int, notice: WaitNotice) -> tuple[ControlConnection, Assignment]:
+        while True:
             try:
-                control = await self._reach_hub(on_failure)
-                index = 0 if self._hub else spec.host_index
-                control.send(Join(socket.gethostname(), index, spec.ranks, restarts, terms(spec)))
-                while isinstance(answer := await control.receive(Waiting | Rejected | Assignment), Waiting):
-                    notice.update(answer.text)
+                with sockets.closed_on_error(await self._connect()) as control:
+                    return control, await self._ask_to_join(control, restarts, notice)
             except (OSError, EOFError) as error:
                 reason = str(error) if isinstance(error, OSError) else ""
                 notice.update(f"{self._host_0} ({reason or 'no `shoal run` answers there, or one of another version'})")
-                return None
-            if isinstance(answer, Rejected):
-                if not answer.retry:
-                    raise Error(answer.text)
-                notice.update(f"{self._host_0} ({answer.text})")
-                return None
-            on_failure.pop_all()
+            await asyncio.sleep(_RETRY_S)
+
+    async def _ask_to_join(self, control: ControlConnection, restarts: int, notice: WaitNotice) -> Assignment:
+        """Raises OSError if another try may succeed."""
+        if not self._hub:
+            await control.introduce()
+        index = 0 if self._hub else self._spec.host_index
+        control.send(Join(socket.gethostname(), index, self._spec.ranks, restarts, terms(self._spec)))
+        while isinstance(answer := await control.receive(Waiting | Rejected | Assignment), Waiting):
+            notice.update(answer.text)
+        if isinstance(answer, Rejected):
+            raise OSError(answer.text) if answer.retry else Error(answer.text)
         if not is_loopback(control.peer_address):  # the ranks use the route that has just worked
             answer = msgspec.structs.replace(answer, address=control.peer_address, own_address=control.own_address)
-        return control, answer
+        return answer
 
-    async def _reach_hub(self, on_failure: contextlib.ExitStack) -> ControlConnection:
+    async def _connect(self) -> ControlConnection:
         self._hub = self._hub or await self._open_hub_if_ours()
         if self._hub:
-            return on_failure.enter_context(contextlib.closing(await self._hub.connect_locally()))
+            return await self._hub.connect_locally()
         found = await dialing.resolve(self._spec.address)
         timeout_s = min(_CONNECT_TIMEOUT_S, self._spec.join_timeout_s / 2)
-        connection = await network.connect(found, self._spec.port, timeout_s)
-        control = on_failure.enter_context(contextlib.closing(await ControlConnection.over(connection)))
-        await control.introduce()
-        return control
+        return await ControlConnection.over(await network.connect(found, self._spec.port, timeout_s))
 
     async def _open_hub_if_ours(self) -> Hub | None:
         spec = self._spec
@@ -88,7 +84,7 @@ class HubClient:
             return None
         address = name if is_loopback(name) or await _resolves_at_once(name) else addresses.LOOPBACK_V4
         try:
-            listeners = self._listen(address)
+            listeners = self._listen(address if spec.one_host and is_loopback(address) else None)
         except OSError as error:
             taken = error.errno == errno.EADDRINUSE
             if taken and not chosen:
@@ -101,19 +97,13 @@ class HubClient:
             await hub.serve(listener)
         return hub
 
-    def _listen(self, address: str) -> list[socket.socket]:
-        def listen(port: int) -> list[socket.socket]:
-            if not (self._spec.one_host and is_loopback(address)):
-                return [network.listen(None, port)]
-            if address in (addresses.LOOPBACK_V4, "localhost"):
-                return network.listen_on_loopback(port)
-            return [network.listen(address, port)]
-
-        if self._spec.port_may_change:
-            with contextlib.suppress(OSError):
-                return listen(self._spec.port)
-            return listen(0)
-        return listen(self._spec.port)
+    def _listen(self, address: str | None) -> list[socket.socket]:
+        try:
+            return network.listen(address, self._spec.port)
+        except OSError:
+            if not self._spec.port_may_change:
+                raise
+            return network.listen(address, 0)
 
     def _gave_up(self, awaited: str) -> str:
         text = f"waited {self._spec.join_timeout_s:g} s for {awaited}.\n"

@@ -12,7 +12,7 @@ import msgspec
 
 from shoal._launch import network
 from shoal._launch.control import ControlConnection, Refused
-from shoal._net import dialing
+from shoal._net import dialing, sockets
 from shoal._net.addresses import advertised, endpoint
 
 PORT = 29500  # the one that `shoal run` will use
@@ -124,7 +124,7 @@ async def _compare_versions(control: ControlConnection, ours: str, timeout_s: fl
 async def _call_back(control: ControlConnection, timeout_s: float) -> Finding:
     """Ranks connect to each other in both directions, on ports that the kernel picks."""
     address = advertised(control.peer_address)[0]
-    with network.listen(address, 0) as listener:
+    with sockets.listen(address, 0) as listener:
         error = await _ask(control, _Request("call back", address, listener.getsockname()[1], timeout_s), timeout_s + 2)
     if not error:
         return Finding("ok", "way back", f"the peer reaches this host at {address}, on a random port")

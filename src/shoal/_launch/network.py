@@ -1,27 +1,21 @@
 """Listening and connecting, for launchers and for `shoal doctor`."""
 
-import contextlib
 import errno
 import os
 import socket
 
-from shoal._net import addresses, dialing
+from shoal._net import addresses, dialing, sockets
 from shoal._net.addresses import endpoint
 
 
-def listen(address: str | None, port: int) -> socket.socket:
-    """A listening socket; with no address, on every address of both families."""
-    if address is None and socket.has_dualstack_ipv6():
-        return socket.create_server(("", port), family=socket.AF_INET6, dualstack_ipv6=True, backlog=4096)
-    return socket.create_server((address or "", port), family=addresses.family(address or ""), backlog=4096)
-
-
-def listen_on_loopback(port: int) -> list[socket.socket]:
-    """Sockets on one port of both loopback addresses, or of IPv4's alone where there is no IPv6."""
+def listen(address: str | None, port: int) -> list[socket.socket]:
+    """As `sockets.listen`, but the usual loopback address also gets the same port on IPv6's, if there is one."""
+    if address not in (addresses.LOOPBACK_V4, "localhost"):
+        return [sockets.listen(address, port)]
     while True:
-        first = listen(addresses.LOOPBACK_V4, port)
+        first = sockets.listen(addresses.LOOPBACK_V4, port)
         try:
-            return [first, listen(addresses.LOOPBACK_V6, first.getsockname()[1])]
+            return [first, sockets.listen(addresses.LOOPBACK_V6, first.getsockname()[1])]
         except OSError as error:
             if error.errno != errno.EADDRINUSE:
                 return [first]
@@ -40,13 +34,11 @@ async def _connect_one(address: str, port: int, timeout_s: float) -> socket.sock
     source = addresses.source_toward(address)
     if source is None:
         raise OSError(f"no route to {endpoint(address, port)} from {', '.join(addresses.outward()) or 'loopback'}")
-    with contextlib.ExitStack() as on_failure:
-        connection = on_failure.enter_context(socket.socket(addresses.family(address)))
+    with sockets.closed_on_error(socket.socket(addresses.family(address))) as connection:
         connection.setblocking(False)
         try:
             await dialing.connect(connection, address, port, timeout_s)
         except OSError as error:
             reason = os.strerror(error.errno).lower() if error.errno else error
             raise OSError(f"{endpoint(address, port)} from {source}: {reason}") from None
-        on_failure.pop_all()
         return connection

@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 
 from shoal._launch.console import Console
-from shoal._launch.guard import terminal_modes_kept
 from shoal._launch.rank import Rank
 
 # A debugger that prompts again within this time keeps the terminal. If its command blocks, as a step over a
@@ -56,10 +55,8 @@ class Prompts:
         self._holder, self._is_debugger = rank, debugger
         self._console.focus(rank.prefix if debugger else None)
         rank.finish_lines()
-        self._console.lend()
         self._loan = loan = contextlib.ExitStack()
-        loan.callback(self._console.take_back)
-        loan.enter_context(terminal_modes_kept())
+        loan.enter_context(self._console.prompting())
         self._console.writer.flushed().add_done_callback(lambda _: rank.let_prompt() if self._loan is loan else None)
 
     def _end_loan(self) -> None:
