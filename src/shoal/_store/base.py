@@ -5,12 +5,13 @@ import math
 import operator
 import threading
 import time
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Iterable
+from contextlib import AbstractContextManager
 from datetime import timedelta
 from typing import Self
 
-from shoal._store.errors import Missing, QueueEmpty, StoreError, StoreTimeout, closed
+from shoal._store.errors import QueueEmpty, StoreError, StoreTimeout, closed
 from shoal._store.watch import Watch
 
 MAX_KEY_BYTES = 8 << 10
@@ -32,7 +33,7 @@ def seconds(timeout: Duration) -> float:
     return value or math.inf
 
 
-class Store(ABC):
+class Store(AbstractContextManager["Store"]):
     """A store that needs no torch. Any number of threads may use one at once."""
 
     max_value_bytes = MAX_VALUE_BYTES
@@ -49,10 +50,7 @@ class Store(ABC):
         self._set([self._key(key)], [self._value(value)], ephemeral)
 
     def get(self, key: Key) -> bytes:
-        try:
-            return self._get([self._key(key)], self.timeout_s)[0]
-        except Missing as missing:
-            raise missing.as_timeout(self.url, self.timeout_s) from None
+        return self._get([self._key(key)], self.timeout_s)[0]
 
     def add(self, key: Key, value: int) -> int:
         amount = operator.index(value)
@@ -77,16 +75,10 @@ class Store(ABC):
 
     def wait(self, keys: Iterable[Key], timeout: Duration | None = None) -> None:
         timeout_s = self.timeout_s if timeout is None else seconds(timeout)
-        try:
-            self._wait(self._keys(keys), timeout_s)
-        except Missing as missing:
-            raise missing.as_timeout(self.url, timeout_s) from None
+        self._wait(self._keys(keys), timeout_s)
 
     def multi_get(self, keys: Iterable[Key]) -> list[bytes]:
-        try:
-            return self._get(self._keys(keys), self.timeout_s)
-        except Missing as missing:
-            raise missing.as_timeout(self.url, self.timeout_s) from None
+        return self._get(self._keys(keys), self.timeout_s)
 
     def multi_set(self, keys: Iterable[Key], values: Iterable[Data]) -> None:
         if isinstance(values, Key):
@@ -153,9 +145,6 @@ class Store(ABC):
     def is_closed(self) -> bool:
         return self._closed
 
-    def has_extended_api(self) -> bool:
-        return True
-
     def clone(self) -> Self:
         """The same client with a timeout of its own. The client is closed when all its clones are."""
         self._check_open()
@@ -168,9 +157,6 @@ class Store(ABC):
         self._clones.discard(id(self))
         if not self._clones and self._released.acquire(blocking=False):
             self._release()
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *_: object) -> None:
         self.close()
@@ -231,7 +217,7 @@ class Store(ABC):
 
     @abstractmethod
     def _get(self, keys: list[bytes], timeout_s: float) -> list[bytes]:
-        """Raises Missing after the timeout."""
+        """Raises `errors.missing` after the timeout."""
 
     @abstractmethod
     def _add(self, key: bytes, amount: int) -> int: ...
@@ -252,7 +238,7 @@ class Store(ABC):
 
     @abstractmethod
     def _wait(self, keys: list[bytes], timeout_s: float) -> None:
-        """Raises Missing after the timeout."""
+        """Raises `errors.missing` after the timeout."""
 
     @abstractmethod
     def _wait_count(self, key: bytes, count: int, timeout_s: float) -> bool: ...

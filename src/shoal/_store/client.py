@@ -66,8 +66,10 @@ class Client(Store):
 
     def _get(self, keys: list[bytes], timeout_s: float) -> list[bytes]:
         status, count, parts = self._call(wire.GET, 0, keys, timeout_s)
+        if status == wire.MISSING:
+            raise errors.missing(self.url, timeout_s, parts, count)
         if status:
-            raise errors.Missing(parts, count) if status == wire.MISSING else errors.too_much(MAX_CALL_BYTES)
+            raise errors.too_much(MAX_CALL_BYTES)
         return parts
 
     def _add(self, key: bytes, amount: int) -> int:
@@ -95,7 +97,7 @@ class Client(Store):
     def _wait(self, keys: list[bytes], timeout_s: float) -> None:
         status, count, parts = self._call(wire.WAIT, 0, keys, timeout_s)
         if status:
-            raise errors.Missing(parts, count)
+            raise errors.missing(self.url, timeout_s, parts, count)
 
     def _wait_count(self, key: bytes, count: int, timeout_s: float) -> bool:
         return self._call(wire.WAIT_COUNT, count, [key], timeout_s)[0] == wire.OK

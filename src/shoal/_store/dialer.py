@@ -48,14 +48,11 @@ class Dialer:
             connection, greeting = self._over_tcp([self.address], deadline)
         else:
             connection, greeting = self._find(deadline)
-        try:
+        with sockets.closed_on_error(connection):
             self._prove(connection, greeting, slot, client)
             connection.settimeout(None)
             connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, _TICK)
             connection.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, _TICK)
-        except BaseException:
-            connection.close()
-            raise
         return connection
 
     def forget(self) -> None:
@@ -117,8 +114,7 @@ class Dialer:
     def _greeted(
         self, family: int, address: str | tuple[str, int], deadline: float, connect_s: float = _CONNECT_S
     ) -> tuple[socket.socket, _Greeting]:
-        connection = forks.new_socket(family)
-        try:
+        with sockets.closed_on_error(forks.new_socket(family)) as connection:
             connection.settimeout(min(connect_s, _CONNECT_S))
             connection.connect(address)
             if family != socket.AF_UNIX:
@@ -135,9 +131,6 @@ class Dialer:
                 raise Refused(f"{self.url} is not a store that this shoal can use: {what} answers there.")
             rest = _receive(connection, wire.GREETING.size - len(magic))
             return connection, _Greeting(*wire.GREETING.unpack(magic + rest))
-        except BaseException:
-            connection.close()
-            raise
 
     def _prove(self, connection: socket.socket, greeting: _Greeting, slot: bytes, client: bytes) -> None:
         if greeting.instance != self.instance:

@@ -2,6 +2,8 @@
 
 from shoal._errors import Error, Timeout
 
+_KEYS_SHOWN = 20
+
 
 class StoreError(Error):
     """A call that the store cannot carry out."""
@@ -27,20 +29,15 @@ class Refused(StoreUnreachable):
     """The store and this client do not trust or understand each other, so trying again is useless."""
 
 
-class Missing(Exception):
-    """How a kind of store reports a timeout: the first of the keys that it lacks, and their number."""
-
-    def __init__(self, keys: list[bytes], count: int = 0) -> None:
-        self.keys, self.count = keys, count or len(keys)
-
-    def as_timeout(self, url: str, timeout_s: float) -> StoreTimeout:
-        shown = self.keys[:20]
-        names = ", ".join(repr(key.decode()) for key in shown)
-        rest = f" and {self.count - len(shown):,} more" if self.count > len(shown) else ""
-        return StoreTimeout(
-            f"Wait timeout after {timeout_s:g} s: {url} still lacks {names}{rest}. "
-            "Look at the process that should have set them."
-        )
+def missing(url: str, timeout_s: float, keys: list[bytes], count: int = 0) -> StoreTimeout:
+    """`count` is how many keys the store lacks, if `keys` are only the first of them."""
+    names = ", ".join(repr(key.decode()) for key in keys[:_KEYS_SHOWN])
+    more = (count or len(keys)) - _KEYS_SHOWN
+    rest = f" and {more:,} more" if more > 0 else ""
+    return StoreTimeout(
+        f"Wait timeout after {timeout_s:g} s: {url} still lacks {names}{rest}. "
+        "Look at the process that should have set them."
+    )
 
 
 def closed(url: str) -> StoreError:

@@ -65,7 +65,7 @@ class LocalStore(Store):
             if all(has(table, key) for key in keys):
                 return [table.values.get(key, b"") for key in keys]
             if is_last:
-                raise errors.Missing([key for key in keys if not has(table, key)])
+                raise errors.missing(self.url, timeout_s, [key for key in keys if not has(table, key)])
             return None
 
         return self._until(attempt, timeout_s) or []

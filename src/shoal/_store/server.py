@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import functools
 import os
 import socket
 from collections.abc import Sequence
@@ -18,7 +19,7 @@ forks.in_child(_running.clear)
 _warned = False
 
 
-class Server:
+class Server(contextlib.AbstractContextManager["Server"]):
     """Serves until it is closed, or its process ends.
 
     For a loopback `host` it listens there alone. For any other it listens on every interface, so the name
@@ -29,12 +30,7 @@ class Server:
     port: int
 
     def __init__(
-        self,
-        host: str = "127.0.0.1",
-        port: int = 0,
-        secret: bytes | None = None,
-        *,
-        listen_fd: int | None = None,
+        self, host: str = "127.0.0.1", port: int = 0, secret: bytes | None = None, *, listen_fd: int | None = None
     ) -> None:
         port = addresses.checked_port(port)
         key = (_settings.secret() if secret is None else secret) or b""
@@ -48,7 +44,7 @@ class Server:
                 _running.pop(other.instance, None)
             elif other.yields_port and other.port == port:
                 other.close_port()
-        tcp = _bind(host, port) if listen_fd is None else socket.socket(fileno=listen_fd)
+        tcp = _listen(host, port) if listen_fd is None else socket.socket(fileno=listen_fd)
         with contextlib.ExitStack() as ours:  # the native side makes copies of its own
             ours.callback(forks.close, tcp)
             ours.callback(forks.close, unix := forks.new_socket(socket.AF_UNIX))
@@ -96,36 +92,23 @@ class Server:
         """Whether the server has stopped, or does within the timeout."""
         return self._native.wait(timeout_s)
 
-    def __enter__(self) -> "Server":
-        return self
-
     def __exit__(self, *_: object) -> None:
         self.close()
 
 
-def _bind(host: str, port: int) -> socket.socket:
-    if not addresses.is_loopback(host):
-        candidates: Sequence[str] = ("::", "0.0.0.0")
-    else:
-        candidates = [host] if addresses.numeric(host) else addresses.LOOPBACK
+def _listen(host: str, port: int) -> socket.socket:
+    candidates: Sequence[str | None] = [None]  # every interface
+    if addresses.is_loopback(host):
+        candidates = [numeric] if (numeric := addresses.numeric(host)) else addresses.LOOPBACK
     for address in candidates:
-        listener = None
         try:
-            listener = forks.new_socket(addresses.family(address))
-            listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-            if address == "::":
-                listener.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 0)
-            listener.bind((address, port))
-            listener.listen()  # only this makes the port ours alone
-            return listener
+            return forks.close_at_fork(functools.partial(sockets.listen, address, port))
         except OSError as error:
-            if listener:
-                listener.close()
             failure = error
             if error.errno not in (errno.EAFNOSUPPORT, errno.EADDRNOTAVAIL):
                 break
     raise StoreUnreachable(
-        f"Cannot host a store at {addresses.endpoint(host, port)}: {str(failure.strerror).lower()}. "
+        f"Cannot host a store at {addresses.endpoint(host, port)}: {os.strerror(failure.errno or 0).lower()}. "
         f"Choose another port, or see who has this one with `ss -ltnp 'sport = {port}'`."
     ) from failure
 

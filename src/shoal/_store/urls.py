@@ -7,10 +7,8 @@ from shoal._store.base import DEFAULT_TIMEOUT_S, Duration, Store, seconds
 _FORMS = "shoal://host:port, etcd://host:port/name, file:///path or memory://"
 
 
-def open_url(
-    url: str, timeout_s: Duration = DEFAULT_TIMEOUT_S, secret: bytes | None = None, *, guest: bool = False
-) -> Store:
-    """`secret` is for shoal:// alone, and SHOAL_SECRET by default. A `guest` is not a member of the job."""
+def open_url(url: str, timeout_s: Duration = DEFAULT_TIMEOUT_S, *, guest: bool = False) -> Store:
+    """A `guest` is not a member of the job."""
     if not isinstance(url, str):
         raise TypeError(f"A store's URL is a str, not {type(url).__name__}. Write {_FORMS}.")
     scheme, authority, path, options = split(url)
@@ -19,7 +17,7 @@ def open_url(
             from shoal._store.client import Client
 
             check_options(url, options)
-            return Client(*host_and_port(authority, url), timeout_s, secret, guest=guest)
+            return Client(*host_and_port(authority, url), timeout_s, guest=guest)
         case "etcd":
             from shoal._store.etcd.store import EtcdStore
 

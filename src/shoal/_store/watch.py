@@ -1,16 +1,17 @@
 """What every kind of store's watch shares."""
 
 import math
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections import deque
-from typing import Self
+from collections.abc import Iterator
+from contextlib import AbstractContextManager
 
 from shoal._store.errors import StoreError, StoreTimeout
 
 Event = tuple[str, bytes | None]
 
 
-class Watch(ABC):
+class Watch(Iterator[Event], AbstractContextManager["Watch"]):
     """An iterator of (key, value): the keys that were there, then each change. A deletion's value is None."""
 
     timeout_s = math.inf
@@ -20,9 +21,6 @@ class Watch(ABC):
         self._prefix = prefix
         self._ready: deque[Event] = deque()
         self._closed = False
-
-    def __iter__(self) -> Self:
-        return self
 
     def __next__(self) -> Event:
         if not self._ready and not self._closed:
@@ -43,9 +41,6 @@ class Watch(ABC):
         if not self._closed:
             self._closed = True
             self._release()
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *_: object) -> None:
         self.close()

@@ -3,7 +3,6 @@
 import contextlib
 import http.client
 import json
-import select
 import socket
 import ssl
 import time
@@ -109,16 +108,12 @@ class Cluster:
         self._idle = []
 
     def _send(self, member: int, path: str, payload: bytes, timeout_s: float) -> Json:
-        connection = self._borrow(member, timeout_s)
-        try:
+        with sockets.closed_on_error(self._borrow(member, timeout_s)) as connection:
             connection.request("POST", f"/v3/{path}", payload, _HEADERS)
             response = connection.getresponse()
             text = response.read()
             if not text:  # http.client takes a reply that was cut within its headers for an empty one
                 raise ConnectionResetError(f"its reply is empty, with status {response.status}")
-        except BaseException:
-            connection.close()
-            raise
         if response.will_close or self.closed:
             connection.close()
         else:
@@ -129,7 +124,7 @@ class Cluster:
         with contextlib.suppress(IndexError):
             while True:
                 owner, connection = self._idle.pop()
-                if owner == member and not is_readable(connection.sock, 0):
+                if owner == member and not sockets.is_readable(connection.sock, 0):
                     connection.sock.settimeout(timeout_s)
                     return connection
                 connection.close()
@@ -177,16 +172,13 @@ class Stream:
         }
         head = f"POST /v3/{path} HTTP/1.1\r\n" + "".join(f"{name}: {value}\r\n" for name, value in fields.items())
         self.socket = cluster.connect(self.member, 3 * _FIRST_TRY_S)
-        try:
+        with sockets.closed_on_error(self.socket):
             self.socket.sendall(f"{head}\r\n".encode() + payload)
-        except BaseException:
-            self.socket.close()
-            raise
 
     def next(self, timeout_s: float) -> Json | None:
         """Raises OSError when the stream ends."""
         while (end := self._text.find(b"\n")) < 0:
-            if not is_readable(self.socket, timeout_s):
+            if not sockets.is_readable(self.socket, timeout_s):
                 return None
             if not (data := self.socket.recv(1 << 20)):
                 raise ConnectionResetError("etcd closed the stream")
@@ -215,12 +207,6 @@ class Stream:
                 return
             self._text += self._raw[end + 2 : end + 2 + size]
             del self._raw[: end + size + 4]
-
-
-def is_readable(connection: socket.socket, timeout_s: float) -> bool:
-    poller = select.poll()
-    poller.register(connection, select.POLLIN)
-    return bool(poller.poll(max(timeout_s, 0) * 1000))
 
 
 def _tls_context(files: dict[str, str]) -> ssl.SSLContext | None:

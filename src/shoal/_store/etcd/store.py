@@ -73,7 +73,7 @@ class EtcdStore(Store):
                     raise errors.too_much(MAX_CALL_BYTES)
                 return values
             if time.monotonic() >= deadline:
-                raise errors.Missing(missing)
+                raise errors.missing(self.url, timeout_s, missing)
             self._await_all(missing, revision, deadline, items_count=False)
 
     def _wait(self, keys: list[bytes], timeout_s: float) -> None:
@@ -83,7 +83,7 @@ class EtcdStore(Store):
             if not missing:
                 return
             if time.monotonic() >= deadline:
-                raise errors.Missing(missing)
+                raise errors.missing(self.url, timeout_s, missing)
             self._await_all(missing, revision, deadline, items_count=True)
 
     def _check(self, keys: list[bytes]) -> bool:
