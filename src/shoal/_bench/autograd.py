@@ -2,7 +2,6 @@
 
 import contextlib
 import importlib
-import itertools
 import math
 import statistics
 import tempfile
@@ -53,14 +52,10 @@ def _worker(folder: str, options: Options) -> dict[str, float]:
             stack.callback(rpc.shutdown)
         if rank:
             return {}
-        steps = {name: TimedCall(_trainer(size - 1, *rest), _nothing) for name, (_, *rest) in modules.items()}
+        steps = {name: TimedCall(_trainer(size - 1, *rest)) for name, (_, *rest) in modules.items()}
         rounds = [measure(steps, float, options) for _ in range(1 if options.quick else _ROUNDS)]
         del steps  # torch's shutdown wants no RRef left
         return {name: statistics.median(seconds[name] for seconds in rounds) for name in modules}
-
-
-def _nothing() -> None:
-    """A step writes all its buffers itself."""
 
 
 def _trainer(servers: int, autograd: Any, nn: Any, optim: Any) -> Callable[[], torch.Tensor]:
@@ -80,7 +75,7 @@ def _trainer(servers: int, autograd: Any, nn: Any, optim: Any) -> Callable[[], t
             optimizer.step(context_id)
         return loss
 
-    for expected in itertools.islice(_local_losses(inputs, targets), _CHECKED_STEPS):
+    for expected in _local_losses(inputs, targets):
         if not math.isclose(loss := step().item(), expected, rel_tol=1e-5):
             raise AssertionError(f"a step's loss is {loss}, and in one process it is {expected}")
     return step
@@ -89,7 +84,7 @@ def _trainer(servers: int, autograd: Any, nn: Any, optim: Any) -> Callable[[], t
 def _local_losses(inputs: torch.Tensor, targets: torch.Tensor) -> Iterator[float]:
     model = torch.nn.Sequential(*map(_layer, range(_LAYERS)))
     optimizer = torch.optim.SGD(model.parameters(), lr=_RATE)
-    while True:
+    for _ in range(_CHECKED_STEPS):
         optimizer.zero_grad()
         loss = torch.nn.functional.mse_loss(model(inputs), targets)
         loss.backward()

@@ -10,42 +10,28 @@ _QUICK_BYTES = MIB  # a quick run leaves out larger cases
 
 # For each name, number of ranks and transport: the kinds of call, and their sizes in bytes.
 _SETTINGS = {
-    ("2 ranks", 2, "auto"): [
-        ("all_reduce", 4),
-        ("all_reduce", 64 * KIB),
-        ("all_reduce", MIB),
-        ("all_reduce", 16 * MIB),
-        ("all_reduce", 128 * MIB),
-        ("barrier", 0),
-        ("ping-pong", 4),
-        ("broadcast", MIB),
-        ("all_gather", MIB),
-        ("reduce_scatter", MIB),
-        ("all_to_all", MIB),
-    ],
-    ("6 ranks", 6, "auto"): [
-        ("all_reduce", 4),
-        ("all_reduce", MIB),
-        ("all_reduce", 16 * MIB),
-        ("barrier", 0),
-    ],
-    ("2 ranks over TCP", 2, "tcp"): [
-        ("all_reduce", 4),
-        ("all_reduce", 64 * KIB),
-        ("all_reduce", MIB),
-        ("all_reduce", 128 * MIB),
-    ],
+    ("2 ranks", 2, "auto"): {
+        "all_reduce": [4, 64 * KIB, MIB, 16 * MIB, 128 * MIB],
+        "barrier": [0],
+        "ping-pong": [4],
+        "broadcast": [MIB],
+        "all_gather": [MIB],
+        "reduce_scatter": [MIB],
+        "all_to_all": [MIB],
+    },
+    ("6 ranks", 6, "auto"): {"all_reduce": [4, MIB, 16 * MIB], "barrier": [0]},
+    ("2 ranks over TCP", 2, "tcp"): {"all_reduce": [4, 64 * KIB, MIB, 128 * MIB]},
 }
 
 
 def run(options: Options) -> Iterator[Row]:
     for (setting, size, transport), known in _SETTINGS.items():
-        named = {f"{setting}, {kind} {size_name(n) if n else ''}".strip(): (kind, n) for kind, n in known}
-        cases = {
-            name: (kind, nbytes)
-            for name, (kind, nbytes) in named.items()
-            if options.only in name and not (options.quick and nbytes > _QUICK_BYTES)
-        }
+        cases = {}
+        for kind, sizes in known.items():
+            for nbytes in sizes:
+                name = f"{setting}, {kind} {size_name(nbytes) if nbytes else ''}".strip()
+                if options.only in name and not (options.quick and nbytes > _QUICK_BYTES):
+                    cases[name] = kind, nbytes
         if not cases:
             continue
         asked = list(cases.values())

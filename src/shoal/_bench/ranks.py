@@ -7,6 +7,7 @@ import re
 import tempfile
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from typing import Any, TypeVar
@@ -52,7 +53,7 @@ def run_ranks(
     namespaces: Sequence[str] = (),
 ) -> list[T]:
     """The value of `function(*args)` on each rank of a default group."""
-    return run_processes(size, _as_rank, size, backend, dict(env or {}), namespaces, function, args)
+    return run_processes(size, _as_rank, size, backend, dict(env or {}), namespaces, partial(function, *args))
 
 
 def prepare_process() -> None:
@@ -112,17 +113,10 @@ def _main(pipe: Connection, function: Callable[..., Any], args: tuple[Any, ...])
 
 
 def _as_rank(
-    rank: int,
-    folder: str,
-    size: int,
-    backend: str,
-    env: dict[str, str],
-    namespaces: Sequence[str],
-    function: Callable[..., T],
-    args: tuple[Any, ...],
+    rank: int, folder: str, size: int, backend: str, env: dict, namespaces: Sequence[str], call: Callable[[], T]
 ) -> T:
     os.environ.update(env)
     if namespaces:
         hosts.enter(namespaces[rank])
     with default_group(rank, size, folder, backend):
-        return function(*args)
+        return call()

@@ -58,28 +58,24 @@ def prove(trial: Trial) -> Row:
     """Raises RuntimeError unless the ranks end with the same weights, and the loss of an undisturbed run."""
     launcher = ["shoal", "run", f"-n={RANKS}", f"--min-ranks={RANKS - 1}"]
     ours, steps, loss = _run_with_kills(launcher, "with_regroup", trial, trial.kills)
-    with tempfile.TemporaryDirectory() as folder:
-        _run_alone("undisturbed", folder, trial.width, steps, threads=_host.cores())
-        [(_, expected, _)] = _read(Path(folder, "results"))
+    [(_, expected, _)] = _run_alone("undisturbed", trial.width, steps, threads=_host.cores())
     if not abs(loss - expected) <= _LOSS_TOLERANCE * expected:
         raise RuntimeError(f"after {steps} steps the loss is {loss:.4f}, but {expected:.4f} without faults")
     note = (
         f"mean of {trial.kills} kills (worst {max(ours):.2f} s); {RANKS} ranks end with the same weights, "
         f"and after {steps} steps the loss is {loss:.4f} (undisturbed: {expected:.4f})"
     )
-    if not trial.torchrun_kills:
-        return Row("time lost per fault", statistics.mean(ours), {}, note=note)
-    launcher = ["torch.distributed.run", "--standalone", f"--nproc-per-node={RANKS}", "--max-restarts=1000"]
-    theirs, _, _ = _run_with_kills(launcher, "with_restarts", trial, trial.torchrun_kills)
-    note += f"; torchrun, gloo and DCP: mean of {trial.torchrun_kills} kills"
-    peers = {"torchrun": statistics.mean(theirs)}
+    peers = {}
+    if trial.torchrun_kills:
+        launcher = ["torch.distributed.run", "--standalone", f"--nproc-per-node={RANKS}", "--max-restarts=1000"]
+        theirs, _, _ = _run_with_kills(launcher, "with_restarts", trial, trial.torchrun_kills)
+        note += f"; torchrun, gloo and DCP: mean of {trial.torchrun_kills} kills"
+        peers["torchrun"] = statistics.mean(theirs)
     return Row("time lost per fault", statistics.mean(ours), peers, note)
 
 
 def _time_regroups(case: str, size: int, faults: int) -> Row:
-    with tempfile.TemporaryDirectory() as folder:
-        _run_alone("time_regroups", folder, size, faults, threads=1)
-        records = _read(Path(folder, "regroups"))
+    records = _run_alone("time_regroups", size, faults, threads=1)
     if [record[3] for record in records] != [size - 1] * (size - 1) * faults:
         raise RuntimeError(f"not all survivors regrouped: {records}")
     jobs = [[record for record in records if record[0] == job] for job in range(faults)]
@@ -110,7 +106,7 @@ def _run_with_kills(launcher: list[str], program: str, trial: Trial, kills: int)
     return lost, results[0][0], results[0][1]
 
 
-class _Job:
+class _Job(contextlib.AbstractContextManager["_Job"]):
     """A launcher, and the steps that its ranks have logged."""
 
     def __init__(self, launcher: list[str], program: str, width: int) -> None:
@@ -126,9 +122,6 @@ class _Job:
                 stdout=output,
                 stderr=output,
             )
-
-    def __enter__(self) -> "_Job":
-        return self
 
     def __exit__(self, *_: object) -> None:
         with self._scratch, self._log, contextlib.suppress(subprocess.TimeoutExpired):
@@ -153,7 +146,7 @@ class _Job:
         (self._folder / "stop").touch()
         if self._process.wait(_TIMEOUT_S):
             raise self._error("failed")
-        return _read(self._folder / "results")
+        return _results(self._folder)
 
     def _await(self, condition: Callable[[], object]) -> None:
         deadline = time.monotonic() + _TIMEOUT_S
@@ -170,11 +163,14 @@ class _Job:
         return RuntimeError(f"the job {what}:\n{(self._folder / 'output').read_text()[-4000:]}")
 
 
-def _run_alone(program: str, folder: str, *numbers: int, threads: int) -> None:
-    command = [sys.executable, "-m", _PROGRAMS, program, folder, *map(str, numbers)]
-    done = subprocess.run(command, env=_variables(Path(folder), threads), capture_output=True, text=True)
-    if done.returncode:
-        raise RuntimeError(f"{program} failed:\n{done.stderr[-4000:]}")
+def _run_alone(program: str, *numbers: int, threads: int) -> list[list]:
+    """Runs a program with no launcher, and returns its results."""
+    with tempfile.TemporaryDirectory() as folder:
+        command = [sys.executable, "-m", _PROGRAMS, program, folder, *map(str, numbers)]
+        done = subprocess.run(command, env=_variables(Path(folder), threads), capture_output=True, text=True)
+        if done.returncode:
+            raise RuntimeError(f"{program} failed:\n{done.stderr[-4000:]}")
+        return _results(Path(folder))
 
 
 def _variables(folder: Path, threads: int) -> dict[str, str]:
@@ -187,5 +183,5 @@ def _variables(folder: Path, threads: int) -> dict[str, str]:
     }
 
 
-def _read(path: Path) -> list[list]:
-    return [json.loads(line) for line in path.read_text().splitlines()]
+def _results(folder: Path) -> list[list]:
+    return [json.loads(line) for line in (folder / "results").read_text().splitlines()]

@@ -14,12 +14,10 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.nn import functional
 from torch.nn.parallel import DistributedDataParallel
 
 import shoal
-from shoal._bench import text
-from shoal._bench.gpt import CONTEXT, SEQUENCES, new_model, new_optimizer
+from shoal._bench.gpt import SEQUENCES, batch, loss_of, new_model, new_optimizer
 
 CHECKPOINT_EVERY = 20
 _TEST_SEQUENCES = 64
@@ -103,7 +101,7 @@ def time_regroups(folder: Path, size: int, faults: int) -> None:
                 detected = time.monotonic()
                 shoal.regroup()
             dist.all_reduce(count := torch.ones(1))
-            _append(folder / "regroups", [job, detected, time.monotonic(), count.item()])
+            _append(folder / "results", [job, detected, time.monotonic(), count.item()])
             dist.destroy_process_group()
             os._exit(0)
         for _ in range(size):
@@ -122,14 +120,10 @@ def _catch_up(step: int, model: nn.Module, optimizer: torch.optim.Optimizer) -> 
 
 
 def _train_step(model: nn.Module, optimizer: torch.optim.Optimizer, step: int, rank: int, size: int) -> None:
-    inputs, targets = (part[rank::size] for part in text.batch(step, 0, SEQUENCES, CONTEXT))
+    inputs, targets = (part[rank::size] for part in batch(step, 0))
     optimizer.zero_grad()
-    (_loss(model, inputs, targets) * len(inputs) * size / SEQUENCES).backward()
+    (loss_of(model, inputs, targets) * len(inputs) * size / SEQUENCES).backward()
     optimizer.step()
-
-
-def _loss(model: nn.Module, inputs: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
-    return functional.cross_entropy(model(inputs).flatten(0, 1), targets.flatten())
 
 
 def _is_told_to_stop(folder: Path) -> bool:
@@ -143,7 +137,7 @@ def _log(folder: Path, step: int) -> None:
 
 def _finish(folder: Path, model: nn.Module, step: int) -> None:
     with torch.no_grad():
-        loss = _loss(model, *text.batch(0, 1, _TEST_SEQUENCES, CONTEXT)).item()
+        loss = loss_of(model, *batch(0, 1, _TEST_SEQUENCES)).item()
         weights = hashlib.sha256(nn.utils.parameters_to_vector(model.parameters()).numpy().data).hexdigest()
     _append(folder / "results", [step, loss, weights])
 

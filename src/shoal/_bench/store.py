@@ -47,7 +47,7 @@ def run(options: Options) -> Iterator[Row]:
         _server("shoal._store.server", "Server") as port,
         _server("torch.distributed", "TCPStore", ", is_master=True") as torchs_port,
         TCPStore("localhost", port) as local,
-        _over_tcp(port) as remote,
+        TorchStore(Client("localhost", port, tcp_only=True)) as remote,  # as a client on another host connects
     ):
         torchs: Any = dist.TCPStore("localhost", torchs_port)
         for store in (local, torchs):
@@ -80,11 +80,6 @@ def _medians(case: _Case, stores: list[Any], rounds: int) -> list[float]:
                 if result != (first + done if case.result is None else case.result):
                     raise RuntimeError(f"{case.name} gave a wrong result on {store}.")
     return [statistics.median(times) for times in samples]
-
-
-def _over_tcp(port: int) -> TorchStore:
-    """A client that does without the unix socket, as one on another host must."""
-    return TorchStore(Client("localhost", port, tcp_only=True))
 
 
 @contextlib.contextmanager

@@ -10,7 +10,7 @@ from shoal._bench import Options
 
 class TimedCall(NamedTuple):
     call: Callable[[], object]
-    rewrite: Callable[[], object]  # writes the inputs afresh
+    rewrite: Callable[[], object] = lambda: None  # writes the inputs afresh
 
 
 def measure(

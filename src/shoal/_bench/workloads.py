@@ -20,17 +20,16 @@ from shoal._errors import Error
 BACKENDS = ("shoal", "gloo")
 _WARM_UP_STEPS = 3
 
-StepFunction = Callable[
-    [int], float
-]  # does the step with this number, and returns a value that both backends must agree on
+# Does the step with this number, and returns a value that both backends must agree on.
+StepFunction = Callable[[int], float]
+Workload = Callable[[dist.ProcessGroup], StepFunction]
 
 
 def run(options: Options) -> Iterator[Row]:
     steps = 3 if options.quick else 40
-    if options.only in (name := "DDP step"):
-        yield from _rows(name, run_ranks(2, _compare, ddp, steps)[0])
-    if options.only in (name := "FSDP2 step"):
-        yield from _rows(name, run_ranks(2, _compare, fsdp, steps)[0])
+    for name, workload in (("DDP step", ddp), ("FSDP2 step", fsdp)):
+        if options.only in name:
+            yield from _rows(name, run_ranks(2, _compare, workload, steps)[0])
     if options.only in (name := "distilgpt2 token, tensor parallel"):
         try:
             work = generation.Workload(_WARM_UP_STEPS + steps)
@@ -52,7 +51,7 @@ def fsdp(group: dist.ProcessGroup) -> StepFunction:
 
 
 def time_in_communication(
-    workload: Callable[[dist.ProcessGroup], StepFunction], groups: dict[str, dist.ProcessGroup], steps: int
+    workload: Workload, groups: dict[str, dist.ProcessGroup], steps: int
 ) -> dict[str, CommunicationTime]:
     """The median step's, on each group. They take turns."""
     stopwatches = {name: Stopwatch.around(group) for name, group in groups.items()}
@@ -73,9 +72,7 @@ def _training(model: torch.nn.Module) -> StepFunction:
     return lambda number: train_step(model, optimizer, number, dist.get_rank())
 
 
-def _compare(
-    workload: Callable[[dist.ProcessGroup], StepFunction], steps: int
-) -> dict[str, tuple[float, CommunicationTime]]:
+def _compare(workload: Workload, steps: int) -> dict[str, tuple[float, CommunicationTime]]:
     groups = {backend: dist.new_group(backend=backend) for backend in BACKENDS}
     work = {backend: workload(group) for backend, group in groups.items()}
     seconds: dict[str, list[float]] = {backend: [] for backend in BACKENDS}

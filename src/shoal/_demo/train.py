@@ -8,8 +8,7 @@ import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
-from shoal._bench import text
-from shoal._bench.gpt import new_model, new_optimizer, train_step
+from shoal._bench.gpt import corpus, new_model, new_optimizer, train_step
 from shoal._bench.workloads import BACKENDS, ddp, time_in_communication
 
 _REPORT_EVERY = 20
@@ -25,7 +24,7 @@ def train(steps: int, folder: Path | None) -> bool:
     models = {backend: DistributedDataParallel(new_model(), process_group=groups[backend]) for backend in BACKENDS}
     optimizers = {backend: new_optimizer(model) for backend, model in models.items()}
     parameters = sum(parameter.numel() for parameter in models["shoal"].parameters())
-    say(f"A GPT of {parameters:,} parameters learns {len(text.corpus()):,} characters of Python's help, on 2 ranks.")
+    say(f"A GPT of {parameters:,} parameters learns {len(corpus()):,} characters of Python's help, on 2 ranks.")
 
     state = {"models": models, "optimizers": optimizers}
     manager, done = None, 0
