@@ -1,9 +1,10 @@
 """What every kind of store's watch shares."""
 
 import math
+import sys
 from abc import abstractmethod
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 
 from shoal._store.errors import StoreError, StoreTimeout
@@ -45,8 +46,9 @@ class Watch(Iterator[Event], AbstractContextManager["Watch"]):
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def __del__(self) -> None:
-        self.close()
+    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        if not is_finalizing():  # by then the client has signed out, and modules' globals may be None
+            self.close()
 
     @abstractmethod
     def _fetch(self, timeout_s: float) -> list[tuple[bytes, bytes | None]]:
