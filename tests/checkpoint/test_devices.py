@@ -68,7 +68,8 @@ def test_a_cpu_group_works_beside_the_jobs_own(backend, device):
     def work(rank):
         on_device, on_cpu = torch.ones(3, device=device), torch.ones(3)
         pending = dist.all_reduce(on_device, async_op=True)
-        dist.all_reduce(on_cpu, group=shoal.cpu_group())
+        with shoal.cpu_group() as group:
+            dist.all_reduce(on_cpu, group=group)
         pending.wait()
         return on_device.tolist(), on_cpu.tolist()
 

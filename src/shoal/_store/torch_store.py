@@ -283,7 +283,7 @@ class TCPStore(TorchStore):
         self._use_libuv = bool(use_libuv)
 
     @property
-    def libuvBackend(self) -> bool:  # noqa: N802
+    def libuvBackend(self) -> bool:
         """What `use_libuv` was, as in torch."""
         return self._use_libuv
 
