@@ -91,6 +91,7 @@ void Engine::on_collective_frame(ReceivedPtr received) {
     Op& op = *channel->collectives.front();
     if (!agrees(*channel, frame)) return report_mismatch(op, received->from);
     if (frame.kind == Kind::kCheck) return;
+    Totals::on_heard(op);
   }
   channel->inboxes[received->from].push_back(std::move(received));
 }

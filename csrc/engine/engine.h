@@ -81,6 +81,7 @@ class Engine {
   std::map<int, double> silences();
   std::vector<int> threads();  // the live ones that have started or awaited an op
   uint64_t ops_started();
+  std::vector<LineTotals> totals();  // totals.cpp
 
  private:
   using Lock = std::unique_lock<Mutex>;
@@ -226,6 +227,7 @@ class Engine {
   uint64_t ops_started_ = 0;
   std::map<uint64_t, OpPtr> pending_;
   std::vector<OpPtr> history_;
+  Totals totals_;
   std::vector<uint64_t> finished_;  // has room for every pending op, so finishing one never allocates
   std::condition_variable_any finished_changed_;
 

@@ -238,9 +238,11 @@ std::vector<Stage> to_stages(const StageTuples& tuples) {
 
 void make_plan(PlanHandle* self, std::string description, uint64_t signature, const StageTuples& opening,
                const StageTuples& body, uint64_t stride, uint32_t lanes, bool paced, uint64_t held_bytes,
-               std::optional<std::tuple<std::string, std::string, std::string>> kernel) {
+               std::optional<std::tuple<std::string, std::string, std::string>> kernel, std::string kind,
+               uint64_t bytes) {
   Plan plan{std::make_shared<const std::string>(std::move(description)), signature, to_stages(opening), to_stages(body),
-            kernel ? std::apply(find_kernel, *kernel) : nullptr, stride, lanes, paced, held_bytes};
+            kernel ? std::apply(find_kernel, *kernel) : nullptr, stride, lanes, paced, held_bytes,
+            std::move(kind), bytes};
   plan.complete();
   new (self) PlanHandle{std::make_shared<const Plan>(std::move(plan))};
 }
@@ -300,6 +302,7 @@ void bind_engine(nb::module_& m) {
       .def("parted", forward(&Engine::parted))
       .def("counts", forward(&Engine::counts))
       .def("silences", forward(&Engine::silences))
+      .def("totals", forward(&Engine::totals))
       .def("threads", forward(&Engine::threads))
       .def("ops_started", forward(&Engine::ops_started));
 }
@@ -309,7 +312,8 @@ void bind_values(nb::module_& m) {
   nb::class_<Block>(m, "Block", nb::type_slots(block_slots)).def("__len__", &Block::size);
 
   nb::class_<PlanHandle>(m, "Plan").def("__init__", make_plan, "description"_a, "signature"_a, "opening"_a, "body"_a,
-                                        "stride"_a, "lanes"_a, "paced"_a, "held_bytes"_a, "kernel"_a.none());
+                                        "stride"_a, "lanes"_a, "paced"_a, "held_bytes"_a, "kernel"_a.none(),
+                                        "kind"_a = "", "nbytes"_a = 0);
   nb::class_<Dtype>(m, "Dtype").def("__init__", [](Dtype* self, std::string name, uint32_t code) {
     new (self) Dtype{std::make_shared<const std::string>(std::move(name)), code};
   });
@@ -330,6 +334,13 @@ void bind_values(nb::module_& m) {
       .def_ro("op", &Event::op)
       .def_ro("number", &Event::number)
       .def_prop_ro("text", [](const Event& self) { return nb::bytes(self.text.data(), self.text.size()); });
+  nb::class_<LineTotals>(m, "LineTotals")
+      .def_ro("site", &LineTotals::site)
+      .def_ro("kind", &LineTotals::kind)
+      .def_ro("calls", &LineTotals::calls)
+      .def_ro("bytes", &LineTotals::bytes)
+      .def_ro("waiting_ns", &LineTotals::waiting_ns)
+      .def_ro("transfer_ns", &LineTotals::transfer_ns);
   nb::class_<Record>(m, "Record")
       .def_prop_ro("type", [](const Record& self) { return std::array{"collective", "send", "recv"}[self.type]; })
       .def_ro("id", &Record::id)

@@ -4,13 +4,6 @@
 #include "engine.h"
 
 namespace shoal {
-namespace {
-
-int64_t wall_clock_ns() {
-  return std::chrono::nanoseconds(std::chrono::system_clock::now().time_since_epoch()).count();
-}
-
-}  // namespace
 
 void Engine::open_channel(uint64_t id, std::vector<int> peers, bool checks_lines) {
   Lock held = lock();
@@ -92,6 +85,7 @@ void Engine::start(const OpPtr& op, bool blocking) {
     const int thread = register_thread();
     if (blocking) op->waiters.push_back(thread);
     reserve_finished();
+    totals_.on_start(*op);
     pending_.emplace_hint(pending_.end(), ops_started_ + 1, op);
   } catch (const std::bad_alloc&) {
     fail_for_memory(*channel);  // or its next op would be paired with the peers' part in this one
@@ -128,9 +122,10 @@ void Engine::start(const OpPtr& op, bool blocking) {
 // Takes its own reference, as the caller's may be the one in `pending_`.
 void Engine::finish(OpPtr op, int outcome) {
   if (op->run) reserved_bytes_ -= op->run->reserved_bytes;
+  op->end_ns = wall_clock_ns();
+  Totals::on_finish(*op, outcome == Op::kSucceeded);
   op->run.reset();
   op->channel = nullptr;
-  op->end_ns = wall_clock_ns();
   op->outcome.store(outcome, std::memory_order_release);
   pending_.erase(op->id);
   for (Waiter* caller = callers_.first(); caller; caller = caller->next)

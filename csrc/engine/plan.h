@@ -46,6 +46,11 @@ struct Plan {
   bool paced;
   uint64_t held_bytes;  // the most received data that one pass may have to hold
 
+  // What the totals count it as.
+  std::string kind;
+  uint64_t bytes;
+  uint64_t kind_hash = std::hash<std::string>{}(kind);
+
   // Derived from the steps by `complete`.
   uint64_t passes = 1;
   uint32_t buffers = 0;

@@ -10,6 +10,7 @@
 
 #include "link.h"
 #include "plan.h"
+#include "totals.h"
 #include "unmatched.h"
 #include "waiter.h"
 
@@ -24,6 +25,7 @@ struct Caller {
   std::string site;
   std::string thread;
   uint32_t line = 0;  // a hash of 31 bits, or 0 if the line says nothing
+  uint64_t site_hash = std::hash<std::string>{}(site);
 };
 using CallerPtr = std::shared_ptr<const Caller>;
 
@@ -76,6 +78,7 @@ struct Op {
   CallerPtr caller;
   int64_t start_ns = 0;
   int64_t end_ns = 0;
+  OpTimes times;
 
   uint64_t number = 0;  // of a collective: its place in the channel's order
   std::unique_ptr<Run> run;
@@ -108,6 +111,7 @@ struct Channel {
   int error = 0;
   uint64_t started = 0;  // collectives
   uint64_t finished = 0;
+  ChannelTimes times;
   std::deque<OpPtr> collectives;  // only the first one runs
   bool checks_lines = false;      // differing lines are a mismatch
   std::array<OpPtr, 8> parted;    // the first collective whose lines differed, and those after it

@@ -48,6 +48,7 @@ void Engine::match(const OpPtr& recv, ReceivedPtr send) {
   recv->rank = recv->channel->ranks[send->from];
   recv->total = frame.total;
   recv->moved = true;
+  Totals::on_heard(*recv);
   if (!recv->fits(frame)) return report_mismatch(*recv, send->from, frame.number);
   if (frame.kind == Kind::kEager) {
     if (frame.bytes) std::memcpy(recv->data, send->data, frame.bytes);
@@ -79,6 +80,7 @@ void Engine::on_transfer_frame(ReceivedPtr received) {
     peer.take_credit(frame.total);
   } else if (frame.kind == Kind::kAccept) {
     if (const auto send = peer.offered.find(frame.number); send != peer.offered.end()) {
+      Totals::on_heard(*send->second);
       peer.streams.push_back(send->second);
       peer.offered.erase(send);
       mark_output(received->from);

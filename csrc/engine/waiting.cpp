@@ -42,6 +42,7 @@ void Engine::set_crowded(bool crowded) {
 
 void Engine::enter(Op& op) {
   Lock held = lock();
+  Totals::on_blocked(op);
   // A send or recv can count as stalled only from the moment that somebody waits for it.
   if (op.type != Op::kCollective && op.waiters.empty()) op.moved = may_stall_ = true;
   try {

@@ -31,6 +31,11 @@ class Signature(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
         size = len(self.counts) // 2
         return (self.counts[:size], self.counts[size:]) if self.kind == "all_to_all" else None
 
+    @property
+    def nbytes(self) -> int:
+        """Of the call's tensor: the whole one in all_gather and reduce_scatter, and the input in all_to_all."""
+        return sum(self.splits[0] if self.splits else self.counts) * self.itemsize
+
     def common(self) -> "Signature":
         """The part that must be equal on all ranks."""
         return msgspec.structs.replace(self, counts=()) if self.splits else self

@@ -22,7 +22,8 @@ class Block:
 class Plan:
     """A plan of shoal._collectives.plan, ready to run. `kernel` is (dtype, operator, vector path).
 
-    The engine never reads `description`, and only hands it back in a Record. Ranks compare `signature`.
+    The engine never reads `description`, and only hands it back in a Record. Ranks compare `signature`. The totals
+    count each run as a call of this `kind` with `nbytes`.
     """
 
     def __init__(
@@ -36,6 +37,8 @@ class Plan:
         paced: bool,
         held_bytes: int,
         kernel: tuple[str, str, str] | None,
+        kind: str = "",
+        nbytes: int = 0,
     ) -> None: ...
 
 class Dtype:
@@ -75,6 +78,16 @@ class Record:
     idle_s: float  # since it last moved, not counting time in which this process was suspended
     waiters: list[int]  # native thread ids
     may_finish: bool  # a running collective that, so far, needs nothing more from a peer that is gone
+
+class LineTotals:
+    """See csrc/engine/totals.h."""
+
+    site: str
+    kind: str
+    calls: int
+    bytes: int
+    waiting_ns: int
+    transfer_ns: int
 
 class Engine:
     presence_fd: int  # a memfd with this process's heartbeat counter and sleep flag, for peers on this host
@@ -147,6 +160,8 @@ class Engine:
     def threads(self) -> list[int]:
         """The native ids of the live threads that have started or awaited an op."""
     def ops_started(self) -> int: ...
+    def totals(self) -> list[LineTotals]:
+        """An entry for each line, and another for each wait that has stalled."""
 
 def make_link_memory() -> int:
     """A new memfd for `attach_shared`."""

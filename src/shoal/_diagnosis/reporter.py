@@ -10,6 +10,7 @@ from shoal._diagnosis import stacks
 from shoal._diagnosis.groups import GroupTable, TrackedGroup
 from shoal._diagnosis.oplog import OpRecord
 from shoal._diagnosis.reports import GroupReport, Member, Query, Report, RpcReport
+from shoal._diagnosis.totals import LineTotals, Tally, Totals, merge
 from shoal._errors import Fault
 from shoal._mesh.node import Node
 from shoal._mesh.peer import Peer
@@ -24,6 +25,9 @@ class Reporter:
         self.idle_threads: set[int] = set()  # shoal's own, while they run no code of the user's
         self.rpc: Callable[[], RpcReport] | None = None  # while RPC runs
         self.find_free_agents: Callable[[], list[str]] = list  # outside shoal; see Report.free_agents
+        self.tally = Tally()  # of the calls that the engine does not run
+        self.before_totals: list[Callable[[], None]] = []  # they bring the tally up to date
+        self._began: float | None = None
         self._node = node
         self._groups = groups
 
@@ -63,14 +67,29 @@ class Reporter:
             report.history = group.log.parted()
         if query.stacks:
             report.stacks = stacks.capture()
+        if query.totals:
+            report.totals = self._totals()
         if query.members:
             report.members = [Member(peer.rank, peer.info) for peer in self.members()]
         return report
+
+    def start_clock(self) -> None:
+        """Call it when a group or RPC is ready. The totals count their time from the first such call."""
+        self._began = self._began or time.monotonic()
 
     def members(self) -> list[Peer]:
         """The other processes of the job. Those that have gone count only while a group still has them."""
         grouped = {peer for group in self._groups.open.values() for peer in group.log.members}
         return [peer for peer in self._node.peers.others() if peer in grouped or not peer.departure]
+
+    def _totals(self) -> Totals:
+        for update in self.before_totals:
+            update()
+        own = [
+            LineTotals(line.site, line.kind, line.calls, line.bytes, line.waiting_ns / 1e9, line.transfer_ns / 1e9)
+            for line in self._node.engine.totals()
+        ]
+        return Totals(time.monotonic() - self._began if self._began else 0, merge([*own, *self.tally.lines()]))
 
     def _fault_of_last_call(self) -> Fault | None:
         for op in self._groups.recent(1):

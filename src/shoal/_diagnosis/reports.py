@@ -9,6 +9,7 @@ from typing import Annotated
 import msgspec
 
 from shoal._diagnosis.oplog import OpRecord
+from shoal._diagnosis.totals import Totals
 from shoal._errors import Fault
 from shoal._mesh.node import JoinProgress
 from shoal._mesh.peer import PeerInfo
@@ -22,6 +23,7 @@ class Query(msgspec.Struct, frozen=True):
     parted: int | None = None  # the id of a group, whose `OpLog.parted` is then the whole history
     stacks: bool = False
     members: bool = False
+    totals: bool = False
 
 
 class Member(msgspec.Struct):
@@ -72,6 +74,7 @@ class Report(msgspec.Struct):
     # As the query asks:
     history: list[OpRecord] | None = None
     stacks: dict[str, str] | None = None
+    totals: Totals | None = None
     members: list[Member] = []  # the other processes of the job
 
     @property

@@ -204,6 +204,8 @@ class Group:
             plan.paced,
             plan.held_bytes,
             (signature.dtype, op, engine.vector_path()) if op else None,
+            signature.kind,
+            signature.nbytes,
         )
 
     def _track(self, op: engine.Op, handle: AsyncOp) -> None:

@@ -45,7 +45,8 @@ class Agent:
         self.callbacks = Pool("shoal-rpc-callback", threads, engine, me.reply_port)
         self.references = references = References(me, directory, control, self.callbacks, rref_class, self.lose)
         wire = Wire(engine, me, references)
-        self.client = Client(engine, me, control, wire, references, self.callbacks, timeout)
+        tally = Monitor.of(node).reporter.tally
+        self.client = Client(engine, me, control, wire, references, self.callbacks, tally, timeout)
         self.server = Server(engine, me, directory, control, wire, references, self.handlers, self.client.on_reply)
         self.shutdown = GracefulShutdown(me, directory, control, self.client, self.handlers, self.callbacks)
         control.on(Goodbye, lambda sender, goodbye: self.lose(sender, goodbye.cause, goodbye.job_ended))
@@ -68,6 +69,7 @@ class Agent:
         global current
         current = self
         Monitor.of(self.node).reporter.rpc = self.client.report  # for `shoal status` and `shoal trace`
+        Monitor.of(self.node).reporter.start_clock()
         self.control.start()
         self.callbacks.start(self.server.handle)
         self.handlers.start(self.server.handle)

@@ -13,6 +13,7 @@ import msgspec
 
 from shoal._core.engine import Engine, call_site
 from shoal._diagnosis.reports import RpcRecord, RpcReport
+from shoal._diagnosis.totals import RpcTotals, Tally
 from shoal._errors import Error, Timeout
 from shoal.rpc import _call_context
 from shoal.rpc._control import Control
@@ -45,10 +46,19 @@ class PendingRpc(msgspec.Struct):
 
 class Client:
     def __init__(
-        self, engine: Engine, me: Worker, control: Control, wire: Wire, refs: References, pool: Pool, timeout: float
+        self,
+        engine: Engine,
+        me: Worker,
+        control: Control,
+        wire: Wire,
+        refs: References,
+        pool: Pool,
+        tally: Tally,
+        timeout: float,
     ) -> None:
         self._engine, self._me, self._control = engine, me, control
         self._wire, self._references, self._callbacks = wire, refs, pool
+        self._totals = tally.rpcs
         self.timeout = timeout
         self.pending: dict[int, PendingRpc] = {}
         self.last_number = 0
@@ -80,6 +90,7 @@ class Client:
             if worker.gone:
                 raise self._lost(call)()
             self._wire.send(worker, worker.request_port, packed, number, port)
+            totals = self._count(call, packed)
             del packed
             if pool:
                 pool.begin_wait()
@@ -89,6 +100,8 @@ class Client:
                     if call.error:
                         raise call.error()
             finally:
+                waited_ns = time.time_ns() - call.start_ns  # no call inside the +=, where another thread could run
+                totals.waiting_s += waited_ns / 1e9
                 if pool:
                     pool.end_wait()
         finally:
@@ -101,6 +114,7 @@ class Client:
         if message is None:
             raise (call.error or self._timed_out(call))()
         header = read_header(message[1])
+        _add_reply(totals, header, message[2])
         reply = self._wire.unpack(worker, header, message[2])[0]
         if header.kind == FAILURE:
             raise reply()
@@ -151,6 +165,7 @@ class Client:
             self._wire.discard(worker, header)
             return
         assert call.result is not None
+        _add_reply(self._totals[call.site, call.name], header, parts)
         try:
             value, error = self._wire.unpack(worker, header, parts)[0], None
         except Exception as failure:
@@ -206,6 +221,16 @@ class Client:
             raise
         if call.deadline < self._control.alarm:
             self._control.set_alarm(call.deadline)
+        totals = self._count(call, packed)
+        if type(call.result) is Future:
+            call.result._totals = totals
+
+    def _count(self, call: PendingRpc, packed: Packed) -> RpcTotals:
+        totals = self._totals[call.site, call.name]
+        size = packed[1].size + len(packed[0].body or b"")
+        totals.calls += 1
+        totals.bytes += size
+        return totals
 
     def _wait_for_room(self, call: PendingRpc) -> MakeError | None:
         """Waits for room in the callee's window. Handlers never wait: their calls may be what makes room."""
@@ -286,3 +311,8 @@ class Client:
         if self._closed:
             return functools.partial(Error, f"RPC was shut down on {self._me}, so {consequence}.")
         return functools.partial(call.worker.lost, consequence)
+
+
+def _add_reply(totals: RpcTotals, header: Header, parts: list[Any]) -> None:
+    size = len(header.body or b"") + (sum(map(len, parts)) if parts else 0)
+    totals.bytes += size

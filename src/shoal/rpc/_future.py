@@ -10,12 +10,14 @@ import functools
 import itertools
 import logging
 import threading
+import time
 from collections import deque
 from collections.abc import Callable, Generator, Sequence
 from typing import Any, TypeVar
 
 import torch
 
+from shoal._diagnosis.totals import RpcTotals
 from shoal._errors import Error
 from shoal._torch import rpc as torch_rpc
 from shoal._torch.futures import collect_own_futures
@@ -72,6 +74,7 @@ class Future(torch.futures.Future[T]):
     _value: Any = None
     _error: MakeError | None = None
     _steps: tuple[Step, ...] | list[Step] = ()
+    _totals: RpcTotals | None = None  # of the call that it stems from, which a wait for it counts against
 
     def __init__(self) -> None:
         NativeFuture.__init__(self, [])
@@ -84,8 +87,12 @@ class Future(torch.futures.Future[T]):
             gate = threading.Lock()
             gate.acquire()
             if self._defer(gate.release, first=True):
+                began = time.monotonic()
                 with waiting:
                     gate.acquire()
+                if totals := self._totals:
+                    waited_s = time.monotonic() - began
+                    totals.waiting_s += waited_s
         if self._error:
             raise self._error()
         return self._value
@@ -98,6 +105,7 @@ class Future(torch.futures.Future[T]):
     def then(self, callback: Callable[[Any], Any]) -> "Future[Any]":
         _check_callback(callback)
         child: Future[Any] = Future()
+        child._totals = self._totals
         context = _call_context.current.get()
 
         def step() -> Sequence[Step]:
@@ -181,6 +189,7 @@ def collect(futures: Sequence[Any]) -> Future[list[Any]]:
     if strangers := [member for member in members if not isinstance(member, NativeFuture)]:
         raise TypeError(f"Only futures can be collected, not {strangers[0]!r}.")
     whole: Future[list[Any]] = Future()
+    whole._totals = next((member._totals for member in members if isinstance(member, Future)), None)
     successes, failures = itertools.count(1), itertools.count(1)
 
     def ended(error: MakeError | None) -> Sequence[Step]:
