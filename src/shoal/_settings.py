@@ -59,6 +59,11 @@ def membership_file() -> str | None:
     return os.environ.get("SHOAL_RUN_SEAT") or None
 
 
+def summary_folder() -> str | None:
+    """SHOAL_RUN_SUMMARY: how `shoal run --summary` tells a rank where to keep its totals."""
+    return os.environ.get("SHOAL_RUN_SUMMARY") or None
+
+
 def check() -> None:
     """Raises ValueError for the first setting with a bad value."""
     transport()

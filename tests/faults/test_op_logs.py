@@ -171,5 +171,5 @@ def test_status_says_who_waits_for_whom(job):
         ("waiting", "barrier (collective 2)", "caf\udce9.py:31", [2]),
         ("running", "after all_reduce float32[8] (collective 1)", "train.py:27", []),
     ]
-    assert summary["slowest"]["rank"] == 2
+    assert summary["slowest"] is None  # one late call is no evidence
     assert "The job now waits for rank 2." in overview.render(summary)

@@ -25,7 +25,7 @@ LAYERS = [
     ["optim", "nn"],
     ["_drop_in", "_regroup"],
     ["__init__", "_autoload"],
-    ["_launch"],
+    ["_launch", "_web"],
     ["_bench"],
     ["_demo"],
     ["_cli"],

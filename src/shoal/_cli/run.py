@@ -47,6 +47,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     option(job, "--max-restarts", type=_whole(0), default=0, metavar="N", help="after a failure, start all again")
     option(job, "--min-ranks", type=_whole(1), metavar="N", help="go on while N ranks live, and replace the others")
     option(job, "--shutdown-timeout", type=_seconds, default=30, metavar="S", help="from SIGTERM to SIGKILL (30)")
+    option(job, "--summary", action="store_true", help="end with a table of where the time went")
     option(job, "--log-dir", type=Path, metavar="DIR", help="also keep each rank's output in files")
     option(job, "--local-ranks-filter", type=_numbers, metavar="0,1", help="show only these ranks' output")
     option(job, "--role", default="default", help="the value of ROLE_NAME")
@@ -77,6 +78,8 @@ def main(args: argparse.Namespace) -> int:
 
         announce(launching=True)
         if args.nproc_per_node is None and spec.one_host:
+            if spec.summary:
+                raise ValueError("--summary needs -n: without it, --drop-in leaves the job to the script.")
             # The script starts its own ranks, which a launcher's RANK and store would mislead.
             command = [spec.python, *spec.command] if spec.python else spec.command
             os.execvp(command[0], command)
@@ -117,6 +120,7 @@ def to_spec(args: argparse.Namespace) -> Spec:
         shutdown_timeout_s=args.shutdown_timeout,
         log_dir=None if args.log_dir == Path(os.devnull) else args.log_dir,
         shown_ranks=args.local_ranks_filter,
+        summary=args.summary,
     )
 
 

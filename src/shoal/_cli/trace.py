@@ -6,7 +6,6 @@ from pathlib import Path
 
 from shoal._diagnosis import trace
 from shoal._diagnosis.jobs import ADDRESS_HELP, find_jobs
-from shoal._diagnosis.reports import Query
 from shoal._errors import Error
 
 _ANSWER_S = 10.0
@@ -18,7 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(args: argparse.Namespace) -> int:
-    jobs = find_jobs(args.address, _ANSWER_S, Query(history=trace.RECENT_OPS))
+    jobs = find_jobs(args.address, _ANSWER_S, trace.QUERY)
     if not jobs:
         raise Error("no job of yours uses shoal on this host. One that failed has printed where its trace is.")
     if len(jobs) > 1:
@@ -29,7 +28,7 @@ def main(args: argparse.Namespace) -> int:
     if not reports:
         raise Error(f"no rank of job {job.id} answers. `shoal status` shows why.")
     path = args.output or Path(f"shoal-trace-{job.id}.json")
-    path.write_bytes(trace.render(reports))
+    path.write_bytes(trace.render(reports, trace.notes_on(job)))
     for member in job.members.keys() - {report.id for report in reports}:
         rank, peer = job.members[member].rank, job.members[member].peer
         who = f"pid {peer.pid}" if rank is None else f"rank {rank}"

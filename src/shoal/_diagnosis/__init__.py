@@ -13,4 +13,11 @@ losses.py    PeerLost                            jobs.py      finds running jobs
 mismatch.py  Mismatch                            overview.py  `shoal status`
 stalls.py    Deadlock and Timeout                trace.py     `shoal trace`
 parting.py   where the ranks' lines first differed
+
+Where the time goes                              Afterwards
+totals.py    calls, bytes and time by line       record.py          reads a trace back
+timeline.py  a rank's recent calls               summary.py         `shoal run --summary`
+straggler.py whom the others keep waiting for    summary_writer.py  a rank's part in it
+costs.py     words the totals
+health.py    judges the job in one sentence
 """

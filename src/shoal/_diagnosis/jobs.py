@@ -66,6 +66,10 @@ class Job:
         return address in (self.id, *self.tokens, *masters, *self.endpoints)
 
 
+def is_address(text: str) -> bool:
+    return "/" not in text and any(form.fullmatch(text) for form in (_PID, _JOB_ID, _ENDPOINT))
+
+
 def find_jobs(address: str | None, timeout_s: float, query: Query) -> list[Job]:
     """This user's jobs on this host, or those at an address. A rank has `timeout_s` to answer."""
     return asyncio.run(_find(address, timeout_s, query))

@@ -4,14 +4,16 @@ import asyncio
 import math
 import threading
 import weakref
+from pathlib import Path
 
-from shoal import _errors
-from shoal._diagnosis import losses, mismatch, trace
+import msgspec
+
+from shoal import _errors, _settings
+from shoal._diagnosis import losses, mismatch, summary_writer, trace
 from shoal._diagnosis.groups import GroupTable, Leave, TrackedGroup
 from shoal._diagnosis.notices import GroupFault, Notices
 from shoal._diagnosis.oplog import OpLog, OpRecord
 from shoal._diagnosis.reporter import Reporter
-from shoal._diagnosis.reports import Query
 from shoal._diagnosis.survey import Surveyor
 from shoal._diagnosis.watchdog import Watchdog
 from shoal._errors import Fault
@@ -52,6 +54,8 @@ class Monitor:
         node.control.on(Leave, self._on_notice)
         node.links.on_link_up.append(self._on_link_up)
         node.on_departure(self._on_departure)
+        if folder := _settings.summary_folder():
+            node.loop.spawn(summary_writer.keep_writing(node, self.reporter, Path(folder)))
 
     @classmethod
     def of(cls, node: Node) -> "Monitor":
@@ -64,6 +68,7 @@ class Monitor:
 
     def open(self, log: OpLog) -> None:
         group = self.groups.open[log.id] = TrackedGroup(log)
+        self.reporter.start_clock()
         for sender, notice in self._early.pop(log.id, []):
             self._on_notice(sender, notice)
         for peer in self._node.liveness.departed:
@@ -179,7 +184,19 @@ class Monitor:
     def write_trace(self, job: int) -> None:
         if job not in self._traced_jobs:
             self._traced_jobs.add(job)
-            trace.append_to_job_file(job, self.reporter.report(Query(history=trace.RECENT_OPS)))
+            report = self.reporter.report(msgspec.structs.replace(trace.QUERY, members=True))
+            trace.append_to_job_file(job, report, self._error_of(job))
+
+    def _error_of(self, job: int) -> Fault | None:
+        """Why this rank fails: one of shoal's errors, or an exception of its own, which has no kind."""
+        groups = [group for group in reversed(self.groups.all()) if group.log.job == job]
+        for group in groups:
+            if (leave := group.left.get(group.log.rank)) and (leave.cause or leave.exception):
+                rank = group.log.ranks[group.log.rank]
+                return leave.cause or Fault("", [rank], f"rank {rank} raised {leave.exception}")
+        if self._last_raised:
+            return self._last_raised[1]
+        return next((group.log.fault for group in groups if group.log.fault), None)
 
 
 def _fail(log: OpLog, fault: Fault) -> None:

@@ -1,62 +1,76 @@
 """Sums a job's reports up for `shoal status`: first as JSON, and from that as text. There is no I/O here."""
 
+import dataclasses
 import shlex
 import textwrap
 from collections import Counter
-from typing import Any
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import msgspec
 
 from shoal import _wording
-from shoal._diagnosis import waits
+from shoal._diagnosis import health, straggler, timeline, totals, waits
 from shoal._diagnosis.jobs import Job
 from shoal._diagnosis.oplog import OpRecord
 from shoal._diagnosis.reports import Report, Reports
+from shoal._diagnosis.timeline import Call
 
 Overview = dict[str, Any]
 
 _SHOWN_NAMES = 4
+_DEADLOCK_S = 3  # reports are not made at one instant, so shorter waits may only seem to form a cycle
+
+
+class Look(NamedTuple):
+    """A job at one moment."""
+
+    overview: Overview
+    calls: dict[tuple[object, ...], list[Call]]  # each rank's recent ones, by `process_of`
+
+
+def process_of(rank: Overview) -> tuple[object, ...]:
+    """Containers may share both a host name and a pid."""
+    return rank["host"], rank["pid"], rank["rank"]
 
 
 def summarize(job: Job) -> Overview:
     """docs/status.md lists the fields."""
-    ranks = [_summarize_rank(job, member) for member in job.members]
-    ranks.sort(key=lambda rank: (rank["rank"] is None, rank["rank"], rank["pid"]))
-    first = min(job.reports.values(), key=lambda report: report.rank or 0, default=None)
-    return {
+    return look_at(job).overview
+
+
+def look_at(job: Job) -> Look:
+    reports = sorted(job.reports.values(), key=lambda report: report.rank or 0)
+    calls = {report.id: timeline.calls_of(report) for report in reports}
+    timings = {r.rank: timeline.timings(calls[r.id], r.time_ns) for r in reports if r.rank is not None}
+    faults = [group.fault for report in reports for group in report.groups.values() if group.fault]
+    head = {
         "id": job.id,
-        "command": first.command if first else [],
+        "command": reports[0].command if reports else [],
         "address": next(iter(job.endpoints), None),
-        "ranks": ranks,
-        "slowest": find_slowest(job.reports),
+        "slowest": straggler.find(timings, len({report.peer.machine for report in reports}) == 1),
+        "error": dataclasses.asdict(faults[0]) if faults else None,
     }
+    ranks = summarize_ranks(job)
+    return Look(complete(head, ranks.values()), {process_of(ranks[member]): own for member, own in calls.items()})
 
 
-def find_slowest(reports: Reports) -> dict[str, Any] | None:
-    """The rank that has cost the others most time in recent collectives.
-
-    Ranks leave a collective together, so the one that spent least time in it came last, by any clock.
-    """
-    spent: dict[tuple[int, int], dict[int, float]] = {}
-    for report in reports.values():
-        for op in report.history or ():
-            if op.number and op.end_ns and not op.failed and report.rank is not None:
-                spent.setdefault((op.group, op.number), {})[report.rank] = (op.end_ns - op.start_ns) / 1e9
-    widest: dict[int, int] = {}
-    for (group, _), times in spent.items():
-        widest[group] = max(widest.get(group, 2), len(times))
-    whole = [times for (group, _), times in spent.items() if len(times) == widest[group]]
-    cost_s: dict[int, float] = {}
-    came_last: Counter[int] = Counter()
-    for times in whole:
-        last = min(times, key=times.__getitem__)
-        came_last[last] += 1
-        cost_s[last] = cost_s.get(last, 0) + sum(t - times[last] for t in times.values()) / (len(times) - 1)
-    if not cost_s:
-        return None
-    rank = max(cost_s, key=cost_s.__getitem__)
-    return {"rank": rank, "came_last": came_last[rank], "collectives": len(whole), "cost_s": cost_s[rank]}
+def complete(head: Overview, ranks: Iterable[Overview]) -> Overview:
+    """Adds the ranks, in order, and what follows from them."""
+    ordered = sorted(ranks, key=lambda rank: (rank["rank"] is None, rank["rank"], rank["pid"]))
+    known = [msgspec.convert(rank["totals"], totals.Totals) for rank in ordered if "totals" in rank]
+    overview = {**head, "ranks": ordered, **({"totals": totals.of_job(known)} if known else {})}
+    return {**overview, "health": health.judge(overview)}
 
 
-def render(overview: Overview) -> str:
+def summarize_ranks(job: Job) -> dict[str, Overview]:
+    """By process."""
+    stuck = waits.stuck(job.reports, _DEADLOCK_S, provably=True)
+    deadlocked = waits.in_cycles(stuck)
+    return {member: _summarize_rank(job, member) | {"deadlocked": member in deadlocked} for member in job.members}
+
+
+def render(overview: Overview, *, ended: bool = False) -> str:
     ranks = overview["ranks"]
     head = f"job {overview['id']}: {len(ranks)} rank{'s' * (len(ranks) != 1)}"
     head += f", at {overview['address']}" if overview["address"] else ""
@@ -71,7 +85,9 @@ def render(overview: Overview) -> str:
     if awaited := Counter(other for rank in ranks for other in rank["waits_for"] if isinstance(other, int)):
         blocked = {rank["rank"] for rank in ranks if rank["waits_for"]}
         if roots := awaited.keys() - blocked:
-            lines.append(f"The job now waits for {_wording.ranks(roots)}.")
+            lines.append(f"The job {'waited' if ended else 'now waits'} for {_wording.ranks(roots)}.")
+        elif ended:
+            lines.append("These ranks waited for each other.")
         else:
             lines.append("These ranks now wait for each other. If that lasts, it is a deadlock.")
     if slowest := overview["slowest"]:
@@ -93,6 +109,8 @@ def _summarize_rank(job: Job, member: str) -> Overview:
         **blank,
         **(_activity(report, job.reports) if report else _absence(job, member)),
     }
+    if report and report.totals:
+        summary["totals"] = totals.to_json(report.totals)
     return {**summary, "stacks": report.stacks} if report and report.stacks is not None else summary
 
 
@@ -138,7 +156,8 @@ def _activity(report: Report, reports: Reports) -> Overview:
     if report.pending:
         return {**state, **_of_op(report.pending[0], report, "started ")}
     if report.history:
-        return {**state, **_of_op(report.history[-1], report, "after ")}
+        last = report.history[-1]
+        return {**state, **_of_op(last, report, "" if last.failed else "after ")}
     return state
 
 

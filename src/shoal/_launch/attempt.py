@@ -8,6 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from shoal import _wording
+from shoal._diagnosis import summary
 from shoal._launch import environment, guard
 from shoal._launch.console import Console
 from shoal._launch.control import ControlConnection
@@ -36,6 +37,8 @@ class Attempt:
         self._console = console
         self._folder = folder
         self._variables = environment.job_variables(spec, place)
+        if spec.summary:
+            self._variables["SHOAL_RUN_SUMMARY"] = str(folder)
         self._prompts = Prompts(console)
         self._ranks: list[Rank] = []
         self._fork_server: ForkServer | None = None
@@ -59,6 +62,8 @@ class Attempt:
             await self._watch_ranks()
             await self._stop_ranks()
             await self._end_leftovers()
+            for each in summary.collect(self._folder):
+                self._hub.send(each)
             self._hub.send(Done(self._stopped_a_rank))
             await self._until(lambda: self._outcome is not None or self._hub_lost or self._kill_now)
         return self._outcome or summarize(self._failures)

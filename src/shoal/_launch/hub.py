@@ -10,6 +10,7 @@ import socket
 from collections.abc import Callable
 
 from shoal import _settings
+from shoal._diagnosis.summary import RankSummary
 from shoal._launch import agent_store
 from shoal._launch.control import MAX_MESSAGE_BYTES, ControlConnection, Refused
 from shoal._launch.hub_state import Host, HubState
@@ -111,11 +112,13 @@ class Hub:
             self._advance()
             try:
                 while True:
-                    match await control.receive(Failed | HostStatus | Done):
+                    match await control.receive(Failed | HostStatus | RankSummary | Done):
                         case Failed() as message:
                             state.fail(message.on_local_clock(), origin=host)
                         case HostStatus() as status:
                             state.broadcast(status, origin=host)
+                        case RankSummary() as summary:
+                            state.summaries.append(summary)
                         case Done(stopped):
                             state.finish(host, stopped=stopped)
                     self._advance()

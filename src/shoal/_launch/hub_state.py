@@ -1,6 +1,7 @@
 """The hub's record of one attempt: which hosts have joined, what failed, and who is done."""
 
 from shoal import _wording
+from shoal._diagnosis import summary
 from shoal._launch.control import ControlConnection
 from shoal._launch.failures import Failure, first_cause, summarize
 from shoal._launch.messages import Failed, HostLost, Join, Rejected, Waiting
@@ -32,6 +33,7 @@ def terms(spec: Spec) -> dict[str, str]:
         "--nnodes": hosts,
         "--max-restarts": str(spec.max_restarts),
         "--min-ranks": str(spec.min_ranks or "unset"),
+        "--summary": "set" if spec.summary else "unset",
     }
 
 
@@ -43,6 +45,7 @@ class HubState:
         self._failures: list[Failure] = []
         self._stopped = False
         self.hosts: list[Host] = []
+        self.summaries: list[summary.RankSummary] = []
         self.started = False
         self.ended = False
 
@@ -104,7 +107,11 @@ class HubState:
             self.ended = True
             # A late host (code 0) restarts the job only if a rank was actually stopped for it.
             failures = [failure for failure in self._failures if failure.code or self._stopped]
-            self.broadcast(summarize(failures))
+            outcome = summarize(failures)
+            if self._spec.summary:  # a failure's cause stays last
+                size = sum(other.request.ranks for other in self.hosts)
+                outcome.summary = summary.render(self.summaries, size) + outcome.summary
+            self.broadcast(outcome)
 
     def lose(self, host: Host, reason: str) -> None:
         if not self.started:

@@ -26,6 +26,7 @@ class Spec(msgspec.Struct, frozen=True):
     shutdown_timeout_s: float
     log_dir: Path | None
     shown_ranks: frozenset[int] | None  # the local ranks whose output is shown; None for all
+    summary: bool
 
     @property
     def one_host(self) -> bool:
