@@ -5,6 +5,7 @@ the library, since the op itself says what was called.
 """
 
 import functools
+import glob
 import os
 import re
 import sys
@@ -79,6 +80,10 @@ def _package(file: str) -> str | None:
         return installed[1]
     if file.startswith((_STANDARD_FOLDER, "<frozen ")) or _is_installed_command(file):
         return _STANDARD
+    for folder in map(str, sys.path):  # `pip install --target` may fill any folder, the program's own too
+        top = file.removeprefix(os.path.join(folder, "")).partition(os.sep)[0]
+        if os.path.isabs(file) and top.isidentifier() and glob.glob(f"{top}-*.dist-info", root_dir=folder):
+            return top
     # torch may be built from source, and generates files when it compiles.
     folders = [*getattr(sys.modules.get("torch"), "__path__", ()), os.environ.get("TORCHINDUCTOR_CACHE_DIR")]
     return "torch" if file.startswith(("<eval_with_key>", *(os.path.join(f, "") for f in folders if f))) else None

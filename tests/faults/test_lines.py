@@ -58,6 +58,14 @@ def test_a_site_is_the_users_line_or_the_best_that_there_is(frames, site):
     assert _site.of_frames(frames) == site
 
 
+def test_a_package_that_pip_put_beside_the_program_is_a_library_and_the_programs_own_is_not(tmp_path, monkeypatch):
+    (tmp_path / "vendored-1.0.dist-info").mkdir()
+    (tmp_path / "own.egg-info").mkdir()
+    monkeypatch.syspath_prepend(tmp_path)
+    frames = [(f"{tmp_path}/vendored/ops.py", 3, "gather"), (f"{tmp_path}/own/loop.py", 5, "step"), ("a.py", 1, "main")]
+    assert _site.of_frames(frames) == f"{tmp_path}/own/loop.py:5 (vendored.gather)"
+
+
 def installed_library(rank):
     (folder := Path(os.environ["TMPDIR"], str(rank), "site-packages")).mkdir(parents=True)
     (folder / "helper.py").write_text(LIBRARY)
