@@ -1,4 +1,4 @@
-// Copies tensors into the staging buffer of an async save, while training waits.
+// Copies that bypass the cache: into the staging buffer of an async save, and from a file's bfloat16 into float32.
 
 #include <nanobind/nanobind.h>
 
@@ -39,6 +39,23 @@ void copy_non_temporal(char* to, const char* from, std::size_t bytes) {
   std::memcpy(to, from, bytes);
 }
 
+// A bfloat16 is the upper half of a float32.
+void widen_non_temporal(std::uint32_t* to, const std::uint16_t* from, std::size_t count) {
+  std::size_t at = 0;
+#if defined(__x86_64__)
+  for (; at < count && reinterpret_cast<std::uintptr_t>(to + at) % sizeof(__m128i) != 0; ++at) {
+    to[at] = std::uint32_t{from[at]} << 16;
+  }
+  for (; at + 8 <= count; at += 8) {
+    const __m128i halves = _mm_loadu_si128(reinterpret_cast<const __m128i*>(from + at));
+    _mm_stream_si128(reinterpret_cast<__m128i*>(to + at), _mm_unpacklo_epi16(_mm_setzero_si128(), halves));
+    _mm_stream_si128(reinterpret_cast<__m128i*>(to + at + 4), _mm_unpackhi_epi16(_mm_setzero_si128(), halves));
+  }
+  _mm_sfence();
+#endif
+  for (; at < count; ++at) to[at] = std::uint32_t{from[at]} << 16;
+}
+
 }  // namespace
 
 NB_MODULE(snapshot, module) {
@@ -46,6 +63,12 @@ NB_MODULE(snapshot, module) {
       "copy",
       [](std::uintptr_t to, std::uintptr_t from, std::size_t bytes) {
         copy_non_temporal(reinterpret_cast<char*>(to), reinterpret_cast<const char*>(from), bytes);
+      },
+      nanobind::call_guard<shoal::WithoutGil>());
+  module.def(
+      "widen_bfloat16",
+      [](std::uintptr_t to, std::uintptr_t from, std::size_t count) {
+        widen_non_temporal(reinterpret_cast<std::uint32_t*>(to), reinterpret_cast<const std::uint16_t*>(from), count);
       },
       nanobind::call_guard<shoal::WithoutGil>());
 }

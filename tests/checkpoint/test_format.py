@@ -124,7 +124,8 @@ def test_the_version_2_sample_loads():
     ("value", "version"),
     [
         ([collections.OrderedDict(w=torch.nn.Parameter(torch.ones(1))), Point(torch.ones(1), 2), '{"instance":'], 1),
-        (Point(1, 2), 2),
+        (Point(1, 2), 1),
+        ([Point(1, 2)], 2),
         ({Point(1, 2): 3}, 2),
         (Scaled.of(torch.ones(1, 1)), 2),
     ],

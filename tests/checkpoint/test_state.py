@@ -78,6 +78,17 @@ def test_a_tensor_of_several_pieces_loads_into_another_dtype_and_order(tmp_path)
     assert torch.equal(contents(tmp_path)["w"], large)
 
 
+def test_bfloat16_loads_into_float32_as_torch_converts_it_at_any_length_and_alignment(tmp_path):
+    numbers = torch.arange(1 << 16).to(torch.int16).view(torch.bfloat16)
+    numbers = numbers[torch.randperm(1 << 16, generator=torch.Generator().manual_seed(0))]
+    checkpoint.save({str(n): numbers[:n] for n in (1, 3, 8, 13, 1 << 16)}, checkpoint_id=tmp_path)
+    for at in range(5):
+        rooms = {n: torch.ones(n + 9) for n in (1, 3, 8, 13, 1 << 16)}
+        checkpoint.load({str(n): room[at : at + n] for n, room in rooms.items()}, checkpoint_id=tmp_path)
+        for n, room in rooms.items():
+            assert_same(room, torch.cat([torch.ones(at), numbers[:n].float(), torch.ones(9 - at)]))
+
+
 def test_common_values_load_with_no_pickle(tmp_path):
     state = {
         "python": random.getstate(),

@@ -25,6 +25,7 @@ LATER_SCHEDULER_ATTRIBUTES = ("_is_initial", "_get_lr_called_within_step", "_ann
 _COMPILE_MARK = re.compile(r"(?<![^.])_orig_mod\.")
 _TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
 _FSDP2_FOLDER = os.path.join(_TORCH_FOLDER, "distributed", "fsdp", "_fully_shard", "")
+_SAVING_METHODS = ("state_dict", "_save_to_state_dict")
 _PLAIN_MODULE_FILES = {nn.modules.module.__file__, nn.modules.batchnorm.__file__, nn.modules.instancenorm.__file__}
 
 
@@ -125,21 +126,20 @@ def without_compile_marks(name: Any) -> Any:
 
 def saves_own_tensors(module: nn.Module) -> bool:
     """Whether `state_dict` returns each parameter and buffer detached, with no other change."""
-    methods = ("state_dict", "_save_to_state_dict")
-    return all(not part._state_dict_hooks and _are_plain(part, methods) for part in module.modules())
+    return all(not part._state_dict_hooks and _are_plain(part, _SAVING_METHODS) for part in module.modules())
 
 
 def loads_by_copy_alone(module: nn.Module) -> bool:
-    """Whether `load_state_dict` does nothing but copy into the parameters and buffers.
+    """Whether `state_dict` holds the parameters and buffers, and `load_state_dict` does nothing but copy into them.
 
     FSDP2's hooks do not count. One reshards, as `state_dict` has just done. The other adopts a parameter that was
     replaced, and a load in place replaces none.
     """
-    methods = ("get_extra_state", "load_state_dict", "_load_from_state_dict")
+    methods = (*_SAVING_METHODS, "get_extra_state", "load_state_dict", "_load_from_state_dict")
     for part in module.modules():
         hooks = (*part._load_state_dict_pre_hooks.values(), *part._load_state_dict_post_hooks.values())
         by_fsdp2 = all(_source_file(getattr(hook, "hook", hook)).startswith(_FSDP2_FOLDER) for hook in hooks)
-        if not (by_fsdp2 and _are_plain(part, methods)):
+        if part._state_dict_hooks or not (by_fsdp2 and _are_plain(part, methods)):
             return False
     return True
 

@@ -5,7 +5,9 @@ from collections.abc import Mapping
 
 import torch
 
+from shoal._core.snapshot import widen_bfloat16
 from shoal._wording import printable
+from shoal.checkpoint._tensors import is_dense_in_memory
 
 _MOST_KEYS_SHOWN = 20
 _COMPARABLE = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
@@ -20,8 +22,13 @@ class Casts:
         self._lossy: dict[str, str] = {}
 
     def copy(self, key: str, target: torch.Tensor, values: torch.Tensor) -> None:
-        target.copy_(values)
-        self.check(key, values, target.dtype)
+        """Mixed-precision training starts with bfloat16 into float32, so that is made fast."""
+        widens = values.dtype is torch.bfloat16 and target.dtype is torch.float32
+        if widens and values.shape == target.shape and is_dense_in_memory(values) and is_dense_in_memory(target):
+            widen_bfloat16(target.data_ptr(), values.data_ptr(), target.numel())
+        else:
+            target.copy_(values)
+            self.check(key, values, target.dtype)
 
     def check(self, key: str, values: torch.Tensor, dtype: torch.dtype) -> None:
         if values.dtype is not dtype and key not in self._lossy and values.numel() and not fits(values, dtype):

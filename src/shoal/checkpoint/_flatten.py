@@ -100,14 +100,15 @@ class _Flattener:
                 _log.warning("key %r will load only into a dict: %s has no `load_state_dict`", key, type(node).__name__)
             return self.visit(self._state_dicts.of(node), key, path, per_rank)
         children = _children(node, key)
-        has_tensors = False
+        has_tensors, is_named_tuple = False, isinstance(node, tuple) and hasattr(node, "_fields")
         if children or (key is None and isinstance(node, Mapping)):
             has_tensors = self._container(node, children, key, path, per_rank)
         elif key is None:
             raise ValueError(f"`state_dict` returned a {type(node).__name__}. Put the object in a dict, under a key.")
-        else:
-            self._add(Leaf(key, path, per_rank, value=_encoded({} if isinstance(node, Mapping) else node, key)))
-        if path and (children or isinstance(node, Mapping)):
+        else:  # a class that is noted beside the value needs no newer format version
+            plain = {} if isinstance(node, Mapping) else tuple(node) if is_named_tuple else node
+            self._add(Leaf(key, path, per_rank, value=_encoded(plain, key)))
+        if path and (children or is_named_tuple or isinstance(node, Mapping)):
             self._note_class(node, path, first)
         return has_tensors
 

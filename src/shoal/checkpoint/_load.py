@@ -63,7 +63,8 @@ class _Verdict(NamedTuple):
     """The leader's answer to the ranks' matches."""
 
     not_loaded: NotLoaded
-    order: list[str]  # the keys of the objects, in the order in which every rank calls `load_state_dict`
+    # The keys of the objects, in the order in which every rank calls `load_state_dict`. "" stands for the state itself.
+    order: list[str]
     unclaimed: frozenset[str] = frozenset()  # if there are any, match again: objects may take these as new keys
 
 
@@ -96,7 +97,7 @@ class Load:
         def compare(unclaimed: frozenset[str] | None) -> tuple[Misfits, list[str]]:
             nonlocal match
             match = Match(state, state_dicts, saved, self.strict, unclaimed)
-            return match.misfits, [key for key, _ in match.loads]
+            return match.misfits, [""] * bool(match.updates) + [key for key, _ in match.loads]
 
         def decide(ranks: list[tuple[Misfits, list[str]]]) -> list[_Verdict]:
             misfits = [each for each, _ in ranks]
@@ -120,7 +121,8 @@ class Load:
             if verdict.unclaimed:
                 verdict = team.round(lambda: compare(verdict.unclaimed), decide)
         team.everyone(lambda: match.reads.run(self.check_first))
-        team.everyone(lambda: assign(verdict.order))
+        if verdict.order:
+            team.everyone(lambda: assign(verdict.order))
         return verdict.not_loaded
 
     def _judge(self, ranks: list[Misfits], unused: frozenset[str], saved: Saved) -> NotLoaded:

@@ -9,7 +9,7 @@ import math
 import re
 import secrets
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Annotated, Any, NamedTuple
 
 import msgspec
@@ -72,14 +72,13 @@ class Shard(NamedTuple):
     header_checksum: str
 
 
-@dataclass(slots=True)
-class Entry:
+class Entry(msgspec.Struct):
     key: str
     path: Path
     rank: int | None = None  # whose copy it is, if it was saved per rank
     dtype: str = ""  # empty for a plain value
     shape: Shape = ()
-    pieces: list[Piece] = field(default_factory=list)
+    pieces: list[Piece] = msgspec.field(default_factory=list)
     numpy: bool = False
     value: Any = None  # in its encoded form
     ranks: tuple[int, ...] = ()  # those that held a DTensor under `per_rank`, if it was several but not all

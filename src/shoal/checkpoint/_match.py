@@ -275,10 +275,10 @@ class Match:
 
     def _module(self, module: nn.Module, key: str | None, path: Path) -> None:
         present, tensors = self._state_dicts.of(module), ModuleTensors(module)
-        is_own = internals.saves_own_tensors(module)
         # `load_state_dict` takes quadratic time in the submodules, so skip it where it provably has nothing to do.
-        copies_only = is_own and internals.loads_by_copy_alone(module)
-        subclassed = tensors.subclassed(present) if is_own else {}  # their `detach` may have made copies
+        copies_only = id(module) in self._state_dicts.plain_modules
+        is_detached = not copies_only and internals.saves_own_tensors(module)
+        subclassed = tensors.subclassed(present) if is_detached else {}  # their `detach` may have made copies
         present = _changed(present, subclassed) if subclassed else present
         self._saved.note_children(path, present)
         wrapped_names = functools.cache(lambda: self._wrapped_names(key, path))
@@ -288,13 +288,14 @@ class Match:
             if join(key, source) not in self._saved.entries:
                 plain = map(internals.without_compile_marks, [name, *tensors.tied_names(name)])
                 source = next((wrapped_names()[each] for each in plain if each in wrapped_names()), source)
-            where = self._where_in_module(tensors, name, child, self._saved.entries.get(join(key, source)))
+            entry = self._saved.entries.get(join(key, source))
+            where = _Where.FIXED if copies_only else self._where_in_module(tensors, name, child, entry)
             if (loaded := self._visit_child(child, source, key, path, where)) is not child:
                 changes[name] = loaded
         if not copies_only and self._strict:
             changes |= self._new_in_module(tensors, present, key, path)
         if changes or not copies_only:
-            self._load_later(key, load_module, module, _changed(present, changes), key, bool(subclassed))
+            self._load_later(key, load_module, module, _changed(present, changes), key, copies_only or bool(subclassed))
 
     def _where_in_module(self, tensors: ModuleTensors, name: str, child: Any, entry: Entry | None) -> _Where:
         fits = entry and is_storable(child) and (entry.shape, entry.dtype) == (child.shape, dtype_name(child.dtype))

@@ -1,7 +1,6 @@
 """The entries that one rank may load, found by their path, and the nested values that they make up."""
 
 import bisect
-import dataclasses
 import functools
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Literal, NamedTuple, get_args
@@ -118,7 +117,7 @@ class Saved:
         if not dtypes <= DTYPES.keys() or not tile(tuple(box for box, _ in parts), shape):
             raise self._corrupt(entry.key, "its parts do not make up its dtype and shape")
         self._wrapper_parts[entry.key] = parts
-        return dataclasses.replace(entry, dtype=dtype, shape=shape, value=None)
+        return msgspec.structs.replace(entry, dtype=dtype, shape=shape, value=None)
 
     def _corrupt(self, key: str | None, reason: str) -> CorruptCheckpoint:
         return CorruptCheckpoint(f"the manifest of {self.source.folder} has a bad value for key {key!r}: {reason}")

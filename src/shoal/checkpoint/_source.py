@@ -19,6 +19,7 @@ Request = tuple[Entry, Box, torch.Tensor]  # fill the tensor with this box of th
 # Reads and checks a piece, and returns its content. If it is given a tensor of the piece's shape and dtype, it may
 # read into that. Otherwise the content is valid only until its next call.
 PieceReader = Callable[[Entry, Piece, torch.Tensor | None], torch.Tensor]
+_Use = tuple[Box, torch.Tensor]  # a part of a piece, and the tensor to copy it to
 
 
 class Source(abc.ABC):
@@ -48,26 +49,32 @@ class Source(abc.ABC):
 
         With `check_first` it reads them twice, so that damage is found before any tensor changes.
         """
-        wanted: dict[tuple[int, int, int, Box], tuple[Entry, Piece, list[tuple[Box, Box, torch.Tensor]]]] = {}
-        for entry, box, target in requests:
+        wanted: dict[tuple[int, int, int, Box], tuple[Entry, Piece, list[_Use]]] = {}
+        for entry, box, tensor in requests:
             for piece in self.pieces(entry, box):
                 if shared := box if piece.box == box else overlap(piece.box, box):
                     place = piece.shard, piece.offset, id(entry), piece.box
-                    wanted.setdefault(place, (entry, piece, []))[2].append((shared, box, target))
-        order = [wanted[place] for place in sorted(wanted)]
+                    view = tensor if shared is box else tensor.detach()[slices(shared, box)]
+                    wanted.setdefault(place, (entry, piece, []))[2].append((shared, view))
+        # All that can be is worked out first, as each read pushes the interpreter out of the CPU's cache.
+        order = [(*wanted[place], _direct_target(*wanted[place])) for place in sorted(wanted)]
         casts = Casts()
         with self.piece_reader() as read, torch.no_grad():
-            for entry, piece, _ in order if check_first else ():
+            for entry, piece, _, _ in order if check_first else ():
                 read(entry, piece, None)
-            for entry, piece, uses in order:
-                views = [t if shared is box else t.detach()[slices(shared, box)] for shared, box, t in uses]
-                fits = uses[0][0] == piece.box and views[0].dtype is dtype_of(entry.dtype)
-                content = read(entry, piece, views[0] if fits and is_dense_in_memory(views[0]) else None)
-                for (shared, _, _), view in zip(uses, views, strict=True):
+            for entry, piece, uses, target in order:
+                content = read(entry, piece, target)
+                for shared, view in uses:
                     if view is not content:
                         part = content if shared == piece.box else content[slices(shared, piece.box)]
                         casts.copy(entry.key, view, part)
         casts.warn()
+
+
+def _direct_target(entry: Entry, piece: Piece, uses: list[_Use]) -> torch.Tensor | None:
+    """The tensor that a piece can be read straight into, if there is one."""
+    box, tensor = uses[0]
+    return tensor if box == piece.box and tensor.dtype is dtype_of(entry.dtype) and is_dense_in_memory(tensor) else None
 
 
 class Scratch:

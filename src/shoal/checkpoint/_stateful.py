@@ -45,10 +45,12 @@ class StateDicts:
     `state_dict` may make collectives, so all ranks must call it in one order, however each lists its objects.
     """
 
-    def __init__(self, state: Any, wanted: Callable[[str], bool] = lambda key: True) -> None:
+    def __init__(self, state: Any, wanted: Callable[[str], bool] | None = None) -> None:
+        """A load passes `wanted`, and a save does not."""
         if not (isinstance(state, Mapping) or is_stateful(state)):
             raise ValueError(f"the state must be a dict or have a `state_dict` method. It is a {type(state).__name__}.")
         self._wanted = wanted
+        self.plain_modules: set[int] = set()  # by id, those whose `load_state_dict` provably does nothing but copy
         self._results: dict[int, tuple[Any, Any]] = {}  # by id, with the object itself, so that no id is used again
         try:
             self._collect(state, None)
@@ -57,7 +59,11 @@ class StateDicts:
 
     def of(self, stateful: Any) -> Any:
         if id(stateful) not in self._results:
-            self._results[id(stateful)] = stateful, stateful.state_dict()
+            options = {}
+            if self._wanted and isinstance(stateful, nn.Module) and internals.loads_by_copy_alone(stateful):
+                self.plain_modules.add(id(stateful))
+                options["keep_vars"] = True  # detaching a DTensor is slow
+            self._results[id(stateful)] = stateful, stateful.state_dict(**options)
         return self._results[id(stateful)][1]
 
     def _collect(self, node: Any, key: str | None) -> None:
@@ -71,7 +77,7 @@ class StateDicts:
             if type(child) not in _SCALARS and not isinstance(child, torch.Tensor)
         ]
         for child_key, child in sorted(children, key=lambda pair: pair[0]):
-            if self._wanted(child_key):
+            if self._wanted is None or self._wanted(child_key):
                 self._collect(child, child_key)
 
 

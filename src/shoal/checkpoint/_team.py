@@ -43,30 +43,38 @@ class Team:
 
     def round(self, work: Callable[[], Any], answer: Callable[[list[Any]], Sequence[Any]]) -> Any:
         """Each rank runs `work`. The leader turns their results into an answer for each rank."""
-        me, cause = self.members[self.rank], None
+        result, cause = self._attempt(work)
+        return self._answer(self._gather(result), cause, answer)
+
+    def everyone(self, work: Callable[[], None]) -> None:
+        """A round with no results, which takes one collective unless a rank fails."""
+        failure, cause = self._attempt(work)
+        if self._largest(cause is not None):
+            self._answer(self._gather(failure), cause, list)
+
+    def leader(self, work: Callable[[], Any]) -> Any:
+        """What `work` returns on the leader, on every rank. It runs once all ranks have come."""
+        self._largest(0)
+        return self._answer([], None, lambda _: [work()] * self.size)
+
+    def _attempt(self, work: Callable[[], Any]) -> tuple[Any, Exception | None]:
         try:
-            result = work()
+            return work(), None
         except Exception as error:
-            cause, result = error, failure_of(me, error)
-        results = self._gather(result)
+            return failure_of(self.members[self.rank], error), error
+
+    def _answer(self, results: list[Any], cause: Exception | None, answer: Callable[[list[Any]], Sequence[Any]]) -> Any:
         answers: Sequence[Any] = []
         if self.rank == 0:
             failures = [result for result in results if isinstance(result, Failure)]
             try:
                 answers = [shared_error(failures, self.size > 1)] * self.size if failures else answer(results)
             except Exception as error:
-                cause, answers = error, [shared_error([failure_of(me, error)], False)] * self.size
+                cause, answers = error, [shared_error([failure_of(self.members[0], error)], False)] * self.size
         reply = self._scatter(answers)
         if isinstance(reply, CheckpointError):
             raise reply from None if isinstance(cause, Error) else cause
         return reply
-
-    def everyone(self, work: Callable[[], Any]) -> None:
-        self.round(work, lambda results: [None] * self.size)
-
-    def leader(self, work: Callable[[], Any]) -> Any:
-        """What `work` returns on the leader, on every rank."""
-        return self.round(lambda: None, lambda _: [work()] * self.size)
 
     def _gather(self, result: Any) -> list[Any]:
         if self._group is None or self.size == 1:
@@ -93,15 +101,20 @@ class Team:
 
     def _padded(self, messages: list[bytes]) -> list[torch.Tensor]:
         """The messages as tensors, as long as the longest on any rank. A pickle ignores what follows it."""
-        assert self._group is not None
-        longest = torch.tensor([max(map(len, messages))], device="cpu")
-        options = dist.AllreduceOptions()
-        options.reduceOp = dist.ReduceOp.MAX  # type: ignore[assignment]
-        self._group.allreduce([longest], options).wait()
-        tensors = [torch.zeros(int(longest), dtype=torch.uint8, device="cpu") for _ in messages]
+        longest = self._largest(max(map(len, messages)))
+        tensors = [torch.zeros(longest, dtype=torch.uint8, device="cpu") for _ in messages]
         for tensor, message in zip(tensors, messages, strict=True):
             bytes_of(tensor)[: len(message)] = message
         return tensors
+
+    def _largest(self, number: int) -> int:
+        if self._group is None or self.size == 1:
+            return number
+        tensor = torch.tensor([number], dtype=torch.int64, device="cpu")
+        options = dist.AllreduceOptions()
+        options.reduceOp = dist.ReduceOp.MAX  # type: ignore[assignment]
+        self._group.allreduce([tensor], options).wait()
+        return int(tensor)
 
 
 @contextlib.contextmanager
