@@ -14,6 +14,7 @@ from shoal import _settings
 from shoal._errors import Error
 
 _registered = False
+_can_watch = True
 _imports_under_way = 0  # drop-in imports much of shoal, so it waits while a part of shoal is importing torch
 
 
@@ -29,7 +30,9 @@ def on_torch_import() -> None:
         if dist.is_available():
             from shoal._store import schemes
             from shoal._torch.registration import register_backend
+            from shoal._torch.watch import on_new_group
 
+            on_new_group(_watch_group)
             register_backend(_create_group)
             schemes.register()
             if port := _settings.run_port():
@@ -87,6 +90,20 @@ def _create_group(options: Any, backend_options: Any) -> Any:
     from shoal._backend.create import create_group
 
     return create_group(options)
+
+
+def _watch_group(name: str, group: Any) -> None:
+    global _can_watch
+    try:
+        if _can_watch and (mode := _settings.watch()) != "off":
+            from shoal._watch.watcher import watch
+
+            watch(name, group, stops=mode == "stop")
+    except Exception as error:
+        import logging
+
+        _can_watch = False
+        logging.getLogger("shoal").warning("shoal: watching cannot start, and the job goes on without it: %s", error)
 
 
 class _AfterTorch:

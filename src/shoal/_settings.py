@@ -21,6 +21,11 @@ def checks_lines() -> bool:
     return _choice("SHOAL_CHECK", ("calls", "lines")) == "lines"
 
 
+def watch() -> str:
+    """SHOAL_WATCH: "off", "warn" or "stop", for gloo and NCCL groups."""
+    return _choice("SHOAL_WATCH", ("off", "warn", "stop"))
+
+
 def interface() -> str | None:
     """SHOAL_INTERFACE: the network interface, or one of its addresses, by which other hosts reach this one."""
     return _text("SHOAL_INTERFACE")
@@ -69,6 +74,7 @@ def check() -> None:
     transport()
     deadlock()
     checks_lines()
+    watch()
     peer_timeout_s()
     drop_in()
 

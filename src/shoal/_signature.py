@@ -24,12 +24,13 @@ class Signature(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     part: tuple[int, int] | None = None  # the n-th of so many collectives that make up one coalesced call
     sparse: Sparse | None = None
     shape: tuple[int, ...] | None = None  # of this rank's tensor or block, if the ranks must agree on it
+    uneven: bool = False  # `counts` has only this rank's size, which the others need not share
 
     @property
     def splits(self) -> tuple[tuple[int, ...], tuple[int, ...]] | None:
         """Of an all_to_all: the elements that this rank sends to each rank, and those that it receives."""
         size = len(self.counts) // 2
-        return (self.counts[:size], self.counts[size:]) if self.kind == "all_to_all" else None
+        return (self.counts[:size], self.counts[size:]) if self.kind == "all_to_all" and not self.uneven else None
 
     @property
     def nbytes(self) -> int:
@@ -38,7 +39,7 @@ class Signature(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
 
     def common(self) -> "Signature":
         """The part that must be equal on all ranks."""
-        return msgspec.structs.replace(self, counts=()) if self.splits else self
+        return msgspec.structs.replace(self, counts=()) if self.splits or self.uneven else self
 
 
 def fingerprint(record: object) -> int:

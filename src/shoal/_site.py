@@ -72,6 +72,14 @@ def is_users(file: str) -> bool:
     return _package(file) is None
 
 
+def is_plumbing(file: str) -> bool:
+    return _package(file) in (_STANDARD, "shoal")
+
+
+def is_torchs(file: str) -> bool:
+    return _package(file) == "torch"
+
+
 @functools.lru_cache(4096)
 def _package(file: str) -> str | None:
     if file.startswith(_SHOAL_FOLDER):

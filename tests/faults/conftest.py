@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-_AT_ONCE = 14
+_AT_ONCE = {"faults": 14, "watch": 11}
 _started = {}
 
 
@@ -13,13 +13,19 @@ def pytest_pyfunc_call(pyfuncitem):
     if _seconds(pyfuncitem) is None:
         return None
     if pyfuncitem not in _started:
-        pool = ThreadPoolExecutor(_AT_ONCE)
+        pool = ThreadPoolExecutor(_AT_ONCE[pyfuncitem.path.parent.name])
         pyfuncitem.config.add_cleanup(lambda: pool.shutdown(cancel_futures=True))
         items = [item for item in pyfuncitem.session.items if _seconds(item) is not None]
+        items = [item for item in items if _batch(item) == _batch(pyfuncitem)]
         for item in sorted(items, key=_seconds, reverse=True):
             _started[item] = pool.submit(item.obj, **(item.callspec.params if hasattr(item, "callspec") else {}))
     _started[pyfuncitem].result()
     return True
+
+
+def _batch(item):
+    """Another folder's tests may belong to another process, and those for a GPU may be skipped."""
+    return item.path.parent, bool(item.get_closest_marker("gpu"))
 
 
 def _seconds(item):

@@ -31,6 +31,7 @@ class PlainLog:
     rank: int
     job: int = 7
     timeout_s: float = 1e6
+    foreign: bool = False
     fault: object = None
     ops: list = field(default_factory=list)
     failed_ops: dict = field(default_factory=dict)

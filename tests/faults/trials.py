@@ -40,7 +40,7 @@ class Trial(Job):
     "apart" (shared memory, in a namespace that no other job is in).
     """
 
-    def __init__(self, function, links="shared", size=4, *, timeout_s=90, env=None, init=True):
+    def __init__(self, function, links="shared", size=4, *, timeout_s=90, env=None, init=True, backend="shoal"):
         self.size = size
         self._stack = contextlib.ExitStack()
         self.folder = Path(self._stack.enter_context(tempfile.TemporaryDirectory(prefix="shoal-test-")))
@@ -56,7 +56,7 @@ class Trial(Job):
             tempfile.tempdir = None
             logging.getLogger("shoal").addHandler(logging.FileHandler(_shared("log")))
             if init:
-                join(rank, size, timeout_s)
+                join(rank, size, timeout_s, backend)
             return function(rank)
 
         with _processes:
@@ -107,9 +107,9 @@ class Trial(Job):
         return [str(outcome.error) for outcome in outcomes]
 
 
-def join(rank, size, timeout_s=90):
+def join(rank, size, timeout_s=90, backend="shoal"):
     url, timeout = f"file://{_shared('store')}", timedelta(seconds=timeout_s)
-    dist.init_process_group("shoal", init_method=url, rank=rank, world_size=size, timeout=timeout)
+    dist.init_process_group(backend, init_method=url, rank=rank, world_size=size, timeout=timeout)
 
 
 def mark(name, folder=None):

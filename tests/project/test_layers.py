@@ -20,7 +20,7 @@ LAYERS = [
     ["_collectives", "_diagnosis"],
     ["_membership"],
     ["_group"],
-    ["_backend", "rpc"],
+    ["_backend", "_watch", "rpc"],
     ["autograd", "checkpoint"],
     ["optim", "nn"],
     ["_drop_in", "_regroup"],

@@ -11,5 +11,6 @@ import torch.distributed.fsdp
 import torch.distributed.tensor.parallel  # noqa: F401
 
 import shoal._regroup
+import shoal._watch.watcher
 import shoal.checkpoint._manager
 import shoal.rpc  # noqa: F401

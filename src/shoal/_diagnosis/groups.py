@@ -33,6 +33,7 @@ class TrackedGroup:
     log: OpLog
     left: dict[int, Leave] = field(default_factory=dict)  # by rank in the group, in the order heard
     investigating: bool = False  # a mismatch has been seen, and the ranks' calls are being fetched
+    disagreed: bool = False  # it has had a Mismatch, which a watched group outlives
     failing: bool = False  # it has a fault, to which the ranks' parted lines are being added
 
 
@@ -54,4 +55,6 @@ class GroupTable:
         return sorted((op for group in self.open.values() for op in group.log.pending()), key=lambda op: op.id)
 
     def recent(self, limit: int) -> list[OpRecord]:
-        return sorted((op for group in self.all() for op in group.log.recent(limit)), key=lambda op: op.id)[-limit:]
+        ops = [op for group in self.all() for op in group.log.recent(limit)]
+        is_mixed = any(op.foreign for op in ops)  # then the ids are from different counters
+        return sorted(ops, key=lambda op: op.start_ns if is_mixed else op.id)[-limit:]

@@ -4,6 +4,7 @@ from shoal import _wording
 from shoal._diagnosis.groups import Leave, TrackedGroup
 from shoal._diagnosis.oplog import OpLog, OpRecord
 from shoal._errors import Fault
+from shoal._lifecycle import exits
 from shoal._mesh.liveness import Liveness
 
 _CURES = {
@@ -45,6 +46,8 @@ def find_absentee(group: TrackedGroup, op: OpRecord) -> int | None:
     log = group.log
     gone = {rank: leave.finished for rank, leave in group.left.items() if rank != log.rank}
     for rank, peer in enumerate(log.members):
+        if peer.departure and peer.departure.orderly and log.foreign:
+            continue  # only its notice says how far it got
         if peer.departure and (peer.departure.orderly or not op.may_finish):  # it may have crashed after its part
             gone.setdefault(rank, 0)
     if op.number is not None:
@@ -79,6 +82,14 @@ def explain(group: TrackedGroup, rank: int) -> Fault:
     return Fault("PeerLost", culprits, f"rank {culprits[0]} ({peer.info.process}) {what}\n{cure}")
 
 
+def explain_own_error(log: OpLog, error: BaseException) -> Fault:
+    """For the others to hear, where no error of theirs will say so."""
+    rank, peer = log.ranks[log.rank], log.members[log.rank]
+    return Fault(
+        "PeerLost", [rank], f"rank {rank} ({peer.info.process}) raised {exits.quote(error)}\n{_CURES['raised']}"
+    )
+
+
 def has_failed(group: TrackedGroup, rank: int) -> bool:
     """Whether a member left because of an error. For an exception that it was handling, only its goodbye shows that."""
     leave, departure = group.left.get(rank), group.log.members[rank].departure
@@ -91,7 +102,11 @@ def _when(leave: Leave) -> str:
 
 def add_own_call(log: OpLog, fault: Fault) -> Fault:
     """A PeerLost also says what this rank was doing."""
-    if fault.kind != "PeerLost" or not (pending := log.pending()):
+    if (
+        fault.kind != "PeerLost"
+        or (log.foreign and log.ranks[log.rank] in fault.ranks)
+        or not (pending := log.pending())
+    ):
         return fault
     op = next((op for op in pending if op.waiters), pending[0])
     line = f'rank {log.ranks[log.rank]} was in {op.describe()} of group "{log.name}" at {op.site}'

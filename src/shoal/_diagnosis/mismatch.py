@@ -43,10 +43,10 @@ async def investigate(surveyor: Surveyor, group: TrackedGroup, own: OpRecord, ot
         if len(ops) == len(log.members) or time.monotonic() - began > patience_s:
             break
         await asyncio.sleep(0.05)
-    return _explain_collective(log, other, ops, await _find_racing_threads(surveyor, log, ops))
+    return explain_collective(log, other, ops, await find_racing_threads(surveyor, log, ops))
 
 
-async def _find_racing_threads(surveyor: Surveyor, log: OpLog, ops: dict[int, OpRecord]) -> list[str]:
+async def find_racing_threads(surveyor: Surveyor, log: OpLog, ops: dict[int, OpRecord]) -> list[str]:
     """The ranks' calls came from different threads, and some rank has used the group from both."""
     ranks = {op.thread: rank for rank, op in ops.items() if op.thread and not op.thread.startswith("shoal-")}
     if len(ranks) > 1:
@@ -71,7 +71,7 @@ def _has_majority(ops: dict[int, OpRecord], size: int) -> bool:
     return len(sides) > 1 and max(sides.values()) > size / 2
 
 
-def _explain_collective(log: OpLog, other: int, ops: dict[int, OpRecord], racing: list[str]) -> Fault:
+def explain_collective(log: OpLog, other: int, ops: dict[int, OpRecord], racing: list[str]) -> Fault:
     sides: dict[Signature, list[int]] = {}
     lines: dict[str, list[int]] = {}
     rows: dict[tuple[str, ...], list[int]] = {}
@@ -108,7 +108,7 @@ def _explain_collective(log: OpLog, other: int, ops: dict[int, OpRecord], racing
             f"The threads {' and '.join(map(repr, racing))} race on this group, so their calls interleave differently "
             "on each rank. Give each thread its own group from dist.new_group(), as dcp.async_save's process_group."
         )
-    head = f'the ranks of group "{log.name}" disagree at collective {ops[log.rank].number}'
+    head = f'the ranks of group "{log.name}" disagree at collective {next(iter(ops.values())).number}'
     return Fault("Mismatch", sorted(culprits), f"{head}\n{_wording.table(table)}\n{cure}")
 
 

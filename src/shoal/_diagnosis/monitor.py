@@ -137,6 +137,7 @@ class Monitor:
         elif self._unread(notice) or _may_finish(group.log, notice.finished):
             self._node.loop.spawn(self._fail_after_delivery(group.log, notice))
         else:
+            group.disagreed |= notice.fault.kind == "Mismatch"
             _fail(group.log, notice.fault)
 
     def _unread(self, notice: GroupFault) -> bool:

@@ -68,6 +68,7 @@ class Notices:
         try:
             fault = parting.add_to(fault, await parting.investigate(self._surveyor, group), group)
         finally:
+            group.failing = False
             if not group.log.fault:
                 self._flood(group.log.id, fault)
 
@@ -76,7 +77,7 @@ class Notices:
         if fault.kind == "PeerLost" and (group := self._groups.open.get(group_id)):
             notice.dead = [peer.id for peer in group.log.members if peer.departure and peer.departure.kind == "died"]
             notice.finished = group.log.counts()[1]
-        self._node.control.flood(f"fault {group_id}", notice)
+        self._node.control.flood(f"fault {group_id} {fault.kind}", notice)
 
     def _on_warning(self, _: Peer, warning: StallWarning) -> None:
         if warning.key not in self._warned:

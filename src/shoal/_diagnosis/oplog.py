@@ -34,6 +34,12 @@ class OpRecord(msgspec.Struct, omit_defaults=True):
     has_future: bool = False  # so its end may run a callback
     watched: bool = False  # a send or recv that is awaited by polling, or through its future
     may_finish: bool = False  # a running collective that, so far, needs nothing more from a member that is gone
+    # Only in a watched group:
+    foreign: bool = False
+    hooked: bool = False  # Python made the call, and `signature` is from its arguments
+    recorded: Signature | None = None  # as torch's flight recorder has it
+    begun: bool | None = None  # whether the GPU has begun it, if that is known
+    stack: str = ""  # if it was asked for
 
     @property
     def is_collective(self) -> bool:
@@ -87,6 +93,7 @@ class OpLog(Protocol):
     ranks: Sequence[int]  # their global ranks
     rank: int  # this process's rank in the group
     timeout_s: float
+    foreign: bool  # another backend moves the data: that times the ops out, and `fail` only reports
     fault: Fault | None  # why the group has failed
 
     def pending(self) -> list[OpRecord]:

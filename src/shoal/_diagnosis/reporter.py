@@ -24,7 +24,8 @@ class Reporter:
     def __init__(self, node: Node, groups: GroupTable) -> None:
         self.idle_threads: set[int] = set()  # shoal's own, while they run no code of the user's
         self.rpc: Callable[[], RpcReport] | None = None  # while RPC runs
-        self.find_free_agents: Callable[[], list[str]] = list  # outside shoal; see Report.free_agents
+        self.find_free_agents: Callable[[bool], list[str]] = lambda watched: []  # outside shoal: see Report.free_agents
+        self.find_collective: Callable[[int, int], OpRecord | None] = lambda group, number: None  # for the query
         self.tally = Tally()  # of the calls that the engine does not run
         self.before_totals: list[Callable[[], None]] = []  # they bring the tally up to date
         self._began: float | None = None
@@ -37,6 +38,10 @@ class Reporter:
         busy = {op.group for op in pending}
         names = {thread.native_id: thread.name for thread in threading.enumerate()}
         users = [thread for thread in node.engine.threads() if thread not in self.idle_threads]
+        watched = [group.log for group in groups.open.values() if group.log.foreign]
+        main = threading.main_thread()
+        if watched and main.is_alive():  # others count by what they run: see `free_agents`
+            users = [*{*users, main.native_id or 0}]
         first = next(iter(groups.open.values()), None)
         report = Report(
             peer=node.me.info,
@@ -45,7 +50,7 @@ class Reporter:
             job=f"{first.log.job:016x}" if first else None,
             command=list(map(str, sys.argv)),
             master="{MASTER_ADDR}:{MASTER_PORT}".format_map(os.environ) if _has_master() else None,
-            ops_started=ops_started,
+            ops_started=ops_started + sum(log.counts()[0] for log in watched),
             threads={thread: names.get(thread, "a native thread") for thread in users},
             other_threads=sum(t not in users and not name.startswith("shoal-") for t, name in names.items()),
             groups={key: _report_on(group, key in busy) for key, group in groups.open.items()},
@@ -58,13 +63,16 @@ class Reporter:
         )
         if waiters := {thread for op in pending for thread in op.waiters}:
             known = {*users, *waiters, *self.idle_threads}
-            report.free_agents = [*stacks.find_free_agents(known), *self.find_free_agents()]
+            report.free_agents = [*stacks.find_free_agents(known), *self.find_free_agents(bool(watched))]
+            report.free_agents += ["a callback that is running"] * (bool(watched) and stacks.is_in_callback())
         if query.history:
             report.history = groups.recent(query.history)
         if query.op:
             report.history = [op for op in groups.recent(max(0, ops_started - query.op) + _SLACK) if op.id == query.op]
         if query.parted is not None and (group := groups.open.get(query.parted)):
             report.history = group.log.parted()
+        if query.collective and (found := self.find_collective(*query.collective)):
+            report.history = [found]
         if query.stacks:
             report.stacks = stacks.capture()
         if query.totals:

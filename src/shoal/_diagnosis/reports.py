@@ -21,6 +21,7 @@ class Query(msgspec.Struct, frozen=True):
     history: Annotated[int, msgspec.Meta(ge=0)] = 0  # how many recent ops
     op: int = 0  # the id of one op, which is then the whole history
     parted: int | None = None  # the id of a group, whose `OpLog.parted` is then the whole history
+    collective: tuple[int, int] | None = None  # a watched group's id and a number: that op is the whole history
     stacks: bool = False
     members: bool = False
     totals: bool = False

@@ -4,7 +4,7 @@ import textwrap
 from collections.abc import Mapping, Sequence
 
 from shoal import _wording
-from shoal._diagnosis import waits
+from shoal._diagnosis import stacks, waits
 from shoal._diagnosis.losses import add_line
 from shoal._diagnosis.oplog import OpRecord
 from shoal._diagnosis.reports import Report, Reports
@@ -27,6 +27,10 @@ class Stall:
         awaited = {m: rank for member in chain for w in self.waits.get(member, []) for m, rank in w.awaited.items()}
         # Ranks that wait for the same ones belong to the same event.
         beside = {m for m, found in self.waits.items() if any(awaited.keys() & wait.awaited for wait in found)}
+        for member, report in reports.items() if op.foreign else ():  # not every wait in a watched group is seen
+            if member not in awaited and (same := waits.same_collective(op, report)):
+                self.waits[member] = self.waits[member] or [waits.wait_of(same, report, reports)]
+                beside.add(member)
         self.waiting = {member: self.waits[member] for member in chain | beside if self.waits.get(member)}
         elsewhere = {member: rank for member, rank in awaited.items() if member not in self.waiting}
         self.culprits = elsewhere or awaited
@@ -46,10 +50,19 @@ class Stall:
         head = f'{self.op.describe()} of group "{self.op.group_name}" has waited {waited_s:.3g} s for {who}'
         absent = sorted((rank, member) for member, rank in self.culprits.items() if member not in self.waiting)
         places = [self._whereabouts(member, rank) for rank, member in absent[:_STACKS_SHOWN]]
+        if self.op.foreign and not self.culprits:
+            places.append(self._below_python())
         return "\n".join([head, table_of(self.waiting, self.reports), *places])
 
     def is_silent(self, member: str) -> bool:
         return any(member in report.silent for report in self.reports.values())
+
+    def _below_python(self) -> str:
+        ops = {_rank_of(self.reports[m]): waits.same_collective(self.op, self.reports[m]) for m in self.waiting}
+        if late := [rank for rank, op in ops.items() if op and op.begun is False]:
+            where = f"the GPU has not begun it on {_wording.ranks(late)}. Look there for a kernel that does not end"
+            return f"The cause lies below Python: {where}."
+        return "The cause lies below Python: in the backend, a driver or the network."
 
     def _whereabouts(self, member: str, rank: int) -> str:
         report = self.reports.get(member)
@@ -59,8 +72,8 @@ class Stall:
             if self.is_silent(member):
                 return f"  rank {rank} sends no heartbeats: it is frozen, or its network is down"
             return f"  rank {rank} is alive but does not answer: one of its threads holds the GIL"
-        stacks = [f"thread {name!r}:\n{stack}" for name, stack in (report.stacks or {}).items()]
-        shown = textwrap.indent("".join(stacks[:_STACKS_SHOWN]).rstrip(), "    ")
+        threads = [f"thread {name!r}:\n{stack}" for name, stack in (report.stacks or {}).items()]
+        shown = textwrap.indent("".join(threads[:_STACKS_SHOWN]).rstrip(), "    ")
         return f"  rank {rank} ({report.peer.process}) is elsewhere:\n{shown}"
 
 
@@ -69,6 +82,16 @@ def explain_deadlock(stuck: Mapping[str, list[Wait]], reports: Reports) -> Fault
     head = f"{_wording.ranks(culprits)} {'wait for each other' if len(culprits) > 1 else 'waits for itself'}"
     cure = "Make the ranks reach these calls in one order, or start them with async_op=True, isend or irecv."
     return Fault("Deadlock", culprits, f"{head}\n{table_of(stuck, reports)}\n{cure}")
+
+
+def add_stacks(fault: Fault, stuck: Mapping[str, list[Wait]], reports: Reports) -> Fault:
+    """For a deadlock that no rank will raise, so that no traceback shows where each side is."""
+    found = {}
+    for member, (wait, *_) in stuck.items():
+        own = reports[member].stacks or {}
+        found[_rank_of(reports[member])] = own.get(wait.op.thread) or next(iter(own.values()), "")
+    sides = stacks.of_sides(found, fault.ranks)
+    return Fault(fault.kind, fault.ranks, add_line(fault.text, sides)) if sides else fault
 
 
 def explain_doubt(members: Sequence[str], reports: Reports, idle_s: float) -> str:

@@ -63,10 +63,15 @@ class Tally:
         self._ops: dict[tuple[str, str], LineTotals] = _Table(lambda site, kind: LineTotals(site, kind, 0))
 
     def add(
-        self, site: str, signature: Signature, waiting_s: float | None = None, transfer_s: float | None = None
+        self,
+        site: str,
+        signature: Signature,
+        waiting_s: float | None = None,
+        transfer_s: float | None = None,
+        calls: int = 1,
     ) -> None:
-        """Counts a collective, a send or a recv."""
-        _add(self._ops[site, signature.kind], LineTotals("", "", 1, signature.nbytes, waiting_s, transfer_s))
+        """Counts a collective, a send or a recv. For several, the signature has their elements together."""
+        _add(self._ops[site, signature.kind], LineTotals("", "", calls, signature.nbytes, waiting_s, transfer_s))
 
     def add_unseen(self, calls: int) -> None:
         """Counts calls of which nothing else is known."""

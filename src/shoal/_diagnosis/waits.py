@@ -20,6 +20,7 @@ def wait_of(op: OpRecord, report: Report, reports: Reports) -> Wait:
     if op.number is not None:
         theirs = {member: reports[member].groups.get(op.group) for member in answered}
         entered = {member for member, their in theirs.items() if their and their.started >= op.number}
+        entered -= {member for member in entered if _is_queued_on_gpu(op, reports[member])}
         return Wait(op, {member: rank for member, rank in group.members.items() if member not in entered}, False)
     if op.peer is None:
         others = {m: rank for m, rank in group.members.items() if m not in (report.id, *group.left)}
@@ -34,6 +35,19 @@ def wait_of(op: OpRecord, report: Report, reports: Reports) -> Wait:
     if any(matches(other) for member in answered if member in others for other in reports[member].pending):
         return Wait(op, {}, False)  # both sides are there, and wait for the link
     return Wait(op, others, op.peer is None)
+
+
+def _is_queued_on_gpu(op: OpRecord, report: Report) -> bool:
+    """Whether this rank has issued the collective, but its GPU is still in an earlier one of another group."""
+    own = same_collective(op, report) if op.foreign else None
+    if own is None or own.begun is not False:
+        return False
+    return any(other.begun and other.group != op.group and other.id < own.id for other in report.pending)
+
+
+def same_collective(op: OpRecord, report: Report) -> OpRecord | None:
+    """If it is pending on that rank too."""
+    return next((own for own in report.pending if op.number and (own.group, own.number) == (op.group, op.number)), None)
 
 
 def blocking_waits(report: Report, reports: Reports, idle_s: float = 0) -> list[Wait]:

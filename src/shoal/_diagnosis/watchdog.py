@@ -125,13 +125,15 @@ class Watchdog:
                 case = self._cases.get(op.id)
                 case = cases[op.id] = case if case and case.idle_s <= op.idle_s else _Case()
                 self._pursue(group.log, op, case)
-                pause_s = min(pause_s or 0.5, max(0.05, group.log.timeout_s - op.idle_s))
+                pause_s = min(pause_s or 0.5, 0.5 if op.foreign else max(0.05, group.log.timeout_s - op.idle_s))
         self._cases = cases
         return pause_s
 
     def _fail_for_absentee(self, group: TrackedGroup, op: OpRecord, absentee: int) -> None:
         crash = losses.find_crash(group, self._node.liveness)
-        if op.is_collective or op.waiters:
+        # A GPU's recv may only be queued behind other work, long after its send has ended.
+        is_blocked = op.waiters and not (op.foreign and op.timed_waiters and not op.failed)
+        if op.is_collective or is_blocked:
             self._notices.fail(group.log, crash or losses.explain(group, absentee))
         elif not crash:
             group.log.fail_op(op.id, losses.explain(group, absentee))
@@ -143,7 +145,7 @@ class Watchdog:
         idle_s = op.idle_s - (0.25 * math.log2(1 + log.rank) if large else 0)
         if case.busy:
             return
-        if idle_s >= log.timeout_s:
+        if idle_s >= log.timeout_s and not log.foreign:
             return self._start(case, self._time_out(log, op))
         if case.idle_s >= case.confirm_at_s:
             case.confirm_at_s = math.inf
@@ -184,14 +186,16 @@ class Watchdog:
 
     async def _probe(self, log: OpLog, op: OpRecord, case: _Case, *, confirming: bool) -> None:
         long = case.probed_at_s >= _WARN_AFTER_S
-        stall = await self._examine(log, op.id, _ANSWER_S, stacks=long)
+        stall = await self._examine(log, op.id, _ANSWER_S, stacks=long or confirming)
         if stall is None:
             return
         own, reports = stall.own.id, stall.reports
         stuck = waits.stuck(reports, _BLOCKED_S, provably=False)
         if own not in stuck:
             case.cycle = ()
-            if long and not all(map(stall.is_silent, stall.culprits)):  # silence has a warning of its own
+            is_silence = all(map(stall.is_silent, stall.culprits)) and (stall.culprits or not log.foreign)
+            is_mismatch = not stall.culprits and (group := self._groups.find(log.id)) and group.disagreed
+            if long and not is_silence and not is_mismatch:  # each has a message of its own
                 text = f"{stall.explain(case.probed_at_s)}\nIt will wait up to {log.timeout_s:g} s."
                 self._warn("late", stall.waiting, reports, text)
             return
@@ -212,8 +216,11 @@ class Watchdog:
         if not confirming:
             return
         fault = stalls.explain_deadlock(stuck, reports)
+        ops = [wait.op for found in stuck.values() for wait in found]
+        if watched := {op.group for op in ops if op.foreign}:  # then it is only reported, and shoal's groups go on too
+            fault = stalls.add_stacks(fault, stuck, reports)
         if certain:
-            for group_id in {wait.op.group for found in stuck.values() for wait in found}:
+            for group_id in watched or {op.group for op in ops}:
                 self._notices.fail_by_id(group_id, fault)
         else:
             forbidden = "SHOAL_DEADLOCK is warn, so shoal waits for the group's timeout."
@@ -239,6 +246,6 @@ class Watchdog:
             fresh = await self._surveyor.survey(peers, answer_s, Query(stacks=stacks))
             reports |= fresh
             wanted = {m for report in fresh.values() for group in report.groups.values() for m in group.members}
-        own = reports[self._node.me.id] = self._reporter.report(Query())
+        own = reports[self._node.me.id] = self._reporter.report(Query(stacks=stacks))
         op = next((op for op in own.pending if op.id == op_id), None)
         return Stall(op, own, reports) if op else None

@@ -68,6 +68,7 @@ class EngineLog:
         self.ranks: Sequence[int] = list(ranks)
         self.rank = members.index(node.me)
         self.timeout_s = timeout_s
+        self.foreign = False
         self.fault: Fault | None = None
         self._op_faults: list[Fault] = []
         self._node = node

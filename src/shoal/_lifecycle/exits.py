@@ -22,6 +22,7 @@ import sys
 import threading
 import traceback
 from collections.abc import Callable, Iterable
+from typing import NoReturn
 
 from shoal import _site
 from shoal._lifecycle import child_exception, forks
@@ -71,6 +72,20 @@ def at_exit(stage: Stage, cleanup: Callable[[], None]) -> None:
         vars(sys).pop("last_value", None)  # it could only be the parent's
         child_exception.watch(_note_fatal)
         multiprocessing.util.Finalize(None, _on_child_exit, exitpriority=_AFTER_MULTIPROCESSINGS_OWN)
+
+
+def also_at_os_exit() -> None:
+    """Has `os._exit(0)` say goodbye to the peers, who could not otherwise tell it from a crash."""
+    plain_exit, pid = os._exit, os.getpid()
+
+    def exit_after_goodbye(status: int) -> NoReturn:
+        try:
+            if status == 0 and os.getpid() == pid:
+                _run(Stage.CALLS, Stage.MESH)
+        finally:
+            plain_exit(status)
+
+    os._exit = exit_after_goodbye
 
 
 def finish_saves() -> None:

@@ -21,6 +21,10 @@ class Shared(Generic[T]):
         self._inherited: list[T] = []  # kept alive: their clean-up would act on the parent's epoll
         forks.in_child(self._forget_in_child)
 
+    @property
+    def users(self) -> int:
+        return self._users
+
     def acquire(self) -> T:
         with self._lock:
             if self.current is None:

@@ -42,6 +42,7 @@ class Liveness:
         self.departed: list[Peer] = []  # in the order in which this process heard of it
         self.expelled: Departure | None = None  # set once the others count this process as lost
         self.on_departure: list[Callable[[Peer], None]] = []
+        self.may_wait_for_ever: Callable[[], bool] = bool  # for a silent peer, as where the mesh only watches
         self._engine = engine
         self._peers = peers
         self._control = control

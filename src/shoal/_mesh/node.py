@@ -87,6 +87,11 @@ class Node:
         _shared.release(self)
 
     @property
+    def users(self) -> int:
+        """How many have acquired it."""
+        return _shared.users
+
+    @property
     def inherited(self) -> bool:
         """Whether this process is a fork of the one that made the node."""
         return self.me.info.pid != os.getpid()
@@ -148,7 +153,7 @@ class Node:
 
     def _close(self) -> None:
         error = exits.exception_in_flight()
-        patient = not (error or self.failed)
+        patient = not (error or self.failed or self.liveness.may_wait_for_ever())
         self.closed = True
         try:
             self._flush(patient)  # the goodbye must not overtake a large message

@@ -70,7 +70,8 @@ class SilenceWatch:
             if fresh := _due({i: s for i, s in silences.items() if i not in noted}, self._warn_after_s):
                 noted.update(fresh)
                 self._loop.spawn(self._warn([self._peers[index] for index in fresh]))
-            self._give_up(silences)
+            if not self._liveness.may_wait_for_ever():
+                self._give_up(silences)
             await asyncio.sleep(_CHECK_EVERY_S)
         self._answered_at_s.clear()
         self._watching = False
@@ -109,12 +110,13 @@ class SilenceWatch:
         silences = self._engine.silences()
         peers = [p for p in peers if self._offers[p.id].speaker == speaker and p.index in silences]
         if peers:
+            limit = f" within SHOAL_PEER_TIMEOUT ({self._timeout_s:g} s)" * (not self._liveness.may_wait_for_ever())
             _log.warning(
                 "shoal: no heartbeat for %.0f s from %s: frozen, or cut off from the network. "
-                "The job goes on if it comes back within SHOAL_PEER_TIMEOUT (%g s).",
+                "The job goes on if it comes back%s.",
                 max(silences[peer.index] for peer in peers),
                 _name_all(peers),
-                self._timeout_s,
+                limit,
             )
 
     def _on_offer(self, _: Peer, message: OfferToWarn) -> None:
