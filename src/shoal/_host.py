@@ -6,7 +6,11 @@ from pathlib import Path
 
 
 def identity() -> str:
-    """Equal in two processes exactly when one can reach, and is admitted to, the other's unix socket."""
+    """Equal in two processes that can use each other's unix sockets.
+
+    It is also equal in cloned VMs, and for different users with one number in their own user namespaces. A join
+    tells those apart.
+    """
     boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
     return f"{boot}/{os.stat('/proc/thread-self/ns/net').st_ino}/{os.geteuid()}"
 

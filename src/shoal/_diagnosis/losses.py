@@ -5,12 +5,14 @@ from shoal._diagnosis.groups import Leave, TrackedGroup
 from shoal._diagnosis.oplog import OpLog, OpRecord
 from shoal._errors import Fault
 from shoal._lifecycle import exits
+from shoal._mesh import shortage
 from shoal._mesh.liveness import Liveness
 
 _CURES = {
     "died": "Read its output, and look for the out-of-memory killer in that host's log (dmesg).",
     "silent": "If such pauses are expected, raise SHOAL_PEER_TIMEOUT.",
     "unreachable": "`shoal doctor` can test the link.",
+    "exhausted": shortage.CURE,
     "raised": "The cause is in that rank's traceback.",
     "exited": "Every rank must make the same calls. Look for a loop that ends early, as with uneven data.",
 }
@@ -76,6 +78,9 @@ def explain(group: TrackedGroup, rank: int) -> Fault:
         what, cure = f'aborted group "{log.name}"', "Destroy the group, and make a new one."
     elif leave:
         what, cure = f'finished {_when(leave)} of group "{log.name}", and the others need it', _CURES["exited"]
+    elif peer.forgone_for:
+        what, cure = f"{peer.forgone_for} as it linked to rank {culprits[0]}", shortage.CURE
+        peer, culprits = log.members[log.rank], [log.ranks[log.rank]]
     else:
         assert peer.departure is not None
         what, cure = peer.departure.describe(), _CURES[peer.departure.kind]

@@ -30,6 +30,7 @@ _CONFIRM_AT_S = 11.0  # if a rank has threads that have never used a group, as t
 _BLOCKED_S = 1.0
 _WARN_AFTER_S = 30.0
 _ANSWER_S = 2.0  # a rank that takes longer counts as absent, so this allows for a crowded host
+_REST_PER_OP_S = 1e-4  # a look reads every pending op, so the more there are, the rarer it must be
 _ALL_PROBE_UP_TO_RANKS = 8  # in a larger group the first ranks probe, and tell the others that they need not
 
 
@@ -94,7 +95,10 @@ class Watchdog:
 
     async def _watch(self) -> None:
         while True:
-            pause_s = self._look()
+            pending = self._groups.pending()
+            pause_s, rest_s = self._look(pending), len(pending) * _REST_PER_OP_S
+            del pending
+            await asyncio.sleep(rest_s)
             try:
                 async with asyncio.timeout(pause_s):
                     await self._woken.wait()
@@ -102,10 +106,9 @@ class Watchdog:
                 pass
             self._woken.clear()
 
-    def _look(self) -> float | None:
+    def _look(self, pending: list[OpRecord]) -> float | None:
         """Returns when to look again, if nothing happens before."""
         cases, pause_s, pursued = {}, None, set()
-        pending = self._groups.pending()
         is_blocked = any(op.waiters for op in pending)
         for op in pending:
             group = self._groups.open[op.group]

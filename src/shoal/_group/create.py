@@ -5,15 +5,25 @@ from typing import Any
 
 from shoal._group.group import Group
 from shoal._group.runtime import Runtime
+from shoal._mesh.join.dropout import announcing_shortage
 from shoal._mesh.join.fixed_size import join
 from shoal._signature import fingerprint
+
+JOIN_NAME = "group"
 
 
 def join_group(store: Any, rank: int, size: int, timeout_s: float, name: str, ranks: Sequence[int] = ()) -> Group:
     """Blocks until all members have come. `ranks` are their global ranks, if they belong to one world."""
-    with Runtime.acquire() as runtime:
-        roster = join(runtime.node, store, "group", rank, size, timeout_s, global_ranks=ranks)
-        group = runtime.open_group(roster.token, roster.token, name, roster.peers, ranks or range(size), timeout_s)
+    with announcing_shortage(store, JOIN_NAME, ranks[rank] if ranks else rank), Runtime.acquire() as runtime:
+        return join_on(runtime, store, rank, size, timeout_s, name, ranks)
+
+
+def join_on(
+    runtime: Runtime, store: Any, rank: int, size: int, timeout_s: float, name: str, ranks: Sequence[int]
+) -> Group:
+    """The same, for a caller that holds the runtime, inside `announcing_shortage`."""
+    roster = join(runtime.node, store, JOIN_NAME, rank, size, timeout_s, global_ranks=ranks)
+    group = runtime.open_group(roster.token, roster.token, name, roster.peers, ranks or range(size), timeout_s)
     group.after_shutdown.append(roster.close)
     return group
 

@@ -32,7 +32,11 @@ class Runtime:
         self._doubtful_jobs: set[int] = set()  # of the groups that were shut down in an exception handler
         self._stopping = False
         self._thread = CompletionThread(self._complete)
-        self._thread.start()
+        try:
+            self._thread.start()
+        except BaseException:
+            self.node.release()
+            raise
         exits.at_exit(exits.Stage.CALLS, _shut_down_groups)  # a daemon thread inside torch would abort the process
 
     @staticmethod

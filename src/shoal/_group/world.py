@@ -7,12 +7,13 @@ from typing import Any
 import msgspec
 
 from shoal._errors import Fault
-from shoal._group.create import join_group
+from shoal._group.create import JOIN_NAME, join_on
 from shoal._group.group import Group
 from shoal._group.runtime import Runtime
 from shoal._lifecycle import forks
 from shoal._membership import replacement
 from shoal._membership.protocol import Formed, Membership
+from shoal._mesh.join.dropout import announcing_shortage
 from shoal._mesh.join.secret import secret_to_text
 from shoal._mesh.membership_file import MembershipFile, WorldView
 from shoal._mesh.peer import Departure, Peer
@@ -28,7 +29,7 @@ class DefaultGroupState:
         self._generation = 0  # how often the program itself has made a default group
 
     def open(self, store: Any, rank: int, size: int, timeout_s: float) -> Group:
-        with Runtime.acquire() as runtime:
+        with announcing_shortage(store, JOIN_NAME, rank), Runtime.acquire() as runtime:
             node = runtime.node
             if self.agreed:
                 return _open(runtime, self.agreed.token, self.agreed.peers, timeout_s)
@@ -38,7 +39,7 @@ class DefaultGroupState:
             self.membership_file = file = self.membership_file or MembershipFile.take()
             if file and file.is_replacement and not self._generation:
                 return self._open_placeholder(runtime, file.newest_view(), rank, size, timeout_s)
-            group = join_group(store, rank, size, timeout_s, "world", range(size))
+            group = join_on(runtime, store, rank, size, timeout_s, "world", range(size))
             members = group.log.members
             secret = next((peer.secret for peer in members if peer.secret), None)
             node.loop.call(self.membership.begin, group.log.job, members, secret)

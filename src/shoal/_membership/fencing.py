@@ -10,6 +10,7 @@ import socket
 
 import msgspec
 
+from shoal._mesh import shortage
 from shoal._mesh.connection import UNIX_PREFIX, Request, dial_unix
 from shoal._mesh.peer import Peer
 from shoal._net import records
@@ -17,14 +18,15 @@ from shoal._net import records
 
 class FenceNotice(msgspec.Struct):
     by: str  # the id of the process that has excluded the receiver; empty in a probe
+    lack: str | None = None  # see Peer.forgone_for
 
 
 def fence(me: Peer, peer: Peer) -> None:
     """Tells the peer that this process has excluded it. The notice is in place when this returns."""
-    with socket.socket(socket.AF_UNIX) as sock, contextlib.suppress(OSError):
+    with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX) as sock:
         sock.setblocking(False)
         sock.connect(f"\0{UNIX_PREFIX}{peer.id}")
-        sock.sendall(records.frame(Request.of(FenceNotice(me.id))))
+        sock.sendall(records.frame(Request.of(FenceNotice(me.id, peer.forgone_for))))
 
 
 async def await_death(me: Peer, peer: Peer) -> None:
@@ -40,6 +42,14 @@ async def await_death(me: Peer, peer: Peer) -> None:
 
 async def _probe(peer: Peer) -> None:
     """Returns when the peer's listener has closed the connection, or has ended."""
-    with await dial_unix(peer.id) as connection, contextlib.suppress(OSError):
+    while True:
+        try:
+            connection = await dial_unix(peer.id)
+            break
+        except OSError as error:
+            if not shortage.describe(error):
+                raise
+            await asyncio.sleep(0.5)
+    with connection, contextlib.suppress(OSError):
         await connection.request(FenceNotice(""))
         await connection.receive(None)

@@ -167,6 +167,8 @@ class Membership:
 
     async def _on_fence_notice(self, _: Connection, notice: fencing.FenceNotice) -> None:
         if peer := self.node.peers.find(notice.by):
+            if notice.lack:
+                self.node.liveness.record(peer, Departure("exhausted", notice.lack))
             self._cut_off_by.append(peer)
             self._reasons.setdefault(peer.id, "has given this rank up")
             self.agreement.fenced_by(peer.id)

@@ -19,6 +19,7 @@ def listen(node: Node, view: WorldView) -> bytes | None:
     """Listens where the ranks of this host do, and returns the job's secret."""
     secret = secret_from_text(view.secret)
     neighbour = next(member for member in view.members if member.id == view.own)
+    node.set_host(neighbour.host)
     if secret and neighbour.addresses:
         node.listen(neighbour.addresses, secret)
     return secret

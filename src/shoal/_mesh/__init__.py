@@ -12,4 +12,5 @@ membership_file.py  the launcher's view of them  control.py     typed messages o
 Losing them                                      Tools
 liveness.py         deaths and goodbyes          loop.py        the mesh's thread
 silence.py          missing heartbeats           recent.py      a dict of bounded size
+shortage.py         no descriptors or memory
 """

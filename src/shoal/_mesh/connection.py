@@ -5,6 +5,7 @@ On a unix socket each side checks that the other is its own user. On TCP each pr
 
 import asyncio
 import contextlib
+import errno
 import os
 import socket
 from collections.abc import Collection, Sequence
@@ -21,6 +22,10 @@ UNIX_PREFIX = "shoal/node/"  # in the abstract namespace, which leaves nothing b
 CONNECT_TIMEOUT_S = 5.0  # the kernel answers, so this does not depend on the other process
 _MAX_RECORD_BYTES = 64 << 20
 _NEXT_ADDRESS_AFTER_S = 0.2
+
+
+class OtherUser(PermissionError):
+    """The other end of a unix socket is not this process's user."""
 
 
 class Request(msgspec.Struct):
@@ -84,18 +89,23 @@ class Connection:
     def send_fds(self, fds: Sequence[int]) -> None:
         socket.send_fds(self.socket, [b"\0"], fds)
 
-    async def receive_fds(self, count: int, closer: contextlib.ExitStack) -> list[int]:
+    async def readable(self) -> None:
         readable = asyncio.Event()
         self._loop.add_reader(self.socket.fileno(), readable.set)
         try:
             await readable.wait()
         finally:
             self._loop.remove_reader(self.socket.fileno())
-        fds = socket.recv_fds(self.socket, 1, count)[1]
+
+    def take_fds(self, count: int, closer: contextlib.ExitStack) -> list[int]:
+        """The connection must be readable."""
+        _, fds, flags, _ = socket.recv_fds(self.socket, 1, count)
         for fd in fds:
             closer.callback(os.close, fd)
+        if flags & socket.MSG_CTRUNC:
+            raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
         if len(fds) != count:
-            raise ConnectionError("descriptors were lost on the way; is `ulimit -n` too low?")
+            raise ConnectionError("the other side sent no descriptors")
         return fds
 
     async def admit(self, own_id: str, known_secrets: Collection[bytes]) -> None:
@@ -116,7 +126,7 @@ class Connection:
 
     def _check_user(self) -> None:
         if (user := self.credentials().user) != os.geteuid():
-            raise PermissionError(f"the other side belongs to user {user}")
+            raise OtherUser(f"the other side belongs to user {user}")
 
     async def _read(self, size: int) -> bytes:
         """Never reads ahead: on a link, what follows is the engine's."""
@@ -160,6 +170,17 @@ async def dial_unix(node_id: str) -> Connection:
         return connection
 
 
+async def dial_nearest(own: PeerInfo, peer: PeerInfo, secret: bytes | None) -> Connection:
+    """For a peer that may only look like a process of this host: if its unix socket is of no use, this tries TCP."""
+    if peer.host == own.host:
+        try:
+            return await dial_unix(peer.id)
+        except (ConnectionRefusedError, OtherUser):
+            if not peer.addresses:
+                raise
+    return await dial(peer, secret, local=False)
+
+
 async def dial_tcp(
     address: str, port: int, secret: bytes | None, expected_id: str | None = None, delay_s: float = 0
 ) -> Connection:
@@ -176,7 +197,8 @@ async def dial_tcp(
 def explain_failure(own: PeerInfo, peer: PeerInfo, reason: object) -> str:
     """Why a dial failed, with both addresses and the setting to try."""
     if not peer.addresses:
-        return str(reason)
+        cure = ". To link over TCP, set SHOAL_INTERFACE=lo for both" if isinstance(reason, OtherUser) else ""
+        return f"{reason}{cure}"
     theirs = " or ".join(addresses.endpoint(address, peer.port) for address in peer.addresses)
     ours = addresses.source_toward(peer.addresses[0]) or " or ".join(own.addresses or addresses.advertised(None))
     advice = "Check the firewall, or set SHOAL_INTERFACE on each host to the interface that they share"

@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from shoal._core.engine import Engine
+from shoal._core.engine import Engine, last_words
 from shoal._mesh.peer import Peer, PeerTable
 from shoal._mesh.recent import Recent
 from shoal._net import records
@@ -61,6 +61,11 @@ class Control:
         data = records.encode(envelope)
         for peer in self._peers.linked():
             self._engine.send_message(peer.index, _PORT, data)
+
+
+def as_last_words(message: object) -> bytes:
+    """A message to write on the socket of a link that only the peer could attach."""
+    return last_words(records.encode(_wrap(message)))
 
 
 def _wrap(message: object, flood_key: str = "") -> _Envelope:

@@ -8,6 +8,7 @@ from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
 
 from shoal._lifecycle import forks
+from shoal._mesh import shortage
 from shoal._mesh.connection import UNIX_PREFIX, Connection, Request, service_name
 from shoal._mesh.loop import Loop
 from shoal._net import records
@@ -23,9 +24,37 @@ _MALFORMED = (LookupError, TypeError, ValueError, AttributeError, OverflowError)
 _log = logging.getLogger("shoal")
 
 
+class _Spare:
+    """Holds a descriptor back, so that a process that has none left can still accept a connection, and say so."""
+
+    def __init__(self) -> None:
+        self._held: socket.socket | None = None
+        self._refill()
+
+    def accept(self, listening: socket.socket) -> socket.socket:
+        self._refill()
+        with contextlib.suppress(OSError):
+            return forks.close_at_fork(lambda: listening.accept()[0])
+        self.close()
+        try:
+            return forks.close_at_fork(lambda: listening.accept()[0])
+        finally:
+            self._refill()
+
+    def close(self) -> None:
+        if held := self._held:
+            self._held = None
+            forks.close(held)
+
+    def _refill(self) -> None:
+        with contextlib.suppress(OSError):
+            self._held = self._held or forks.new_socket(socket.AF_UNIX)
+
+
 class Listener:
     def __init__(self, loop: Loop, node_id: str) -> None:
         self.secrets: list[bytes] = []  # a process may be in several jobs
+        self.shortage: str | None = None  # while it keeps a connection waiting
         self._services: dict[str, tuple[type, Service[Any]]] = {}
         self._loop = loop
         self._id = node_id
@@ -62,7 +91,7 @@ class Listener:
         """Not `sock_accept`, which fails when cancelled late, and whose new socket a forked child would keep."""
         loop, readable = asyncio.get_running_loop(), asyncio.Event()
         sock.setblocking(False)
-        with sock:
+        with sock, contextlib.closing(_Spare()) as spare:
             while True:
                 loop.add_reader(sock, readable.set)
                 try:
@@ -71,10 +100,11 @@ class Listener:
                     loop.remove_reader(sock)
                     readable.clear()
                 try:
-                    connection = Connection(forks.close_at_fork(lambda: sock.accept()[0]))
+                    connection, self.shortage = Connection(spare.accept(sock)), None
                 except BlockingIOError:
                     continue
                 except OSError as error:
+                    self.shortage = shortage.describe(error)
                     _log.debug("cannot accept a connection: %s", error)
                     await asyncio.sleep(0.1)
                     continue

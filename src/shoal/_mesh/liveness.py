@@ -39,7 +39,6 @@ class Liveness:
 
     def __init__(self, engine: Engine, peers: PeerTable, control: Control) -> None:
         self.timeout_s = _settings.peer_timeout_s()
-        self.departed: list[Peer] = []  # in the order in which this process heard of it
         self.expelled: Departure | None = None  # set once the others count this process as lost
         self.on_departure: list[Callable[[Peer], None]] = []
         self.may_wait_for_ever: Callable[[], bool] = bool  # for a silent peer, as where the mesh only watches
@@ -50,14 +49,17 @@ class Liveness:
         control.on(GoodbyeQuery, self._on_query)
         control.on(Crash, self._on_crash)
 
+    @property
+    def departed(self) -> list[Peer]:
+        return self._peers.departed()
+
     def record(self, peer: Peer, departure: Departure) -> None:
         if peer.departure:
             return
-        if not departure.orderly and not self.expelled:
+        if not departure.orderly and departure.kind != "forgone" and not self.expelled:
             self._control.broadcast(Crash(peer.id, departure))  # to the peer too, in case it is alive or comes back
         self._engine.disconnect(peer.index)
-        peer.departure = departure
-        self.departed.append(peer)
+        self._peers.mark_departed(peer, departure)
         for callback in list(self.on_departure):
             callback(peer)
 
@@ -78,8 +80,10 @@ class Liveness:
         peer = self._peers.find(crash.peer_id)
         if peer is self._peers.me:
             self.expelled = self.expelled or crash.departure
+        elif peer is sender:  # its last words
+            self.record(sender, crash.departure)
         elif peer and not sender.departure and not self.expelled:
-            if peer.link == "up" and crash.departure.kind in ("died", "unreachable"):
+            if peer.link == "up" and crash.departure.kind in ("died", "unreachable", "exhausted"):
                 return  # if that is true our own link will end too, after delivering the peer's last messages
             if peer.link == "dialing" and not waited:  # the peer may have accepted, and sent something
                 asyncio.get_running_loop().call_later(_DIAL_ENDS_S, self._on_crash, sender, crash, True)

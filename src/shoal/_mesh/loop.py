@@ -23,7 +23,11 @@ class Loop:
         self._tasks: set[asyncio.Task[Any]] = set()
         self._closing = False
         self._thread = threading.Thread(target=self._loop.run_forever, name="shoal-mesh", daemon=True)
-        self._thread.start()
+        try:
+            self._thread.start()
+        except BaseException:
+            self._loop.close()
+            raise
 
     @property
     def is_current(self) -> bool:

@@ -60,15 +60,19 @@ class Node:
             shares_memory=_settings.transport() == "auto",
         )
         set_site_rules(_site.is_users, _site.of_caller)
-        self.engine = Engine()
-        self.loop = Loop()
+        with contextlib.ExitStack() as on_failure:
+            self.engine = Engine()
+            on_failure.callback(self.engine.close)
+            self.loop = Loop()
+            on_failure.callback(self.loop.close)
+            self.listener = Listener(self.loop, info.id)
+            on_failure.pop_all()
         self.peers = PeerTable(info, self.engine.add_peer)
         self.me = self.peers.me
         self.control = Control(self.engine, self.peers)
         self.liveness = Liveness(self.engine, self.peers, self.control)
         self.links = Links(self.engine, self.loop, self.peers, self.liveness)
         self.connect = self.links.connect
-        self.listener = Listener(self.loop, info.id)
         self.listener.serve(LinkRequest, self.links.accept)
         self.closed = False
         self.failed = False  # after an error, leaving does not wait for peers that are silent
@@ -106,6 +110,11 @@ class Node:
             if not current or wider:
                 port = self.listener.listen_on_tcp(own_addresses)
                 self.me.info = msgspec.structs.replace(self.me.info, addresses=own_addresses, port=port)
+
+    def set_host(self, host: str) -> None:
+        """For a process that has found its own `_host.identity` to be ambiguous."""
+        with self._listening:
+            self.me.info = msgspec.structs.replace(self.me.info, host=host)
 
     def update_crowding(self) -> None:
         """Tells the engine whether the processes that it knows on this machine outnumber their cores."""

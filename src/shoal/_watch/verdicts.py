@@ -52,7 +52,7 @@ class Verdicts:
         """A lost rank fails many groups, and a cycle runs through several. Each is one event."""
         liveness = self._node.liveness
         for departure in (liveness.expelled, *(peer.departure for peer in liveness.departed)):
-            if departure and departure.kind == "unreachable":  # which says nothing about the backend's connections
+            if departure and departure.never_linked:  # which says nothing about the backend's connections
                 return self._give_up(f"a rank {departure.describe()}")
         about = {"Mismatch": log.id, "Deadlock": fault.ranks}.get(fault.kind)
         event = f"{fingerprint((log.job, fault.kind, about)):016x}"

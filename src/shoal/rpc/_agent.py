@@ -82,7 +82,7 @@ class Agent:
             if not worker.peer.departure:  # it may be alive, and must not wait for replies that will not come
                 self.control.send(worker, Goodbye("has lost touch with this worker"))
             self.references.lose(worker, cause[:200])
-        worker.gone = cause
+        worker.gone, worker.peer = cause, self.me.peer  # so that the mesh can forget its process
         self.client.lose(worker)
         for callback in _call_context.on_worker_gone:
             self.callbacks.submit(callback)

@@ -8,6 +8,7 @@ from typing import Any
 import torch.distributed as dist
 
 from shoal._errors import PeerLost, Timeout
+from shoal._mesh import shortage
 from shoal._mesh.join.open_ended import look_up, publish
 from shoal._mesh.node import Node
 from shoal._net import records
@@ -70,12 +71,13 @@ class JoinProtocol:
                 agent.add_departed(serial, config, "has left the job")
             else:
                 members.append(agent.add(serial, config, self._log.peer_of(config)))
+        peers = {member: member.peer for member in members}
         for member in members:  # before the control thread sends them anything else
             control.send(member, Hello(agent.me.config))
         agent.start()
         deadline = time.monotonic() + timeout
         self._await_acks(members, deadline)
-        self._check_reach(members)
+        self._check_reach(peers)
         agent.references.paused = False
         control.flush_soon()
         members = [member for member in members if not member.gone]
@@ -88,18 +90,24 @@ class JoinProtocol:
         self._await_acks(members, deadline)
         control.submit(self._answer_deferred)
 
-    def _check_reach(self, members: list[Worker]) -> None:
+    def _check_reach(self, peers: dict[Worker, Any]) -> None:
         """Raises for a member that this worker cannot reach, unless the others have lost it too."""
         deadline = time.monotonic() + _NEWS_S
         while True:
-            failed = [m for m in members if m.peer.departure and m.peer.departure.kind in ("unreachable", "silent")]
+            failed = [
+                m for m, peer in peers.items() if (d := peer.departure) and (d.never_linked or d.kind == "silent")
+            ]
             alive = self._seen_alive - self._agent.references.reported_gone
             if not (cut_off := [member for member in failed if member.serial in alive or not self._acked]):
                 return
             if time.monotonic() > deadline or not self._acked:
+                departure = peers[cut_off[0]].departure
+                if departure.kind == "forgone":
+                    raise shortage.Shortage(departure.detail)
+                stale = "If that worker belongs to a job that has ended, use a fresh store."
                 raise PeerLost(
-                    f"{self._agent.me} could not join: {cut_off[0]} {cut_off[0].peer.departure.describe()}. "
-                    "If that worker belongs to a job that has ended, use a fresh store.",
+                    f"{self._agent.me} could not join: {cut_off[0]} {departure.describe()}. "
+                    f"{shortage.CURE if departure.kind == 'exhausted' else stale}",
                     [member.info.id for member in cut_off],
                 )
             time.sleep(0.02)

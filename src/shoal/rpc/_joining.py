@@ -2,11 +2,14 @@
 
 import itertools
 from datetime import timedelta
+from typing import cast
 
 import msgspec
 import torch.distributed as dist
 
 from shoal._errors import Error
+from shoal._mesh import shortage
+from shoal._mesh.join.dropout import announcing_shortage
 from shoal._mesh.join.fixed_size import join
 from shoal._mesh.node import Node
 from shoal._torch import rpc as torch_rpc
@@ -37,7 +40,18 @@ def start(name: str, rank: int, world_size: int | None, options: TensorPipeRpcBa
         )
     config = _config.own_config(name, rank, options)
     timeout = min(max(options.rpc_timeout, _MIN_JOIN_S), timedelta(days=365).total_seconds())
-    node, agent = Node.acquire(), None
+    with announcing_shortage(store, "RPC", rank):
+        _start_agent(store, config, world_size, timeout, options)
+
+
+def _start_agent(
+    store: dist.Store,
+    config: _config.WorkerConfig,
+    world_size: int | None,
+    timeout: float,
+    options: TensorPipeRpcBackendOptions,
+) -> None:
+    node, agent, rank = Node.acquire(), None, config.rank
     try:
         if world_size:
             roster = join(node, store, "RPC", rank, world_size, timeout, payload=config)
@@ -51,13 +65,13 @@ def start(name: str, rank: int, world_size: int | None, options: TensorPipeRpcBa
             agent.start()
         else:
             _config.check_device_maps(config, config)
-            log = JoinLog(node, _store)
+            log = JoinLog(node, cast(dist.Store, _store))
             earlier = log.append(config)
             agent = TensorPipeAgent(node, Worker(len(earlier), config, node.me, config), options, store, static=False)
             JoinProtocol(agent, log).join(earlier, timeout)
-    except BaseException:
+    except BaseException as error:
         if agent:
-            agent.stop("failed to join")
+            agent.stop(shortage.describe(error) or "failed to join")
         else:
             node.release()
         raise

@@ -1,4 +1,4 @@
-"""One process's state during a join, and the two keys in the store, for rank 0 and the others alike."""
+"""One process's state during a join, and its keys in the store, for rank 0 and the others alike."""
 
 import secrets
 import time
@@ -7,6 +7,7 @@ from typing import Any
 
 from shoal import _settings
 from shoal._core.engine import call_site
+from shoal._mesh.join.dropout import Dropouts
 from shoal._mesh.join.messages import Claim, Contact
 from shoal._mesh.node import JoinProgress, Node
 from shoal._net import addresses, records
@@ -19,7 +20,7 @@ class Attempt:
     """Store calls stay on the caller's thread."""
 
     def __init__(
-        self, node: Node, store: Any, key: str, global_ranks: list[int], rank: int, timeout_s: float, payload: Any
+        self, node: Node, store: Any, name: str, global_ranks: list[int], rank: int, timeout_s: float, payload: Any
     ) -> None:
         self.node = node
         self.global_ranks = global_ranks
@@ -29,10 +30,10 @@ class Attempt:
         self.token = secrets.randbits(63)  # the other ranks take over rank 0's
         self.secret = _settings.secret()
         self.missing: Callable[[], list[int]] = list
+        self.find_dropout = Dropouts(store, name).find
         self._store = store
         self._store_host = host_of(store)
-        self._key = key
-        self._remote_key = f"{key}/remote"
+        self._key = f"shoal/join/{name}"
         self._payload = payload
         self._site = call_site()
         if _settings.interface():
@@ -54,18 +55,15 @@ class Attempt:
         return invitation
 
     def invitation(self) -> bytes | None:
-        return self._read(self._key)
+        """A store's own `wait` may ignore Ctrl-C, so never wait in it."""
+        return bytes(self._store.get(self._key)) if self._store.check([self._key]) else None
 
     def ask_for_remote_access(self) -> None:
         """Asks rank 0 for an invitation that another host can follow."""
-        self._store.set(self._remote_key, str(self.token))
+        self._store.set(f"{self._key}/remote/{self.token}", "1")
 
     def is_asked_for_remote_access(self) -> bool:
-        return self._read(self._remote_key) == str(self.token).encode()
-
-    def _read(self, key: str) -> bytes | None:
-        """A store's own `wait` may ignore Ctrl-C, so never wait in it."""
-        return bytes(self._store.get(key)) if self._store.check([key]) else None
+        return bool(self._store.check([f"{self._key}/remote/{self.token}"]))
 
 
 def pauses(first_s: float) -> Iterator[float]:

@@ -5,7 +5,9 @@ import concurrent.futures
 import contextlib
 import time
 
-from shoal._mesh.connection import Connection, WrongSecret, dial, explain_failure
+from shoal._mesh import shortage
+from shoal._mesh.connection import Connection, OtherUser, WrongSecret, dial_nearest, dial_unix, explain_failure
+from shoal._mesh.join import dropout
 from shoal._mesh.join.attempt import GRACE_S, Attempt, pauses
 from shoal._mesh.join.messages import (
     Accepted,
@@ -29,6 +31,7 @@ class Follower:
         self._me = attempt.node.me
         self._leader = attempt.global_ranks[0]
         self._dial_error = ""  # why rank 0 could not be reached
+        self._far_token = 0  # of the last invitation whose author's unix socket was of no use
         self._asked_token = 0  # of the last invitation that this rank asked to be opened to other hosts
 
     def follow(self) -> Answer:
@@ -36,6 +39,8 @@ class Follower:
         for pause_s in pauses(0.002):
             if (invitation := attempt.invitation()) and not isinstance(answer := self._try(invitation), Retry):
                 return answer
+            if refused := attempt.find_dropout():
+                return refused
             if time.monotonic() > attempt.deadline:
                 break
             time.sleep(pause_s)
@@ -52,7 +57,7 @@ class Follower:
             self._dial_error = "its address in the store was written by another version of shoal"
             return Retry()
         attempt.token = contact.token
-        if contact.peer.host != self._me.info.host and contact.secret is None:
+        if contact.secret is None and (contact.peer.host != self._me.info.host or contact.token == self._far_token):
             if self._asked_token != contact.token:
                 attempt.ask_for_remote_access()
                 self._asked_token = contact.token
@@ -65,26 +70,31 @@ class Follower:
                 if time.monotonic() > attempt.deadline + GRACE_S:
                     self._dial_error = explain_failure(self._me.info, contact.peer, "no answer")
                     return Retry()
-                if not answered.is_set() and attempt.invitation() != invitation:
+                if not answered.is_set() and (attempt.invitation() != invitation or attempt.find_dropout()):
                     return Retry()
             return outcome.result()
         finally:
             outcome.cancel()
 
     async def _claim(self, leader: PeerInfo, answered: asyncio.Event) -> Answer:
-        attempt, local = self._attempt, leader.host == self._me.info.host
+        attempt = self._attempt
         try:
-            with await dial(leader, attempt.secret, local=local) as connection:
-                answered.set()
+            with await dial_nearest(self._me.info, leader, attempt.secret) as connection:
                 self._dial_error = ""
                 await connection.request(attempt.claim(), attempt.token)
                 answer = await connection.receive(Accepted | Answer)
+                answered.set()
                 return await self._await_the_others(connection, leader) if isinstance(answer, Accepted) else answer
         except WrongSecret as error:
             text = f"rank {self._leader} ({leader.process}) refused this rank: {error}."
             return refusal("Mismatch", [self._leader, attempt.global_ranks[attempt.rank]], text)
         except OSError as error:
-            self._dial_error = "" if local else explain_failure(self._me.info, leader, error)
+            if shortage.describe(error):
+                raise
+            if isinstance(error, ConnectionRefusedError | OtherUser):  # stale, or from a host that looks like this one
+                self._far_token = attempt.token
+            seems_stale = leader.host == self._me.info.host and isinstance(error, ConnectionError)
+            self._dial_error = "" if seems_stale else explain_failure(self._me.info, leader, error)
             return Retry()
 
     async def _await_the_others(self, connection: Connection, leader: PeerInfo) -> Answer:
@@ -100,9 +110,28 @@ class Follower:
             while isinstance(answer := await connection.receive(Listen | Answer), Listen):
                 attempt.secret = answer.secret or attempt.secret
                 attempt.listen(answer.on_network)
+                await self._settle_host(answer.lookalikes)
                 await connection.send(Listening(self._me.info))
             return answer
         except ConnectionError:
             return ended_early(self._leader, leader)
+        except (OSError, MemoryError) as error:
+            if lack := shortage.describe(error):
+                await connection.send(dropout.explain(attempt.global_ranks[attempt.rank], lack))
+            raise
         finally:
             timer.cancel()
+
+    async def _settle_host(self, lookalikes: list[str]) -> None:
+        """A rank that cannot use the first one's unix socket names its host after the first whose socket it can use."""
+        own, same_machine = self._me.info, False
+        for first in [*lookalikes, own.id]:
+            try:
+                (await dial_unix(first)).close()
+                break
+            except OtherUser:
+                same_machine |= first == lookalikes[0]
+            except ConnectionRefusedError:
+                pass
+        if lookalikes and first != lookalikes[0]:
+            self._attempt.node.set_host(f"{own.host}/{first}" if same_machine else f"{first}/{own.host}")

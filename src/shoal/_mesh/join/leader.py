@@ -10,8 +10,9 @@ from shoal import _wording
 from shoal._mesh.connection import Connection
 from shoal._mesh.join import messages
 from shoal._mesh.join.attempt import GRACE_S, Attempt, pauses
-from shoal._mesh.join.messages import Answer, Claim, Joined, Listening, Retry, TimedOut, find_conflict
+from shoal._mesh.join.messages import Answer, Claim, Joined, Listening, Refused, Retry, TimedOut, find_conflict
 from shoal._mesh.join.secret import secret_to_text
+from shoal._mesh.shortage import Shortage
 from shoal._net import records
 
 _LINGER_S = 3.0  # after a conflict, so that ranks that are a moment late hear of it too
@@ -31,6 +32,10 @@ def lead(attempt: Attempt) -> Answer:
         while not concurrent.futures.wait([outcome], next(pauses_s)).done:
             if time.monotonic() > attempt.deadline:
                 loop.call_soon(collector.time_out, attempt.timeout_s)
+            elif lack := attempt.node.listener.shortage:
+                raise Shortage(lack)
+            elif dropout := attempt.find_dropout():
+                loop.call_soon(collector.interrupt, dropout)
             elif attempt.invitation() != invitation:
                 loop.call_soon(collector.interrupt, Retry())
                 break
@@ -90,13 +95,15 @@ class _ClaimCollector:
         self._changed.set()
         with contextlib.suppress(OSError):
             while True:
-                match await connection.receive(Listening | TimedOut):
+                match await connection.receive(Listening | TimedOut | Refused):
                     case Listening(peer):
                         claim.peer = peer
                         self._ports_awaited.discard(claim.rank)
                         self._changed.set()
                     case TimedOut(waited_s):
                         self.time_out(waited_s)
+                    case Refused() as dropout:
+                        self.interrupt(dropout)
         self.interrupt(messages.ended_early(claim.global_rank(self._global_ranks), claim.peer))
 
     async def run(self) -> Answer:
@@ -125,17 +132,20 @@ class _ClaimCollector:
     async def _open_ports(self) -> Answer | None:
         """Only a job that needs TCP listens on it."""
         own, *others = self._claims
-        if all(own.peer.can_share_memory_with(claim.peer) for claim in others):
+        on_network = not all(connection.is_local for connection in self._connections)
+        if not on_network and all(own.peer.can_share_memory_with(claim.peer) for claim in others):
             return None
-        on_network = any(claim.peer.host != own.peer.host for claim in others)
         self._attempt.listen(on_network)
         own.peer = self._node.me.info
         self._ports_awaited = {claim.rank for claim in others}
-        for connection in self._connections:
+        ids_by_host = {own.peer.host: [own.peer.id]}
+        for claim, connection in sorted(zip(others, self._connections, strict=True), key=lambda pair: pair[0].rank):
+            lookalikes = ids_by_host.setdefault(claim.peer.host, [])
             # A rank on another host has proved that it knows the secret already.
             secret = self._attempt.secret if connection.is_local else None
             with contextlib.suppress(OSError):
-                await connection.send(messages.Listen(on_network, secret))
+                await connection.send(messages.Listen(on_network, secret, lookalikes))
+            lookalikes.append(claim.peer.id)
         while not self._interruption and self._ports_awaited:
             await self._next_change()
         return self._interruption

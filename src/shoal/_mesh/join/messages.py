@@ -40,6 +40,7 @@ class Listen(Message):
 
     on_network: bool  # or on loopback only
     secret: bytes | None
+    lookalikes: list[str]  # the ids of the lower ranks that name the same host
 
 
 class Listening(Message):
