@@ -206,6 +206,9 @@ class NoCpuGroup(dist.ProcessGroup):
     def _device_types(self):
         return [torch.device("cuda")]
 
+    def _get_backend(self, device):
+        return self
+
     def getBackendName(self):
         return "nocpu"
 
