@@ -1,7 +1,9 @@
 """DistributedDataParallel and ZeRO, unchanged, against one process."""
 
 import contextlib
+import os
 import time
+from unittest import mock
 
 import pytest
 import torch
@@ -81,6 +83,53 @@ def test_power_sgd_of_full_rank_trains_as_one_process_does(trio, buckets):
         assert state.total_numel_after_compression > 0
 
     trio.run(run)
+
+
+def hooked_by_torch(hook, group):
+    """A model with one of the hooks that torch ships, and its optimizer."""
+    from torch.distributed.algorithms.ddp_comm_hooks import ddp_zero_hook, post_localSGD_hook
+    from torch.distributed.optim import ZeroRedundancyOptimizer
+
+    model = DistributedDataParallel(make_model(4), process_group=group, **MANY_BUCKETS)
+    if "zero" in hook:
+        zero = ZeroRedundancyOptimizer(model.parameters(), torch.optim.SGD, group, overlap_with_ddp=True, lr=0.5)
+        # torch lets only NCCL and XCCL overlap, by a test of the backend's name.
+        with mock.patch.object(dist, "get_backend", lambda _: dist.Backend.NCCL):
+            model.register_comm_hook(group, getattr(ddp_zero_hook, hook)(default_hooks.allreduce_hook, model, zero))
+        return model, zero
+    if "powerSGD" in hook:
+        state = powerSGD_hook.PowerSGDState(group, 2, start_powerSGD_iter=2, min_compression_rate=0.1)
+        model = DistributedDataParallel(make_model(4), process_group=group)  # with more buckets, gloo's order races
+    else:
+        state = post_localSGD_hook.PostLocalSGDState(group, group, 2) if "local" in hook else group
+    modules = default_hooks, powerSGD_hook, post_localSGD_hook
+    function = next(getattr(module, hook) for module in modules if hasattr(module, hook))
+    model.register_comm_hook(state, lambda state, bucket: function(state, bucket))
+    return model, sgd(model)
+
+
+@pytest.mark.parametrize(
+    "hook",
+    [
+        *["fp16_compress_hook", "bf16_compress_hook", "powerSGD_hook", "post_localSGD_hook"],
+        *["hook_with_zero_step", "hook_with_zero_step_interleaved"],
+    ],
+)
+def test_torchs_own_hooks_give_the_gradients_that_they_do_on_gloo(pair, hook):
+    """A sum of two has one order, so the bits are the same."""
+
+    def run(rank):
+        os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+        found = []
+        # The interleaved hook broadcasts from its callbacks, which race on gloo. It should equal the plain one.
+        for backend, name in ("shoal", hook), ("gloo", hook.removesuffix("_interleaved")):
+            model, optimizer = hooked_by_torch(name, dist.new_group(backend=backend))
+            train(model, [rank], optimizer, steps=6)
+            found.append([[parameter.grad for parameter in model.parameters()], weights(model)])
+        torch.testing.assert_close(*found, rtol=0, atol=0)
+        assert not torch.equal(weights(model)[0], weights(make_model(4))[0])
+
+    pair.run(run, timeout=30)
 
 
 def test_no_sync_accumulates_gradients_without_a_collective(trio):

@@ -44,14 +44,17 @@ def test_any_subset_of_ranks_is_a_group(every_link):
     every_link.run(run)
 
 
-def test_members_alone_may_make_a_group_and_make_it_again(trio):
+def test_members_alone_may_make_a_group_and_make_it_again():
+    """In ranks of its own: on torch 2.14 this puts their counts of groups out of step."""
+
     def run(rank):
         for _ in range(3) if rank else ():
             group = dist.new_group([1, 2], use_local_synchronization=True)
             assert total(group) == 6
             dist.destroy_process_group(group)
+        dist.barrier()
 
-    trio.run(run)
+    run_ranks(3, run, backend="shoal")
 
 
 def test_several_threads_use_a_group_each_at_once(every_link):

@@ -3,6 +3,8 @@
 import contextlib
 import functools
 import os
+import signal
+import threading
 import time
 
 import pytest
@@ -13,6 +15,7 @@ from hypothesis import strategies as st
 from torch.nn.parallel import DistributedDataParallel
 
 import shoal
+from shoal._backend.backend import ShoalBackend
 from tests.backend.models import STEPS, assert_trained_alike, loss_of, make_model, sgd, train
 from tests.backend.test_work import go_ahead
 from tests.support.ranks import Job, run_ranks
@@ -252,6 +255,65 @@ def test_a_held_call_keeps_the_line_that_made_it():
         error = job.outcomes([0])[0].error
     assert isinstance(error, shoal.Mismatch)
     assert str(error).count(f":{run.__code__.co_firstlineno + 4}\n") == 2
+
+
+def test_a_callback_may_wait_for_other_futures_whichever_thread_runs_it(pair):
+    """The poller and the completion thread race for each work, and the loser must not wait for the winner."""
+
+    def run(rank):
+        def callback(_):
+            (plain := torch.futures.Future()).set_result(None)
+            return torch.futures.wait_all([start(torch.ones(1)), plain])[0][0].item()
+
+        for _ in range(1500):
+            if rank:
+                dist.all_reduce(torch.ones(1))
+                dist.all_reduce(torch.ones(1))
+                continue
+            work = dist.all_reduce(torch.ones(1), async_op=True)
+            result = work.get_future().then(callback)
+            while not work.is_completed():
+                pass
+            assert result.wait() == 2
+
+    pair.run(run, timeout=40)
+
+
+def test_wait_all_ends_although_a_callback_blocks_the_completion_thread(pair):
+    def run(rank):
+        if rank:
+            for _ in range(2):
+                go_ahead(rank)
+                dist.all_reduce(torch.ones(1))
+            return
+        entered, released = threading.Event(), threading.Event()
+        blocked = start(torch.ones(1)).then(lambda _: (entered.set(), released.wait(10))[1])
+        go_ahead(rank)
+        entered.wait()
+        later = start(torch.ones(1))
+        go_ahead(rank)
+        torch.futures.wait_all([later])
+        released.set()
+        assert blocked.wait()
+
+    pair.run(run)
+
+
+def test_a_forked_child_does_not_wait_behind_its_parents_callbacks():
+    def calls():
+        start(torch.ones(1)).then(lambda _: "the parent's")
+        if (child := os.fork()) == 0:
+            signal.alarm(10)
+            backend = ShoalBackend.join(dist.HashStore(), 0, 1, dist.default_pg_timeout, "shoal", "own")
+            os._exit(backend.allreduce([torch.ones(1)]).get_future().then(lambda _: 7).wait())
+        code = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+        go_ahead(0)
+        return code
+
+    def run(rank):
+        return (go_ahead(1), dist.all_reduce(torch.ones(1)))[1] if rank else in_backward(calls)
+
+    assert run_ranks(2, run, backend="shoal") == [7, None]
 
 
 def test_a_chain_of_any_length_completes(pair):

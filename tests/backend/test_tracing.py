@@ -10,6 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import shoal
 from tests.backend.calls import MOVING, REDUCING, Case
 from tests.backend.models import assert_trained_alike, make_model, train
+from tests.backend.test_sharding import native_collectives
 from tests.support.ranks import run_ranks
 
 NOT_ON_GLOO = ["all_to_all", "reduce", "all_gather_single", "reduce_scatter_single"]  # in the forms that `Case` uses
@@ -123,3 +124,14 @@ def test_a_groups_hooks_see_each_call_from_torch_2_14_on(pair):
         assert (seen, x.item()) == (["before", "after", "after"], 8)
 
     pair.run(run)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_the_functional_operators_that_ask_for_a_backend_reach_shoal(pair, device):
+    def run(rank):
+        functional, out = native_collectives(), torch.zeros(2, device=device)
+        own = torch.tensor([rank + 1.0], device=device)
+        functional.wait_tensor(functional.all_gather_into_tensor_out(own, 2, dist.group.WORLD.group_name, out=out))
+        return out.tolist()
+
+    assert pair.run(run) == [[1, 2]] * 2

@@ -67,7 +67,7 @@ def run_members(size, function):
 
         def main(rank):
             node = Node()
-            closer.callback(node._close)
+            closer.callback(node.close)
             with Client.of(server) as store:
                 roster = join(node, store, "test", rank, size, 60)
             return function(Member(node, roster))

@@ -1,16 +1,20 @@
 """Under drop-in: groups with another backend in them, and those that a program builds by hand."""
 
+import gc
 import logging
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 from torch.nn.parallel import DistributedDataParallel
 
 import shoal
 from tests.backend.models import assert_trained_alike, make_model, train
-from tests.support.ranks import run_ranks
+from tests.support.ranks import run_ranks, wait_until
 
 CPU = torch.device("cpu")
 IS_2_14 = torch.__version__ >= "2.14"
@@ -80,3 +84,29 @@ def test_a_gloo_backend_built_by_hand_is_shoal_or_gets_a_warning_that_names_the_
         return x.item()
 
     assert run_ranks(2, run, env=LOOPBACK) == [2, 2]
+
+
+def test_the_ranks_of_a_group_built_by_hand_may_be_threads_and_leave_nothing_once_dropped():
+    def in_thread(store, rank, model):
+        group = by_hand(store, rank, 3)
+        assert group._get_backend(CPU).name() == ("shoal" if IS_2_14 else "gloo")
+        model = DistributedDataParallel(model, process_group=group, bucket_cap_mb=0.0005)
+        model.register_comm_hook(group, default_hooks.allreduce_hook)
+        train(model, [rank])
+        part = group.split_group([0, 1, 2], group_name="all") if IS_2_14 else group
+        part.allreduce([x := torch.tensor([rank + 1])]).wait()
+        return x.item()
+
+    def run(_):
+        drop_in()
+        for _ in range(2):
+            models = [make_model() for _ in range(3)]
+            with ThreadPoolExecutor(3) as threads:
+                assert list(threads.map(in_thread, [dist.HashStore()] * 3, range(3), models)) == [6] * 3
+            for model in models:
+                assert_trained_alike(model, train(make_model(), range(3)))
+        del models, model
+        DistributedDataParallel._active_ddp_module = None  # threads race to reset it
+        wait_until(lambda: (gc.collect(), threading.active_count())[1] == 1)
+
+    run_ranks(1, run, env=LOOPBACK)

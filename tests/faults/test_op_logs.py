@@ -64,7 +64,7 @@ class Job:
         self.nodes = [Node() for _ in range(3)]
         self.monitors = [Monitor.of(node) for node in self.nodes]
         for node in self.nodes:
-            closer.callback(node._close)
+            closer.callback(node.close)
             for rank, other in enumerate(self.nodes):
                 peer = node.peers.add(other.me.info, None)
                 peer.rank = rank

@@ -7,5 +7,5 @@ create.py         what torch calls for a new group    staging.py   copies of ten
 forms.py          the ways to write each call         sparse.py    sparse all_reduce
 arguments.py      checks a call's arguments           several.py   several tensors from each rank
 calls.py          tensors as addresses                order.py     holds a call back until its turn
-cpu_group.py      `shoal.cpu_group`
+cpu_group.py      `shoal.cpu_group`                   reconfigure.py  new members for a group
 """

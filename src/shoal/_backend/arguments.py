@@ -71,11 +71,19 @@ def not_an_operator(op: Any) -> ArgumentError:
 
 def timeout_s(timeout: timedelta | None) -> float | None:
     """torch writes "none" as zero or less."""
+    if timeout is None:
+        return None
+    timeout = timeout if type(timeout) is timedelta else duration(timeout)
     return timeout.total_seconds() if timeout and timeout.days >= 0 else None
 
 
 def group_timeout_s(timeout: Any) -> float:
-    return timeout_s(of_type(timeout, timedelta, "the timeout")) or math.inf
+    return timeout_s(duration(timeout)) or math.inf
+
+
+def duration(timeout: Any) -> timedelta:
+    """As in torch, a float is a number of seconds."""
+    return timedelta(seconds=timeout) if isinstance(timeout, float) else of_type(timeout, timedelta, "the timeout")
 
 
 def size(number: Any) -> int:
@@ -86,7 +94,7 @@ def size(number: Any) -> int:
 
 def members(ranks: Any, size: int) -> list[int]:
     """The ranks of a part of a group."""
-    numbers = [rank(number, size, "member") for number in _sequence(ranks, "the ranks of a split")]
+    numbers = [rank(number, size, "member") for number in sequence(ranks, "the ranks of a split")]
     if not numbers or len(set(numbers)) != len(numbers):
         raise ArgumentError(f"a split needs at least one rank, and each only once, but got {numbers}.")
     return numbers
@@ -124,7 +132,7 @@ def tensors(items: Any, what: str) -> Sequence[torch.Tensor]:
     if type(items) is not list:
         if isinstance(items, torch.Tensor):
             return [items]
-        items = _sequence(items, f"the tensors of {what}")
+        items = sequence(items, f"the tensors of {what}")
     for item in items:
         if type(item) is not torch.Tensor and not isinstance(item, torch.Tensor):  # the first test is the quicker
             raise TypeError(f"{what} expected a tensor, and got {type(item).__name__}.")
@@ -142,7 +150,7 @@ def only(items: Any, what: str) -> torch.Tensor:
 
 def unwrapped(items: Any, what: str) -> Sequence[torch.Tensor]:
     """A list of tensors, which torch may have wrapped in another list."""
-    items = _sequence(items, f"the tensors of {what}")
+    items = sequence(items, f"the tensors of {what}")
     return tensors(items[0] if len(items) == 1 and isinstance(items[0], list | tuple) else items, what)
 
 
@@ -153,13 +161,13 @@ def one_for_each_rank(items: Any, size: int, what: str) -> Sequence[torch.Tensor
 
 
 def lists(items: Any, count: int, length: int, what: str) -> list[Sequence[torch.Tensor]]:
-    rows = [tensors(row, what) for row in _sequence(items, f"the output lists of {what}")]
+    rows = [tensors(row, what) for row in sequence(items, f"the output lists of {what}")]
     if len(rows) != count or any(len(row) != length for row in rows):
         raise ArgumentError(f"{what} needs {count} output lists, each of {length} tensors.")
     return rows
 
 
-def _sequence(items: Any, what: str) -> Sequence[Any]:
+def sequence(items: Any, what: str) -> Sequence[Any]:
     if type(items) is list:
         return items
     if isinstance(items, str | bytes) or not isinstance(items, Collection) or getattr(items, "ndim", 1) == 0:
@@ -197,7 +205,7 @@ def split_counts(tensor: torch.Tensor, splits: Sequence[int] | None, size: int, 
     """The elements for each rank, from lengths along dimension 0."""
     rows = tensor.shape[0] if tensor.dim() else 1
     if splits is not None:
-        splits = [n if type(n) is int else _integer(n, "a split") for n in _sequence(splits, f"the {what} splits")]
+        splits = [n if type(n) is int else _integer(n, "a split") for n in sequence(splits, f"the {what} splits")]
     if not splits:
         if rows % size:
             raise ArgumentError(f"the {what} has {rows} rows, which {size} ranks cannot share equally. Give splits.")

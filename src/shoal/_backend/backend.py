@@ -13,7 +13,7 @@ import torch.distributed as dist
 from shoal._backend import arguments
 from shoal._backend.collectives import Collectives
 from shoal._backend.forms import FORMS, Form
-from shoal._group.create import join_group, subgroup
+from shoal._group.create import join_in_any_thread, subgroup
 from shoal._group.group import Group
 from shoal._torch import backend as private
 from shoal._torch import functional, operators, shared_groups
@@ -24,14 +24,18 @@ class ShoalBackend(private.BackendBase):
 
     def __init__(self, impl: Group, asked_for: str, name: str) -> None:
         super().__init__(impl.rank, impl.size, asked_for, name)
+        self.attach(impl)
+        functional.add_kernels()
+
+    def attach(self, impl: Group) -> None:
+        """From now on its calls go to this group."""
         self.impl = impl
-        self.collectives = Collectives(impl, asked_for)
+        self.collectives = Collectives(impl, self.asked_for)
         self.set_timeout(timedelta(seconds=impl.log.timeout_s if math.isfinite(impl.log.timeout_s) else 0))
         self.options.global_ranks_in_group = impl.log.ranks
         # As with gloo, a program may drop a group that torch's tables do not hold, and never shut it down.
         self._finalizer = weakref.finalize(self, _shut_down_soon, impl)
         self._finalizer.atexit = False
-        functional.add_kernels()
 
     @classmethod
     def join(
@@ -40,7 +44,7 @@ class ShoalBackend(private.BackendBase):
         """A backend whose members meet through the store, whatever other groups they are in."""
         arguments.of_type(store, dist.Store, "the store")
         rank, timeout_s = arguments.rank(rank, arguments.size(size), "own"), arguments.group_timeout_s(timeout)
-        return cls(join_group(store, rank, size, timeout_s, name), asked_for, name)
+        return cls(join_in_any_thread(store, rank, size, timeout_s, name), asked_for, name)
 
     def part(self, ranks: Sequence[int], timeout: timedelta, name: str) -> "ShoalBackend | None":
         """A backend of these ranks of this one, in their order. None if this rank is not among them."""

@@ -9,6 +9,7 @@ import torch.distributed as dist
 from shoal._backend import arguments
 from shoal._backend.backend import ShoalBackend
 from shoal._backend.process_group import ShoalGroup
+from shoal._backend.reconfigure import placeholder
 from shoal._group.create import join_group, subgroup
 from shoal._group.group import Group
 from shoal._group.world import default_group
@@ -19,12 +20,22 @@ from shoal._torch import registration, shared_groups
 def create_group(options: Any) -> ShoalGroup | ShoalBackend:
     """`options` is what torch gives to a creator with `extended_api`."""
     request = registration.request.get() or registration.Request("shoal", is_mixed=False)
+    if getattr(options, "enable_reconfigure", False) and not request.is_mixed:  # torch cannot reconfigure a mixed one
+        return _to_be_reconfigured(options, request)
     if request.backend is None:  # torch asks once for each device of a mixed group
         request.backend = ShoalBackend(_open(options, request.is_mixed), request.asked_for, options.group_id)
     if request.is_mixed:
         shared_groups.adapt()
         return request.backend
     return ShoalGroup(request.backend, options.store, options.group_id)
+
+
+def _to_be_reconfigured(options: Any, request: registration.Request) -> ShoalGroup:
+    impl = placeholder(arguments.group_timeout_s(options.timeout), "world")
+    request.backend = ShoalBackend(impl, request.asked_for, options.group_id)
+    group = ShoalGroup(request.backend, options.store, options.group_id)
+    group.place, group.is_reconfigured = (options.group_rank, options.group_size), True
+    return group
 
 
 def _open(options: Any, is_mixed: bool) -> Group:
@@ -34,7 +45,7 @@ def _open(options: Any, is_mixed: bool) -> Group:
         return join_group(store, rank, size, timeout_s, "world", range(size))
     if world is None:
         return default_group.open(store, rank, size, timeout_s)
-    if ranks and isinstance(parent := private.backend_of(world), ShoalBackend):
+    if ranks and (parent := private.backend_of(world)) and parent.size() == world.size():  # not a placeholder
         return subgroup(parent.impl, timeout_s, options.group_id, ranks)
     return join_group(store, rank, size, timeout_s, options.group_id, ranks)
 
@@ -65,7 +76,7 @@ def build_by_hand(
             "Use init_process_group(enable_reconfigure=True), or build a new one after each change."
         )
     name = ""
-    if options is not None or not isinstance(timeout, timedelta):
+    if options is not None or not isinstance(timeout, timedelta | float):
         timeout, name = private.read_options(options or timeout)
     shared_groups.adapt()
     return ShoalBackend.join(store, rank, size, timeout, "gloo", name or "ProcessGroupGloo")

@@ -140,7 +140,7 @@ class Dispatcher:
             finally:
                 group.held.pop(work, None)
 
-        work.held = order.call_entry(group.id, group.log.name, needs, start)
+        work.held = order.call_entry(id(group), group.log.name, needs, start)
         group.held[work] = None
         if order.hold(work.held):
             return True

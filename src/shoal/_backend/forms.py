@@ -62,7 +62,7 @@ class Form(NamedTuple):
         if not isinstance(options.reduceOp, dist.ReduceOp):
             raise arguments.not_an_operator(options.reduceOp)
         if options.timeout is not None:
-            arguments.of_type(options.timeout, timedelta, "the timeout")
+            options.timeout = arguments.duration(options.timeout)
         return (*data, options)
 
 

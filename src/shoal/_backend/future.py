@@ -34,6 +34,8 @@ class Source(Protocol):
 
     def awaited_here(self) -> contextlib.AbstractContextManager[None]: ...
 
+    def settle(self, *, wait: bool) -> None: ...
+
 
 class Future(torch.futures.Future):
     """`drive` blocks until it is done. `groups` and `only_collectives` describe the works that it depends on."""
@@ -156,7 +158,8 @@ def _collect(futures: Sequence[Any]) -> Any:
             for work in works:
                 waits.enter_context(work.awaited_here())
             while not finished.wait(0.1):  # with a limit, so that Ctrl-C is seen
-                pass
+                for work in works:  # the completion thread may be blocked in a callback
+                    work.settle(wait=False)
 
     groups = frozenset().union(*(future._groups for future in futures))
     collected = Future(drive, works, groups, all(future._only_collectives for future in futures))

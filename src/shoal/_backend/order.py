@@ -22,6 +22,7 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from shoal import _errors
+from shoal._lifecycle import forks
 from shoal._torch.process_group import is_in_backward
 
 _WARN_AFTER_S = 30
@@ -39,7 +40,7 @@ class Entry:
     """A callback, or a call that has not started."""
 
     is_callback: bool
-    groups: frozenset[int]  # of the call, or of the calls that lead to the callback
+    groups: frozenset[int]  # of the call, or of those that lead to the callback, by `id()`: ranks may be threads
     owner: int | None  # the thread whose hook or backward pass it comes from
     needs: Sequence[Prerequisite]
     run: Callable[[], object]
@@ -62,6 +63,14 @@ class _Context(threading.local):
 queue: list[Entry] = []
 _changed = threading.Condition()
 _context = _Context()
+
+
+@forks.in_child
+def _forget_parents_calls() -> None:
+    global _changed
+    while queue:
+        queue.pop().queued = False
+    _changed, _context.callback = threading.Condition(), None
 
 
 @contextlib.contextmanager
@@ -89,7 +98,7 @@ def add_callback(groups: frozenset[int], source: Prerequisite, run: Callable[[],
 
 
 def call_entry(group: int, name: str, needs: Sequence[Prerequisite], start: Callable[[], object]) -> Entry:
-    """An entry for a call that this thread is making on the group with this id and name."""
+    """An entry for a call that this thread is making on the group with this `id()` and name."""
     parent = _context.callback
     if parent and group in parent.overtaken_on:
         raise _errors.Error(

@@ -16,7 +16,9 @@ from shoal._backend import arguments
 from shoal._backend.backend import ShoalBackend, define_calls
 from shoal._backend.collectives import Collectives
 from shoal._backend.forms import FORMS, Form
+from shoal._backend.reconfigure import Reconfiguration
 from shoal._backend.staging import Staging
+from shoal._backend.work import Done
 from shoal._core import engine
 from shoal._group.group import Group
 from shoal._torch import backend as private
@@ -29,13 +31,14 @@ _SHORTCUTS = 256
 
 class ShoalGroup(GroupBase):
     backend: ShoalBackend
+    supports_reconfigure = True
+    is_reconfigured = False  # the program chooses its members, and not init_process_group or a regroup
 
     def __init__(self, backend: ShoalBackend, store: dist.Store, name: str) -> None:
         super().__init__(backend, store, name)
         self._splits = 0
-        self._collectives = backend.collectives
-        self._dispatcher = backend.collectives.dispatcher
-        self._shortcuts: dict[tuple[torch.dtype, int, int], engine.Plan] = {}
+        self._reconfiguration = Reconfiguration(store)
+        self._follow_backend()
 
     def allreduce(self, *args: Any, **named: Any) -> Work:
         # A fast path for the most common call: a plain tensor like an earlier one reuses its plan, unchecked.
@@ -85,7 +88,8 @@ class ShoalGroup(GroupBase):
         """A group of these ranks of this one, or None on any other rank. It returns at once."""
         ranks = private.split_order(arguments.members(ranks, self.size()))
         name, desc = self._labels(group_name, group_desc, f"split:{ranks}", f"split:{self._splits}")
-        if unknown := [kind for kind in device_types or () if torch.device(kind).type not in ("cpu", "cuda")]:
+        devices = arguments.sequence([] if device_types is None else device_types, "device_types")
+        if unknown := [kind for kind in devices if torch.device(kind).type not in ("cpu", "cuda")]:
             raise arguments.ArgumentError(f"this group has no backend for the device {unknown[0]}. Leave it out.")
         if timeout is None:
             timeout, _ = private.read_options(opts or self.backend.options)
@@ -109,6 +113,23 @@ class ShoalGroup(GroupBase):
         merged = ShoalBackend.join(dist.PrefixStore("shoal", store), rank, size, timeout, self.backend.asked_for, name)
         return _described(ShoalGroup(merged, store, name), desc)
 
+    def get_reconfigure_handle(self) -> str:
+        return self._reconfiguration.handle(self.rank())
+
+    def reconfigure(self, opts: Any) -> Work:
+        """Ends what is pending, and blocks until the processes with these handles have met as the new members."""
+        uuid, handles, timeout = private.read_reconfigure_options(opts)
+        rank = self._reconfiguration.claim(uuid, handles)
+        timeout_s, name = self.timeout_s, self.impl.log.name
+        self.abort()
+        self.is_reconfigured = True
+        impl = self._reconfiguration.join(uuid, rank, len(handles), arguments.timeout_s(timeout) or timeout_s, name)
+        impl.log.timeout_s = timeout_s
+        self.backend.attach(impl)
+        self._follow_backend()
+        self.place = rank, len(handles)
+        return Done()
+
     def abort(self) -> None:
         self.backend.abort()
 
@@ -122,6 +143,11 @@ class ShoalGroup(GroupBase):
 
     def on_hook_added(self) -> None:
         self._shortcuts.clear()
+
+    def _follow_backend(self) -> None:
+        self._collectives = self.backend.collectives
+        self._dispatcher = self._collectives.dispatcher
+        self._shortcuts: dict[tuple[torch.dtype, int, int], engine.Plan] = {}
 
     def _labels(self, name: str | None, desc: str | None, name_suffix: str, desc_suffix: str) -> tuple[str, str]:
         """Of a group that is made from this one."""

@@ -5,6 +5,7 @@ poller, or the completion thread of `shoal._group.runtime`.
 """
 
 import contextlib
+import math
 import threading
 import time
 from collections.abc import Iterator, Sequence
@@ -23,6 +24,8 @@ from shoal._group.runtime import CompletionThread
 from shoal._torch import functional
 from shoal._torch import process_group as private
 from shoal._torch.spans import Span
+
+_LOCK_RETRY_S = 0.01
 
 
 class Work(private.WorkBase):
@@ -50,26 +53,42 @@ class Work(private.WorkBase):
         self.outputs = outputs
         self._lock = threading.RLock()
 
-    def settle(self) -> None:
-        """Does nothing unless the op has an outcome, and this is the first call since."""
-        if self.held:
+    def settle(self, *, wait: bool = True) -> None:
+        """Does nothing unless the op has an outcome, and this is the first call since.
+
+        If another thread has come first, this blocks until that one has run the callbacks, or without `wait` returns.
+        """
+        if held := self.held:
             if self.op is None and self._error is None:
                 return
-            order.remove(self.held)  # before the callbacks, whose own calls would wait for it
+            order.remove(held)  # before the callbacks, whose own calls would wait for it
         outcome = self.op.outcome if self.op else 0
         if outcome == PENDING:
             return
-        with self._lock:  # held while the callbacks run, so that no other thread's wait returns before them
-            if self._settled or self._settling:  # a callback, or a signal handler, has come back here
-                return
+        if wait:
+            with self._lock:
+                self._settle_once(outcome)
+            return
+        while not (self._settling or self._settled):  # `_make_future` may have the lock, and does not settle
             try:
-                self._settling = True
-                self._deliver(outcome)
-            except BaseException:  # from a signal handler; nobody else may come to settle this work
-                self._deliver(outcome)
-                raise
+                if self._lock.acquire(timeout=_LOCK_RETRY_S):
+                    self._settle_once(outcome)
             finally:
-                self._settling = False
+                with contextlib.suppress(RuntimeError):  # this thread did not get it
+                    self._lock.release()
+
+    def _settle_once(self, outcome: int) -> None:
+        """Under the lock, callbacks included, so that no other thread's wait returns before them."""
+        if self._settled or self._settling:  # a callback, or a signal handler, has come back here
+            return
+        try:
+            self._settling = True
+            self._deliver(outcome)
+        except BaseException:  # from a signal handler; nobody else may come to settle this work
+            self._deliver(outcome)
+            raise
+        finally:
+            self._settling = False
 
     def fail_to_start(self, error: Exception) -> None:
         self._error = error
@@ -142,7 +161,7 @@ class Work(private.WorkBase):
         if not (self._settled or self._settling):
             if self.op is None or self.op.outcome == PENDING:
                 self._group.poll()
-            self.settle()
+            self.settle(wait=False)
             if self.is_transfer and not self._settled:
                 self._show_interest().polled_at = time.monotonic()
         return self._settled or (self._future is not None and self._future.done())
@@ -156,6 +175,12 @@ class Work(private.WorkBase):
     def result(self) -> list[torch.Tensor]:
         self.wait()
         return list(self.outputs)
+
+    @property
+    def timeout(self) -> timedelta:
+        """As in torch, zero means none."""
+        seconds = self.limit_s or self._group.log.timeout_s
+        return timedelta(seconds=seconds if math.isfinite(seconds) else 0)
 
     def source_rank(self) -> int:
         if not self.is_recv:
@@ -181,7 +206,7 @@ class Work(private.WorkBase):
     def _make_future(self) -> Future:
         with self._lock:
             if self._future is None:
-                self._future = Future(self.drive, [self], frozenset([self.group_id]), not self.is_transfer)
+                self._future = Future(self.drive, [self], frozenset([id(self._group)]), not self.is_transfer)
                 if self.done():  # it has no callbacks yet
                     self._future.complete(list(self.outputs), self._error)
                     return self._future

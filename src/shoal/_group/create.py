@@ -1,20 +1,28 @@
 """The two ways to make a group: its members meet through a store, or already share a parent group."""
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
 from shoal._group.group import Group
 from shoal._group.runtime import Runtime
+from shoal._lifecycle import forks
 from shoal._mesh.join.dropout import announcing_shortage
 from shoal._mesh.join.fixed_size import join
 from shoal._signature import fingerprint
 
 JOIN_NAME = "group"
 
+_joining: dict[int, object] = {}  # by the number of the runtime
+forks.in_child(_joining.clear)
 
-def join_group(store: Any, rank: int, size: int, timeout_s: float, name: str, ranks: Sequence[int] = ()) -> Group:
+
+def join_group(
+    store: Any, rank: int, size: int, timeout_s: float, name: str, ranks: Sequence[int] = (), runtime_number: int = 0
+) -> Group:
     """Blocks until all members have come. `ranks` are their global ranks, if they belong to one world."""
-    with announcing_shortage(store, JOIN_NAME, ranks[rank] if ranks else rank), Runtime.acquire() as runtime:
+    global_rank = ranks[rank] if ranks else rank
+    with announcing_shortage(store, JOIN_NAME, global_rank), Runtime.acquire(runtime_number) as runtime:
         return join_on(runtime, store, rank, size, timeout_s, name, ranks)
 
 
@@ -28,6 +36,19 @@ def join_on(
     return group
 
 
+def join_in_any_thread(store: Any, rank: int, size: int, timeout_s: float, name: str) -> Group:
+    """Several members may be threads of one process, as gloo allows, and then each needs a node of its own.
+
+    No join ends before all members have come, so theirs overlap. Joins that overlap get different runtimes.
+    """
+    own = object()
+    number = next(number for number in itertools.count() if _joining.setdefault(number, own) is own)
+    try:
+        return join_group(store, rank, size, timeout_s, name, runtime_number=number)
+    finally:
+        del _joining[number]
+
+
 def subgroup(parent: Group, timeout_s: float, name: str, ranks: Sequence[int]) -> Group:
     """Returns at once: the members know each other already, and each derives the same id. `ranks` are the parent's."""
     key = name, tuple(map(int, ranks))
@@ -35,5 +56,5 @@ def subgroup(parent: Group, timeout_s: float, name: str, ranks: Sequence[int]) -
         parent.subgroups[key] += 1
     log, group_id = parent.log, fingerprint((parent.id, key, parent.subgroups[key]))
     members, global_ranks = [log.members[rank] for rank in ranks], [log.ranks[rank] for rank in ranks]
-    with Runtime.acquire() as runtime:
+    with Runtime.acquire(Runtime.number_of(parent.node)) as runtime:
         return runtime.open_group(group_id, log.job, name, members, global_ranks, timeout_s)

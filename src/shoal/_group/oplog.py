@@ -36,8 +36,11 @@ class AsyncOp(Protocol):
     group_id: int
     interest: Interest | None
 
-    def settle(self) -> None:
-        """Delivers the outcome, if the op has one, and calls `Group.forget`. Any thread may call it, at any time."""
+    def settle(self, *, wait: bool = True) -> None:
+        """Delivers the outcome, if the op has one, and calls `Group.forget`. Any thread may call it, at any time.
+
+        With `wait` it also waits for another thread that is doing so.
+        """
 
     def drive(self) -> None:
         """Blocks until it has settled."""

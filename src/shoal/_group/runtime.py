@@ -1,5 +1,6 @@
 """What the groups of a process share: the node, and the thread that settles the ops which nobody waits for."""
 
+import functools
 import threading
 from collections.abc import Callable, Sequence
 
@@ -22,10 +23,15 @@ class CompletionThread(threading.Thread):
 
 
 class Runtime:
-    """It lives from the first `acquire` to the last `release`. As a context manager, it releases at the end."""
+    """It lives from the first `acquire` to the last `release`. As a context manager, it releases at the end.
 
-    def __init__(self) -> None:
-        self.node = Node.acquire()
+    Number 0 has the process's node. Others exist only while several ranks of one group are threads of this process.
+    """
+
+    def __init__(self, number: int) -> None:
+        self.node = Node() if number else Node.acquire()
+        self._let_node_go = self.node.close if number else self.node.release
+        self._number = number
         self.monitor = Monitor.of(self.node)
         self._groups: list[Group] = []  # oldest first
         self._unsettled: dict[int, AsyncOp] = {}  # by op; this keeps a dropped handle, and its buffers, alive
@@ -35,16 +41,22 @@ class Runtime:
         try:
             self._thread.start()
         except BaseException:
-            self.node.release()
+            self._let_node_go()
             raise
         exits.at_exit(exits.Stage.CALLS, _shut_down_groups)  # a daemon thread inside torch would abort the process
 
     @staticmethod
-    def acquire() -> "Runtime":
-        return _shared.acquire()
+    def acquire(number: int = 0) -> "Runtime":
+        if number not in _shared:
+            _shared.setdefault(number, Shared(functools.partial(Runtime, number), Runtime._close))
+        return _shared[number].acquire()
+
+    @staticmethod
+    def number_of(node: Node) -> int:
+        return next((n for n, shared in _shared.copy().items() if (it := shared.current) and it.node is node), 0)
 
     def release(self) -> None:
-        _shared.release(self)
+        _shared[self._number].release(self)
 
     def __enter__(self) -> "Runtime":
         return self
@@ -58,7 +70,7 @@ class Runtime:
         """The arguments are the fields of `OpLog`. The group holds the runtime until its shutdown."""
         group = Group(self.node, EngineLog(self.node, self._unsettled, group_id, job, name, members, ranks, timeout_s))
         self._groups.append(group)
-        self.acquire()
+        self.acquire(self._number)
         group.after_shutdown.append(lambda: self._let_go(group))
         return group
 
@@ -77,7 +89,7 @@ class Runtime:
         self.node.engine.interrupt_take_finished()
         if threading.current_thread() is not self._thread:
             self._thread.join()
-        self.node.release()
+        self._let_node_go()
 
     def _complete(self) -> None:
         engine, idle_threads, own_id = self.node.engine, self.monitor.reporter.idle_threads, threading.get_native_id()
@@ -89,18 +101,23 @@ class Runtime:
                 return
             for op in finished:
                 if (handle := self._unsettled.get(op)) is not None:
-                    handle.settle()
+                    handle.settle(wait=False)  # another thread's callbacks may be waiting for a later op
             handle = None  # or its buffers would live until the next one
 
 
 def _shut_down_groups() -> None:
-    if runtime := _shared.current:
+    for shared in reversed(_shared.copy().values()):
+        _shut_down(shared)
+
+
+def _shut_down(shared: Shared[Runtime]) -> None:
+    if runtime := shared.current:
         for group in reversed(list(runtime._groups)):
             group.shutdown(exiting=True)
-        if _shared.current is runtime and isinstance(exits.exception_in_flight(), Exception):
+        if shared.current is runtime and isinstance(exits.exception_in_flight(), Exception):
             for job in runtime._doubtful_jobs:
                 runtime.node.loop.call(runtime.monitor.write_trace, job)
-        _shared.close()
+        shared.close()
 
 
-_shared = Shared(Runtime, Runtime._close)
+_shared: dict[int, Shared[Runtime]] = {}

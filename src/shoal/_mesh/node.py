@@ -160,7 +160,8 @@ class Node:
             for callback in self.on_op_event:
                 callback(event)
 
-    def _close(self) -> None:
+    def close(self) -> None:
+        """Only for a node that does not come from `acquire`."""
         error = exits.exception_in_flight()
         patient = not (error or self.failed or self.liveness.may_wait_for_ever())
         self.closed = True
@@ -197,4 +198,4 @@ def _start() -> Node:
     return node
 
 
-_shared: Shared[Node] = Shared(_start, Node._close)
+_shared: Shared[Node] = Shared(_start, Node.close)

@@ -99,6 +99,8 @@ def _current_world() -> Group:
         raise _errors.Error(
             f'the default group is "{dist.get_backend()}", which cannot regroup. Use the backend "shoal".'
         )
+    if world.is_reconfigured:
+        raise _errors.Error("the default group gets its members from reconfigure, so it cannot regroup. Use only one.")
     if world.impl.node.inherited:
         raise _errors.Error("this process is a fork of a rank. Call shoal.regroup() in the rank itself.")
     if world.impl.node.closed:

@@ -105,6 +105,14 @@ class BackendBase(_Backend):
     shrink = _unsupported("shrink")
     suspend = _unsupported("suspend")
 
+    def reconfigure(self, *args: Any, **named: Any) -> NoReturn:
+        raise RuntimeError(
+            "shoal can reconfigure a group from init_process_group or new_group, but not a bare backend, or a group "
+            "that was built by hand. Call the group's method, or build a new backend."
+        )
+
+    get_reconfigure_handle = reconfigure
+
     def __getattr__(self, name: str) -> Any:
         if name in ("Device", "Options", "_Options"):
             return getattr(dist.ProcessGroupGloo, name)
@@ -150,6 +158,16 @@ def read_options(options: Any) -> tuple[timedelta, str]:
     if not isinstance(options, native.Backend.Options):
         raise TypeError(f"expected the options of a backend, and got {type(options).__name__}.")
     return options._timeout, options.group_name
+
+
+def read_reconfigure_options(options: Any) -> tuple[int, list[str], timedelta | None]:
+    """The uuid, the handles by rank, and the timeout."""
+    if not HAS_PYTHON_BACKENDS:
+        raise RuntimeError("reconfigure needs torch 2.14 or later. shoal.regroup() works on any version.")
+    if not isinstance(options, native.ReconfigureOptions):  # type: ignore[attr-defined]
+        raise TypeError(f"expected ReconfigureOptions, and got {type(options).__name__}.")
+    handles = options.handles
+    return options.uuid, handles if isinstance(handles, list) else sorted(handles), options.timeout
 
 
 def show_timeout(options: Any, timeout: timedelta) -> None:

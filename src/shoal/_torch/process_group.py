@@ -54,6 +54,10 @@ class WorkBase(dist.Work):
     def synchronize(self) -> None:
         """`wait` has already ordered the result before the caller's stream."""
 
+    def block_current_stream(self) -> None:
+        """torch's own would hold the stream until the C++ half is done, which is never."""
+        self.wait()
+
     def _source_rank(self) -> int:
         return self.source_rank()
 
@@ -126,6 +130,7 @@ class GroupBase(PythonGroup):
 
     def __init__(self, backend: BackendBase, store: dist.Store, name: str) -> None:
         super().__init__(store, backend.rank(), backend.size(), "shoal", name)
+        self.place = backend.rank(), backend.size()  # `reconfigure` changes it
         self.backend = backend
         self.hooks: set[tuple[str, int]] = set()  # torch's dispatcher calls them
         if HAS_PYTHON_BACKENDS:
@@ -136,6 +141,14 @@ class GroupBase(PythonGroup):
 
     def on_hook_added(self) -> None:
         raise NotImplementedError
+
+    def rank(self) -> int:
+        return self.place[0]
+
+    def size(self) -> int:
+        return self.place[1]
+
+    getRank, getSize = rank, size
 
     def _get_backend(self, device: torch.device) -> Any:
         return self.backend

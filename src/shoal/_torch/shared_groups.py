@@ -4,6 +4,7 @@ Any other group gets torch's methods themselves.
 """
 
 import functools
+import threading
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -20,6 +21,7 @@ CALLS = {"_end_coalescing"}  # the methods that return a work; `shoal._backend` 
 
 # For each group with a shoal backend, the type under which the program registered that.
 _groups: "weakref.WeakKeyDictionary[ProcessGroup, Any]" = weakref.WeakKeyDictionary()
+_adapting = threading.Lock()
 
 
 class _Adapted:
@@ -35,8 +37,13 @@ class _Adapted:
         return method
 
 
-@functools.cache
 def adapt() -> None:
+    with _adapting:  # ranks may be threads
+        _adapt_once()
+
+
+@functools.cache
+def _adapt_once() -> None:
     adapters: dict[str, Callable[..., Any]] = dict.fromkeys(CALLS & vars(ProcessGroup).keys(), own_work)
     adapters |= {"split_group": _split, "merge_remote_group": _merge, "name": _name, "_get_backend_name": _asked_for}
     for name, adapter in adapters.items():
