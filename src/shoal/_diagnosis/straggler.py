@@ -26,8 +26,8 @@ class Timing(NamedTuple):
 def measure_waits(timings: Mapping[Who, Sequence[Timing]], one_clock: bool) -> Waits[Who]:
     """How long each rank waited for the last one. Only collectives that all have finished count.
 
-    Ranks leave a collective together, so the one that spent least time in it came last, by any clock. Without the
-    ends, only the starts can be compared, and that needs one clock.
+    With one clock, the starts tell. Otherwise the ends are needed: ranks leave a collective together, so the one that
+    spent least time in it came last.
     """
     collectives: dict[Key, dict[Who, Timing]] = defaultdict(dict)
     for who, own in timings.items():
@@ -38,9 +38,8 @@ def measure_waits(timings: Mapping[Who, Sequence[Timing]], one_clock: bool) -> W
         sizes[group] = max(sizes.get(group, 2), len(parts))
     waits = {}
     for key, parts in collectives.items():
-        has_ends = all(part.end_ns != part.start_ns for part in parts.values())
-        if len(parts) == sizes[key[0]] and (has_ends or one_clock):
-            arrivals = {who: part.start_ns - part.end_ns * has_ends for who, part in parts.items()}
+        if len(parts) == sizes[key[0]] and (one_clock or all(part.end_ns != part.start_ns for part in parts.values())):
+            arrivals = {who: part.start_ns - (0 if one_clock else part.end_ns) for who, part in parts.items()}
             last = max(arrivals.values())
             waits[key] = {who: (last - arrival) / 1e9 for who, arrival in arrivals.items()}
     return waits
