@@ -29,7 +29,10 @@ class LineTotals(msgspec.Struct, omit_defaults=True, gc=False):
 
 
 class RpcTotals(LineTotals):
-    """A caller cannot tell an RPC's transfer from the time that the callee takes."""
+    """A caller cannot tell an RPC's transfer from the time that the callee takes.
+
+    Threads add to it without a lock, so no `+=` may have a call in it, at which another thread could run.
+    """
 
     bytes: int
     waiting_s: float

@@ -90,7 +90,8 @@ class Client:
             if worker.gone:
                 raise self._lost(call)()
             self._wire.send(worker, worker.request_port, packed, number, port)
-            totals = self._count(call, packed)
+            # The bookkeeping comes now, while the callee works.
+            totals, record = self._count(call, packed), RpcRecord(name, worker.name, call.site, call.start_ns, None)
             del packed
             if pool:
                 pool.begin_wait()
@@ -100,12 +101,13 @@ class Client:
                     if call.error:
                         raise call.error()
             finally:
-                waited_ns = time.time_ns() - call.start_ns  # no call inside the +=, where another thread could run
-                totals.waiting_s += waited_ns / 1e9
+                record.end_ns = end_ns = time.time_ns()
+                totals.waiting_s += (end_ns - call.start_ns) / 1e9
+                self._recent.append(record)
                 if pool:
                     pool.end_wait()
         finally:
-            self._end(number)
+            del self.pending[number]
             if message and message[1]:
                 self._free_ports.append(port)
             elif not self._closed:
@@ -114,7 +116,8 @@ class Client:
         if message is None:
             raise (call.error or self._timed_out(call))()
         header = read_header(message[1])
-        _add_reply(totals, header, message[2])
+        size = len(header.body or b"") + (sum(map(len, message[2])) if message[2] else 0)
+        totals.bytes += size
         reply = self._wire.unpack(worker, header, message[2])[0]
         if header.kind == FAILURE:
             raise reply()
@@ -165,7 +168,8 @@ class Client:
             self._wire.discard(worker, header)
             return
         assert call.result is not None
-        _add_reply(self._totals[call.site, call.name], header, parts)
+        size = len(header.body or b"") + (sum(map(len, parts)) if parts else 0)
+        self._totals[call.site, call.name].bytes += size
         try:
             value, error = self._wire.unpack(worker, header, parts)[0], None
         except Exception as failure:
@@ -311,8 +315,3 @@ class Client:
         if self._closed:
             return functools.partial(Error, f"RPC was shut down on {self._me}, so {consequence}.")
         return functools.partial(call.worker.lost, consequence)
-
-
-def _add_reply(totals: RpcTotals, header: Header, parts: list[Any]) -> None:
-    size = len(header.body or b"") + (sum(map(len, parts)) if parts else 0)
-    totals.bytes += size
