@@ -76,7 +76,7 @@ def test_the_trace_of_a_running_job_reads_back_as_its_status():
         text, job = record_of(trial)
     for field in ("rank", "host", "pid", "state", "call", "line", "waits_for"):
         assert [rank[field] for rank in job["ranks"]] == [rank[field] for rank in live["ranks"]]
-    assert (job["id"], job["totals"]["calls"], job["totals"]["bytes"]) == (live["id"], 20, 20 * 32)
+    assert (job["id"], job["totals"]["calls"], job["totals"]["bytes"]) == (live["id"], 32, 32 * 32)
     (stuck,) = [line for line in job["totals"]["lines"] if line["call"] == "barrier"]
     assert (stuck["calls"], stuck["ranks"]) == (0, 3)
     assert stuck["waiting_s"] == pytest.approx(sum(rank["seconds"] for rank in job["ranks"][:3]), abs=0.5)

@@ -66,7 +66,7 @@ def slices(path):
 
 
 def stuck_job(rank):
-    for _ in range(5):
+    for _ in range(8):
         time.sleep(0.4 * (rank == 1))
         dist.all_reduce(torch.ones(8))
     if rank == 3:
@@ -89,14 +89,14 @@ def test_status_and_trace_show_a_stuck_job_and_leave_it_unharmed(links):
         assert job["slowest"]["rank"] == 1
         text = run(trial, "status", "--stacks")
         line = line_of(stuck_job, "dist.barrier")
-        assert re.search(rf"^  0-2 .* waiting.* barrier \(collective 6\) .*test_seeing.py{line} +rank 3$", text, re.M)
+        assert re.search(rf"^  0-2 .* waiting.* barrier \(collective 9\) .*test_seeing.py{line} +rank 3$", text, re.M)
         assert "The job now waits for rank 3.\nThe others wait most for rank 1" in text
         assert 'marked("released")' in text.partition("rank 3, thread 'MainThread'")[2]
 
         assert f"shoal-trace-{job['id']}.json" in run(trial, "trace")
         timeline = slices(trial.folder / f"shoal-trace-{job['id']}.json")
-        assert [event["args"]["state"] for event in timeline["rank 2"]] == ["done"] * 5 + ["pending"]
-        assert [event["name"] for event in timeline["rank 3"]] == ["all_reduce float32[8]"] * 5
+        assert [event["args"]["state"] for event in timeline["rank 2"]] == ["done"] * 8 + ["pending"]
+        assert [event["name"] for event in timeline["rank 3"]] == ["all_reduce float32[8]"] * 8
         trial.mark("released")
         trial.results()
 

@@ -83,6 +83,7 @@ def test_each_line_has_its_calls_and_bytes_and_lateness_counts_as_waiting_not_tr
 @waits(5)
 def test_waiting_counts_only_while_a_thread_is_blocked_and_only_once():
     def work(rank):
+        dist.barrier()
         time.sleep(LATE_S * rank)
         hidden = dist.all_reduce(torch.ones(1), async_op=True)
         time.sleep(1.5 * LATE_S * (1 - rank))

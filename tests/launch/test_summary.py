@@ -39,6 +39,13 @@ def test_the_manuals_example_prints_what_the_page_shows_but_for_the_figures(laun
     assert words(launchers.shoal(*command.split()[2:]).succeeded().err) == words(expected)
 
 
+def test_a_job_on_gloo_has_a_summary_without_times(launchers):
+    job = launchers.run("-n 2 --summary", TRAIN, env={"BACKEND": "gloo", "SHOAL_WATCH": "warn"}).succeeded()
+    assert re.search(r"^  script0.py:12 +all_reduce +2 +10 +10 KiB +- +-$", job.err, re.M), job.err
+    assert re.search(r"waited for rank 1: it came last to (9|10) of 10 recent", job.err)
+    assert "missing" not in job.err
+
+
 def test_a_killed_rank_leaves_its_totals_so_far_and_the_failure_stays_last(launchers):
     job = launchers.run("-n 2 --summary", TRAIN + "os.kill(os.getpid(), 9) if rank else dist.barrier()")
     assert job.code == 137

@@ -30,7 +30,7 @@ def shares(totals: Json) -> str:
         if name in totals and whole
     ]
     if not parts:
-        return f"The time in {totals['calls'] / count:,.0f} calls a rank was not recorded."
+        return f"The average rank made {totals['calls'] / count:,.0f} calls, whose time was not recorded."
     untimed = sum(line["calls"] for line in totals["lines"] if "waiting_s" not in line and "transfer_s" not in line)
     rest = f", not counting {untimed / count:,.0f} calls whose time was not recorded" if untimed else ""
     return f"In {duration(whole / count)}, the average rank spent {' and '.join(parts)}{rest}."

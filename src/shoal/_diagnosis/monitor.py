@@ -182,11 +182,12 @@ class Monitor:
         if fault := losses.find_crash(group, self._node.liveness):
             self.notices.fail(group.log, fault)
 
-    def write_trace(self, job: int) -> None:
+    def write_trace(self, job: int, verdict: Fault | None = None) -> None:
+        """`verdict` is for a watched job, whose groups do not fail."""
         if job not in self._traced_jobs:
             self._traced_jobs.add(job)
             report = self.reporter.report(msgspec.structs.replace(trace.QUERY, members=True))
-            trace.append_to_job_file(job, report, self._error_of(job))
+            trace.append_to_job_file(job, report, self._error_of(job) or verdict)
 
     def _error_of(self, job: int) -> Fault | None:
         """Why this rank fails: one of shoal's errors, or an exception of its own, which has no kind."""

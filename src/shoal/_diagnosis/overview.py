@@ -43,7 +43,7 @@ def look_at(job: Job) -> Look:
     reports = sorted(job.reports.values(), key=lambda report: report.rank or 0)
     calls = {report.id: timeline.calls_of(report) for report in reports}
     timings = {r.rank: timeline.timings(calls[r.id], r.time_ns) for r in reports if r.rank is not None}
-    faults = [group.fault for report in reports for group in report.groups.values() if group.fault]
+    faults = [report.fault for report in reports if report.fault]
     head = {
         "id": job.id,
         "command": reports[0].command if reports else [],

@@ -26,6 +26,7 @@ class Reporter:
         self.rpc: Callable[[], RpcReport] | None = None  # while RPC runs
         self.find_free_agents: Callable[[bool], list[str]] = lambda watched: []  # outside shoal: see Report.free_agents
         self.find_collective: Callable[[int, int], OpRecord | None] = lambda group, number: None  # for the query
+        self.mismatches: dict[int, Fault] = {}  # by job: those of watched groups, which go on regardless
         self.tally = Tally()  # of the calls that the engine does not run
         self.before_totals: list[Callable[[], None]] = []  # they bring the tally up to date
         self._began: float | None = None
@@ -58,6 +59,7 @@ class Reporter:
             silent={node.peers[index].id: seconds for index, seconds in node.engine.silences().items()},
             departed={peer.id: peer.departure.describe() for peer in node.liveness.departed if peer.departure},
             stopped_by=self._fault_of_last_call(),
+            mismatch=self.mismatches.get(first.log.job) if first else None,
             joining=joining() if joining else None,
             rpc=rpc() if rpc else None,
         )

@@ -70,6 +70,7 @@ class Report(msgspec.Struct):
     silent: dict[str, float] = {}  # the seconds since each silent peer's last heartbeat
     departed: dict[str, str] = {}  # how each went
     stopped_by: Fault | None = None  # what its last call raised
+    mismatch: Fault | None = None  # of a watched group
     joining: JoinProgress | None = None
     rpc: RpcReport | None = None
     # As the query asks:
@@ -81,6 +82,10 @@ class Report(msgspec.Struct):
     @property
     def id(self) -> str:
         return self.peer.id
+
+    @property
+    def fault(self) -> Fault | None:
+        return self.mismatch or next((group.fault for group in self.groups.values() if group.fault), None)
 
 
 Reports = Mapping[str, Report]

@@ -65,16 +65,9 @@ class Tally:
         )
         self._ops: dict[tuple[str, str], LineTotals] = _Table(lambda site, kind: LineTotals(site, kind, 0))
 
-    def add(
-        self,
-        site: str,
-        signature: Signature,
-        waiting_s: float | None = None,
-        transfer_s: float | None = None,
-        calls: int = 1,
-    ) -> None:
+    def add(self, site: str, signature: Signature, calls: int = 1) -> None:
         """Counts a collective, a send or a recv. For several, the signature has their elements together."""
-        _add(self._ops[site, signature.kind], LineTotals("", "", calls, signature.nbytes, waiting_s, transfer_s))
+        _add(self._ops[site, signature.kind], LineTotals("", "", calls, signature.nbytes))
 
     def add_unseen(self, calls: int) -> None:
         """Counts calls of which nothing else is known."""

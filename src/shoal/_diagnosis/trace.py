@@ -51,8 +51,7 @@ def notes_on(job: Job) -> dict[str, Note]:
     absent = [rank for member, rank in ranks.items() if member not in job.reports or rank["state"] == "joining"]
     for member, report in job.reports.items():
         if report.history is not None:
-            fault = next((group.fault for group in report.groups.values() if group.fault), None)
-            notes[member], absent = _note(job.id, report, ranks[member], absent, fault), []
+            notes[member], absent = _note(job.id, report, ranks[member], absent, report.fault), []
     return notes
 
 

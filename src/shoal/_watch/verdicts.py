@@ -71,7 +71,9 @@ class Verdicts:
         if self._stopping:
             delay_s = _CULPRIT_STOPS_S if self._node.me.rank in fault.ranks else _OTHERS_STOP_S
             threading.Thread(target=self._stop, args=[delay_s], name="shoal-stop", daemon=True).start()
-        self._monitor.write_trace(verdict.job)
+        if fault.kind == "Mismatch":
+            self._monitor.reporter.mismatches[verdict.job] = fault
+        self._monitor.write_trace(verdict.job, fault)
 
     def _is_at_home(self, fault: Fault) -> bool:
         """Whether this host is the first culprit's. If that rank has gone, every host speaks."""

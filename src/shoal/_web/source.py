@@ -1,5 +1,6 @@
 """Where the page's jobs come from. Nothing is asked of a job while nobody asks the server."""
 
+import contextlib
 import threading
 import time
 from pathlib import Path
@@ -78,14 +79,14 @@ class RunningJobs:
 
 
 def _after_end(job: Job, last: Look) -> Look:
-    for report in job.reports.values():
-        if report.job:
-            try:
-                found = record.read(trace.path_of(int(report.job, 16)))
-            except (OSError, Error):
-                break
-            return Look(found.overview | {"ended": True}, found.calls)
     health = last.overview["health"]
+    if report := next((report for report in job.reports.values() if report.job), None):
+        path = trace.path_of(int(report.job or "", 16))
+        with contextlib.suppress(OSError, Error):
+            # A record from before a look that found no fault is of a stall that passed.
+            if health["state"] in ("stuck", "failed") or path.stat().st_mtime_ns > report.time_ns - _ANSWER_S * 1e9:
+                found = record.read(path)
+                return Look(found.overview | {"ended": True}, found.calls)
     if health["state"] != "failed":
         health = {"state": "ended", "text": "The job has ended or no longer answers, and this is how it last looked."}
     return Look(last.overview | {"ended": True, "health": health}, last.calls)
