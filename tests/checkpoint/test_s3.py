@@ -138,7 +138,22 @@ def test_wrong_credentials_are_not_taken_for_a_first_run(server):
         checkpoint.Manager("s3://bucket/run", storage_options=server.options | {"secret": "wrong"}).restore({})
 
 
+def test_a_hugging_face_folder_is_written_replaced_and_loaded_in_s3(server, monkeypatch):
+    monkeypatch.setitem(fsspec.config.conf, "s3", server.options)
+    for size, count in (("1KB", 2), ("1GB", 1)):
+        state = {"a": torch.rand(300), "b": torch.rand(5, 1 << 20)}
+        checkpoint.save(state, checkpoint_id="s3://bucket/trained")
+        words = ["--format", "hf", "--max-shard-size", size, "--force"]
+        assert _cli.main(["ckpt", "export", "s3://bucket/trained", "s3://bucket/hf", *words]) == 0
+        assert len(server.system.find("bucket/hf")) == count + 1
+        assert_same(contents("s3://bucket/hf"), state)
+    assert _cli.main(["ckpt", "export", "s3://bucket/hf", "s3://bucket/one.safetensors"]) == 0
+    assert_same(contents("s3://bucket/one.safetensors"), state)
+    assert _cli.main(["ckpt", "verify", "s3://bucket/hf"]) == 0
+
+
 def test_losing_the_server_in_mid_save_fails_on_all_ranks_and_keeps_the_old_checkpoint(server):
+    """This comes last, as the restarted server may fail writes for a while."""
     url, options, pid = "s3://bucket/lost", server.options, server.process.pid
     old = {"w0": torch.rand(5 << 20), "w1": torch.rand(9)}  # large enough for an upload in parts
     checkpoint.save(old, checkpoint_id=url, storage_options=options)
@@ -163,17 +178,3 @@ def test_losing_the_server_in_mid_save_fails_on_all_ranks_and_keeps_the_old_chec
     server.start()
     server.wait_until_readable()
     assert_same(contents(url, storage_options=options), old)
-
-
-def test_a_hugging_face_folder_is_written_replaced_and_loaded_in_s3(server, monkeypatch):
-    monkeypatch.setitem(fsspec.config.conf, "s3", server.options)
-    for size, count in (("1KB", 2), ("1GB", 1)):
-        state = {"a": torch.rand(300), "b": torch.rand(5, 1 << 20)}
-        checkpoint.save(state, checkpoint_id="s3://bucket/trained")
-        words = ["--format", "hf", "--max-shard-size", size, "--force"]
-        assert _cli.main(["ckpt", "export", "s3://bucket/trained", "s3://bucket/hf", *words]) == 0
-        assert len(server.system.find("bucket/hf")) == count + 1
-        assert_same(contents("s3://bucket/hf"), state)
-    assert _cli.main(["ckpt", "export", "s3://bucket/hf", "s3://bucket/one.safetensors"]) == 0
-    assert_same(contents("s3://bucket/one.safetensors"), state)
-    assert _cli.main(["ckpt", "verify", "s3://bucket/hf"]) == 0
