@@ -28,8 +28,9 @@ bench: $(VENV)/installed-for-tests servers  ## every benchmark, and the README's
 long: $(VENV)/installed-for-tests servers  ## the tests that are too slow for CI
 	$(BIN)/pytest -m long --timeout 1800
 
-chaos: $(VENV)/installed-for-tests  ## 500 seeded faults in real jobs
+chaos: $(VENV)/installed-for-tests  ## seeded faults in real jobs: 500 on shoal, and 200 on watched gloo
 	$(BIN)/python -m tests.chaos --faults 500 --seed 1
+	$(BIN)/python -m tests.chaos --faults 200 --seed 1 --watched
 
 sanitize: $(VENV)/installed-for-tests  ## the core under ThreadSanitizer and AddressSanitizer
 	$(BIN)/python -m tests.sanitize

@@ -13,6 +13,7 @@ Calls& calls = *new Calls;
 
 namespace {
 
+constexpr size_t kMaxOrdinals = 4096;
 constexpr int kMonitoredBarrierNumbers = 2;  // gloo takes two tags for it
 
 using Function = PyObject* (*)(PyObject* self, PyObject* const* args, Py_ssize_t count, PyObject* keywords);
@@ -122,8 +123,13 @@ CallPtr end_wait(const Call* call) {
 }
 
 void record(const CallPtr& call, PyObject* work) try {
+  if (auto& ordinals = call->backend->ordinals; !call->number && call->peer >= 0) {
+    const std::tuple key(call->method, call->peer, call->tag);
+    if (ordinals.size() < kMaxOrdinals || ordinals.contains(key)) call->ordinal = ++ordinals[key];
+  }
   if (calls.ring.size() < Calls::kRing) calls.ring.emplace_back();
   calls.ring[calls.recorded++ % Calls::kRing] = call;
+  if (calls.ring.size() == Calls::kRing) __builtin_prefetch(calls.at(calls.recorded).get());  // the next to be freed
   if (work == Py_None) return;
   if (nb::object weak = attempt(PyWeakref_NewRef(work, nullptr))) calls.unwaited[work] = {std::move(weak), call};
 } catch (const std::bad_alloc&) {

@@ -3,6 +3,7 @@
 
 #include <nanobind/nanobind.h>
 
+#include <map>
 #include <memory>
 #include <unordered_map>
 #include <vector>
@@ -33,6 +34,7 @@ struct Backend {
   int64_t hooked = 0;        // how many numbers belong to calls that passed a hook
   int64_t entered = 0;       // calls of any type
   int in_flight = 0;
+  std::map<std::tuple<const Method*, int, int>, int64_t> ordinals;  // transfers so far, by method, peer and tag
   int shifting = 0;  // calls in flight that will change `transfers`
 
   int64_t sequence();  // -1 if the backend cannot be asked
@@ -47,6 +49,7 @@ struct Call {
   nb::object dtype, shape;  // each may be invalid
   int64_t count = -1;
   int64_t number = 0;  // 0 for a transfer, or if it is not known
+  int64_t ordinal = 0;  // a transfer's place among those with its peer and tag, from 1; 0 if it is not known
   int64_t start_ns = 0, end_ns = 0;
   int peer = -1, tag = 0;  // a collective's peer is its root
   unsigned long thread = 0;

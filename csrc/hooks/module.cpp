@@ -133,6 +133,7 @@ NB_MODULE(hooks, module) {
       .def_prop_ro("is_readable", [](const Call& call) { return call.hash != 0; })
       .def_ro("count", &Call::count)
       .def_ro("number", &Call::number)
+      .def_ro("ordinal", &Call::ordinal)
       .def_ro("start_ns", &Call::start_ns)
       .def_ro("end_ns", &Call::end_ns)
       .def_ro("peer", &Call::peer)

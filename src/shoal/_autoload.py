@@ -95,10 +95,12 @@ def _create_group(options: Any, backend_options: Any) -> Any:
 def _watch_group(name: str, group: Any) -> None:
     global _can_watch
     try:
-        if _can_watch and (mode := _settings.watch()) != "off":
+        from shoal._torch.watch import foreign_backends
+
+        if _can_watch and (mode := _settings.watch()) != "off" and (backends := foreign_backends(group)):
             from shoal._watch.watcher import watch
 
-            watch(name, group, stops=mode == "stop")
+            watch(name, group, backends, stops=mode == "stop")
     except Exception as error:
         import logging
 

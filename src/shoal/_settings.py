@@ -21,9 +21,9 @@ def checks_lines() -> bool:
     return _choice("SHOAL_CHECK", ("calls", "lines")) == "lines"
 
 
-def watch() -> str:
+def watch(default: str = "off") -> str:
     """SHOAL_WATCH: "off", "warn" or "stop", for gloo and NCCL groups."""
-    return _choice("SHOAL_WATCH", ("off", "warn", "stop"))
+    return _choice("SHOAL_WATCH", ("off", "warn", "stop")) if _text("SHOAL_WATCH") else default
 
 
 def interface() -> str | None:

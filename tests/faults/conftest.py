@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-_AT_ONCE = {"faults": 14, "watch": 11}
+_AT_ONCE = {"faults": 14, "watch": 11, "gpu": 4}
 _started = {}
 
 
@@ -13,7 +13,7 @@ def pytest_pyfunc_call(pyfuncitem):
     if _seconds(pyfuncitem) is None:
         return None
     if pyfuncitem not in _started:
-        pool = ThreadPoolExecutor(_AT_ONCE[pyfuncitem.path.parent.name])
+        pool = ThreadPoolExecutor(_AT_ONCE["gpu" if _batch(pyfuncitem)[1] else pyfuncitem.path.parent.name])
         pyfuncitem.config.add_cleanup(lambda: pool.shutdown(cancel_futures=True))
         items = [item for item in pyfuncitem.session.items if _seconds(item) is not None]
         items = [item for item in items if _batch(item) == _batch(pyfuncitem)]

@@ -16,6 +16,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 import shoal
+from shoal._watch import watcher
 from tests.backend.calls import all_gather_single
 from tests.faults.trials import hold_the_gil, join, waits
 from tests.support.ranks import free_port, wait_until
@@ -266,6 +267,30 @@ def test_a_group_of_shoals_beside_it(on):
     assert run_quietly(on, main, hasty=True) == [on.size] * on.size
 
 
+@waits(6)
+def test_reading_the_recorder_frees_none_of_the_programs_older_garbage():
+    def main(rank):
+        class Garbage:
+            def __del__(self):
+                freed_on.append(threading.current_thread().name)
+
+        freed_on, (log,) = [], watcher._watcher._logs
+        for _ in range(2000):
+            dist.all_reduce(GLOO.ones())
+        gc.collect()
+        gc.set_threshold(700, 10, 10)
+        garbage = Garbage()
+        garbage.cycle = garbage
+        gc.collect(0)  # it is now in the middle generation, like a model that was made a moment ago
+        del garbage
+        reads = log.source.recorder.reads
+        watcher._watcher._node.loop.call(log.read)
+        assert (log.source.recorder.reads, gc.get_threshold()[0]) == (reads + 1, 700)
+        return list(freed_on)
+
+    assert run_quietly(GLOO._replace(size=1), main) == [[]]
+
+
 @waits(2)
 def test_hooks_change_nothing_else():
     def main(rank):
@@ -347,3 +372,44 @@ def test_a_job_goes_on_if_watching_fails_later():
         job.results()
         (text,) = job.warnings()
     assert text.startswith("watching has stopped, and the job goes on without it: UnpicklingError")
+
+
+@waits(4)
+@on_each_backend
+def test_all_ranks_may_destroy_their_group_while_they_handle_an_error(on):
+    def main(rank):
+        try:
+            dist.all_reduce(tensor := on.ones())
+            finish(tensor)
+            time.sleep(rank / 2)
+            raise RuntimeError("out of memory")
+        except RuntimeError:
+            dist.destroy_process_group()
+        time.sleep(1)
+
+    run_quietly(on, main)
+
+
+@waits(10)
+@on_each_backend
+def test_a_ring_whose_first_batch_waits_for_a_slow_rank(on):
+    def main(rank):
+        group = dist.new_group()
+        time.sleep(8 * (rank == on.odd))
+        send = dist.P2POp(dist.isend, on.ones(), (rank + 1) % on.size, group)
+        recv = dist.P2POp(dist.irecv, received := on.ones() * 0, (rank - 1) % on.size, group)
+        for work in dist.batch_isend_irecv([send, recv]):
+            work.wait()
+        return finish(received)
+
+    assert run_quietly(on, main) == [4] * on.size
+
+
+@waits(3)
+def test_an_error_of_one_of_shoals_groups_is_not_told_again():
+    def main(rank):
+        dist.all_reduce(torch.ones(2 if rank == 2 else 1), group=dist.new_group(backend="shoal"))
+
+    with Watched(GLOO, main) as job:
+        job.errors(shoal.Mismatch, [2])
+        assert job.said() == []

@@ -1,6 +1,7 @@
 """Ranks that wait for each other, for one that is elsewhere, or for the backend."""
 
 import subprocess
+import threading
 import time
 
 import pytest
@@ -8,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
-from tests.faults.trials import line_of, marked, waits
+from tests.faults.trials import join, line_of, marked, waits
 from tests.support.programs import program
 from tests.watch.jobs import GLOO, NCCL, Watched, finish, on_each_backend
 
@@ -40,6 +41,18 @@ def test_stop_ends_a_cycle_of_recvs(on):
     with Watched(on, lambda rank: dist.recv(on.ones(), (rank + 1) % on.size), "stop") as job:
         assert set(job.exit_codes(range(on.size))) == {1}
         assert "recv float32[4] from rank 1" in job.message()
+
+
+@waits(9)
+def test_a_send_that_has_been_received_hides_no_cycle():
+    def main(rank):
+        send = dist.isend(GLOO.ones(), (rank + 1) % 3)
+        for _ in range(2):
+            dist.recv(GLOO.ones(), (rank - 1) % 3)
+        send.wait()
+
+    with Watched(GLOO, main) as job:
+        assert job.message().startswith("Deadlock: ranks 0-2")
 
 
 @waits(10)
@@ -154,3 +167,33 @@ def test_the_rank_whose_gpu_has_not_begun_is_named():
 
     with Watched(NCCL, main) as job:
         assert "below Python: the GPU has not begun it on rank 1." in job.message(60)
+
+
+@waits(14)
+def test_a_cycle_is_proved_where_a_thread_runs_the_job_as_under_ray():
+    def main(rank):
+        def train():
+            join(rank, 3, backend="gloo")
+            cross(GLOO, rank, dist.new_group(), dist.new_group())
+
+        (thread := threading.Thread(target=train)).start()
+        thread.join()
+
+    with Watched(GLOO, main, "stop", init=False, hasty=True) as job:
+        assert set(job.exit_codes(range(3))) == {1}
+        assert job.message().startswith("Deadlock: ranks 0-2")
+
+
+@waits(16)
+def test_a_thread_that_will_make_the_missing_call_is_waited_for():
+    def main(rank):
+        first, second = dist.new_group(), dist.new_group()
+        if rank == 2:
+            threading.Timer(14, dist.barrier, [first]).start()
+        else:
+            dist.barrier(first)
+        dist.barrier(second)
+
+    with Watched(GLOO, main, "stop") as job:
+        job.results()
+        assert all(text.startswith("this looks like a deadlock") for text in job.said())

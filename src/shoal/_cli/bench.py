@@ -7,7 +7,18 @@ from pathlib import Path
 
 from shoal._bench import Options, Row, report
 
-_SUITES = ("collectives", "workloads", "network", "store", "launch", "rpc", "autograd", "checkpoint", "recovery")
+_SUITES = (
+    "collectives",
+    "workloads",
+    "network",
+    "store",
+    "launch",
+    "rpc",
+    "autograd",
+    "checkpoint",
+    "recovery",
+    "watching",
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

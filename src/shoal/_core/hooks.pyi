@@ -22,6 +22,7 @@ class Call:
     count: int  # elements
     is_readable: bool  # a collective's arguments were given as torch.distributed gives them
     number: int  # 0 for a send or recv, and for a call that has not returned
+    ordinal: int  # a transfer's place among those with its peer and tag, from 1; or 0
     start_ns: int
     end_ns: int  # when `wait` returned, or 0
     peer: int  # or root: a rank in the group, or -1

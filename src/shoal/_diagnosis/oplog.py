@@ -38,6 +38,7 @@ class OpRecord(msgspec.Struct, omit_defaults=True):
     foreign: bool = False
     hooked: bool = False  # Python made the call, and `signature` is from its arguments
     recorded: Signature | None = None  # as torch's flight recorder has it
+    ordinal: int = 0  # a send's or recv's place among those with its peer and tag, from 1, if that is known
     begun: bool | None = None  # whether the GPU has begun it, if that is known
     stack: str = ""  # if it was asked for
 

@@ -23,6 +23,7 @@ class Reporter:
 
     def __init__(self, node: Node, groups: GroupTable) -> None:
         self.idle_threads: set[int] = set()  # shoal's own, while they run no code of the user's
+        self.watched_threads: set[int] = set()  # those that have made a watched group
         self.rpc: Callable[[], RpcReport] | None = None  # while RPC runs
         self.find_free_agents: Callable[[bool], list[str]] = lambda watched: []  # outside shoal: see Report.free_agents
         self.find_collective: Callable[[int, int], OpRecord | None] = lambda group, number: None  # for the query
@@ -40,9 +41,7 @@ class Reporter:
         names = {thread.native_id: thread.name for thread in threading.enumerate()}
         users = [thread for thread in node.engine.threads() if thread not in self.idle_threads]
         watched = [group.log for group in groups.open.values() if group.log.foreign]
-        main = threading.main_thread()
-        if watched and main.is_alive():  # others count by what they run: see `free_agents`
-            users = [*{*users, main.native_id or 0}]
+        users += [thread for thread in names.keys() & self.watched_threads if watched and thread not in users]
         first = next(iter(groups.open.values()), None)
         report = Report(
             peer=node.me.info,

@@ -31,6 +31,8 @@ class Stall:
             if member not in awaited and (same := waits.same_collective(op, report)):
                 self.waits[member] = self.waits[member] or [waits.wait_of(same, report, reports)]
                 beside.add(member)
+        if op.foreign:
+            beside |= waits.connected_to(own.id, self.waits).keys()
         self.waiting = {member: self.waits[member] for member in chain | beside if self.waits.get(member)}
         elsewhere = {member: rank for member, rank in awaited.items() if member not in self.waiting}
         self.culprits = elsewhere or awaited

@@ -30,7 +30,8 @@ def wait_of(op: OpRecord, report: Report, reports: Reports) -> Wait:
     def matches(other: OpRecord) -> bool:
         opposite = {other.signature.kind, op.signature.kind} == {"send", "recv"}
         same_tag = (other.group, other.tag) == (op.group, op.tag)
-        return opposite and same_tag and other.peer in (None, group.members[report.id])
+        is_spent = 0 < other.ordinal < op.ordinal and not other.waiters  # gloo shows its end only to `wait`
+        return opposite and same_tag and not is_spent and other.peer in (None, group.members[report.id])
 
     if any(matches(other) for member in answered if member in others for other in reports[member].pending):
         return Wait(op, {}, False)  # both sides are there, and wait for the link

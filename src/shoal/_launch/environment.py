@@ -25,6 +25,7 @@ def job_variables(spec: Spec, place: Assignment) -> dict[str, str]:
         "TORCHELASTIC_RUN_ID": spec.run_id,
         "TORCHELASTIC_USE_AGENT_STORE": True,
     }
+    variables["SHOAL_WATCH"] = _settings.watch(default="warn")
     if spec.one_host and not _settings.secret():
         variables["SHOAL_SECRET"] = os.urandom(32).hex()
     if spec.one_host:

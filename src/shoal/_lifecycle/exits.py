@@ -39,6 +39,7 @@ class Stage(enum.IntEnum):
 
 
 _MAX_QUOTE = 2000
+_GOODBYE_S = 2.0
 _AFTER_MULTIPROCESSINGS_OWN = -100  # a finalizer's priority; its queues flush at -5
 
 _cleanups: dict[Callable[[], None], Stage] = {}
@@ -81,7 +82,9 @@ def also_at_os_exit() -> None:
     def exit_after_goodbye(status: int) -> NoReturn:
         try:
             if status == 0 and os.getpid() == pid:
-                _run(Stage.CALLS, Stage.MESH)
+                goodbye = threading.Thread(target=_run, args=(Stage.CALLS, Stage.MESH), name="shoal-exit", daemon=True)
+                goodbye.start()
+                goodbye.join(_GOODBYE_S)
         finally:
             plain_exit(status)
 

@@ -1,6 +1,7 @@
 """The private torch names that watching needs. This is loaded inside `import torch`, so it imports nothing else."""
 
 import functools
+import threading
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -36,10 +37,11 @@ def foreign_backends(group: dist.ProcessGroup) -> list[ForeignBackend]:
     for device in group._device_types if type(group) is dist.ProcessGroup else ():
         backend = group._get_backend(device)
         devices.setdefault(getattr(backend, "wrapped_pg", backend), set()).add(device.type)
+    libraries = {getattr(_native, f"ProcessGroup{name}", None): name.lower() for name in ("Gloo", "NCCL")}
     found = []
     for backend, types in devices.items():
         places = "cpu" in types, types != {"cpu"}
-        if library := {"ProcessGroupGloo": "gloo", "ProcessGroupNCCL": "nccl"}.get(type(backend).__name__):
+        if library := libraries.get(type(backend)):
             timeout_s = backend.options._timeout.total_seconds()
             found.append(ForeignBackend(library, *places, backend._get_sequence_number_for_group, timeout_s))
         elif backend.name().startswith(("gloo", "nccl", "xccl", "ucc")):
@@ -47,10 +49,13 @@ def foreign_backends(group: dist.ProcessGroup) -> list[ForeignBackend]:
     return found
 
 
-def record_gpu_starts(group: dist.ProcessGroup) -> None:
+def record_gpu_starts(group: Any) -> bool:
     """NCCL's recorder knows whether the GPU has begun a collective only if timing is on, from the first call."""
-    backend: Any = group._get_backend(torch.device("cuda"))
-    getattr(backend, "wrapped_pg", backend)._enable_collectives_timing()
+    try:
+        group._enable_collectives_timing()
+    except RuntimeError:  # another of its backends has no timing
+        return False
+    return True
 
 
 def store_of(group: dist.ProcessGroup) -> dist.Store:
@@ -63,10 +68,33 @@ def global_ranks(group: dist.ProcessGroup | None) -> list[int] | None:
     return sorted(ranks, key=ranks.__getitem__) if ranks else None
 
 
+def is_coalescing(group: dist.ProcessGroup | None) -> bool:
+    return group in c10d._world.pg_coalesce_state
+
+
 def dump_recorder(library: str, *, entries: bool) -> bytes:
     """A pickle. gloo and NCCL have a recorder each."""
+    if library == "nccl" and entries:  # this queries events, which could make a context on this thread's GPU, the first
+        for device in filter(torch._C._cuda_hasPrimaryContext, range(torch.cuda.device_count())):
+            torch.cuda.set_device(device)
     dump = _native._dump_fr_trace if library == "gloo" else _native._dump_nccl_trace
-    return dump(entries, entries, False)
+    lazy: Any = torch
+    if entries and not isinstance(lazy._lazy_modules, _LazyModules):
+        lazy._lazy_modules = _LazyModules(lazy._lazy_modules)
+    _LazyModules.dumping = threading.get_ident()
+    try:
+        return dump(entries, entries, False)
+    finally:
+        _LazyModules.dumping = 0
+
+
+class _LazyModules(set[str]):
+    """To name a dump's frames, torch looks for `torch._inductor`, which would import it: seconds, and 100 MiB."""
+
+    dumping = 0  # the thread that is to find no lazy module
+
+    def __contains__(self, name: object) -> bool:
+        return threading.get_ident() != self.dumping and super().__contains__(name)
 
 
 class Captures:

@@ -23,6 +23,7 @@ from shoal._diagnosis.reports import Query
 from shoal._errors import Fault
 from shoal._mesh.node import Node
 from shoal._mesh.peer import Peer
+from shoal._mesh.recent import Recent
 from shoal._signature import Signature, fingerprint
 from shoal._watch.log import WatchedLog
 from shoal._watch.recorder import Entry
@@ -31,6 +32,8 @@ _EXCHANGE_S = 0.5
 _ANSWER_S = 1.0
 _WAIT_FOR_LATE_RANKS_S = 0.5
 _WAIT_FOR_A_MAJORITY_S = 2.0
+_UNOPENED_GROUPS = 64
+_EARLY_DIGESTS = 16
 _ASKED = 64  # members; the first ones of a larger group stand for the rest
 
 
@@ -81,6 +84,7 @@ class Comparison:
         self._monitor = monitor
         self._flush = flush
         self._groups: dict[int, _Group] = {}
+        self._early: Recent[int, list[tuple[Peer, Digest]]] = Recent(_UNOPENED_GROUPS)
         self._checks_lines = _settings.checks_lines()
         node.control.on(Digest, self._on_digest)
         node.control.on(Compared, self._on_compared)
@@ -88,6 +92,8 @@ class Comparison:
 
     def open(self, log: WatchedLog) -> None:
         self._groups[log.id] = _Group(log)
+        for sender, digest in self._early.pop(log.id, []):
+            self._node.loop.call_soon(self._on_digest, sender, digest)
 
     def close(self, log: WatchedLog) -> None:
         del self._groups[log.id]
@@ -141,6 +147,9 @@ class Comparison:
                 if self.wants_read(group.log):
                     group.log.read()
                 self._flush()
+        elif digest.group not in self._monitor.groups.closed:  # this rank is a moment behind
+            self._early[digest.group] = [*self._early.get(digest.group, [])[-_EARLY_DIGESTS:], (sender, digest)]
+            return
         if digest.asks:
             self._node.send(sender, Compared(digest.group, group.suspect if group else 0))
 

@@ -74,8 +74,8 @@ def _source(
 ) -> Source:
     timing = next((os.environ[setting] for setting in _TIMING_SETTINGS if setting in os.environ), "1")
     times_starts = backend.library == "nccl" and timing.lower() in ("1", "y", "yes", "t", "true")  # as torch reads it
-    if times_starts:
-        private.record_gpu_starts(group)
+    times_starts = times_starts and private.record_gpu_starts(group)
     calls = hooks.Backend(backend.read_sequence, counts_transfers=backend.library == "gloo")
     recorder = recorders(backend.library) if backend.library else None
-    return Source(name, calls, recorder, backend.timeout_s, times_starts)
+    held = weakref.ref(group)
+    return Source(name, calls, recorder, backend.timeout_s, times_starts, lambda: private.is_coalescing(held()))

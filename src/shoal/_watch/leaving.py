@@ -12,7 +12,7 @@ from shoal._core import hooks
 from shoal._diagnosis import losses
 from shoal._diagnosis.groups import TrackedGroup
 from shoal._diagnosis.monitor import Monitor
-from shoal._errors import Fault
+from shoal._errors import Fault, with_culprits
 from shoal._mesh.node import Node
 from shoal._watch.comparison import Comparison
 from shoal._watch.log import WatchedLog
@@ -53,7 +53,8 @@ class Leaving:
     async def confess(self, log: WatchedLog, error: Exception) -> None:
         """Names this rank, which has left the group and is ending with this error, unless a cause is known."""
         group = self._monitor.groups.find(log.id)
-        if group and len(log.members) > 1 and not self._cause(log.job, error):
+        is_explained = self._cause(log.job, error) or any(with_culprits(error))  # by one of shoal's own groups
+        if group and len(log.members) > 1 and not is_explained:
             self._monitor.notices.fail_by_id(log.id, losses.explain_own_error(log, error))
             await _until(lambda: not group.failing, _VERDICT_COMES_S)
             self._monitor.write_trace(log.job)
@@ -103,7 +104,7 @@ def _find_leaver(group: TrackedGroup) -> int | None:
     """A member whose leaving may have failed this rank's last op. It may have left that op unfinished, too."""
     ops = [op for op in group.log.pending() if op.waiters]
     needed = [rank for op in ops if (rank := losses.find_absentee(group, op)) is not None]
-    needed += [rank for rank, leave in group.left.items() if ops and leave.exception]
+    needed += [rank for rank in group.left if ops and losses.has_failed(group, rank)]
     needed += [rank for rank in group.left if any(op.failed and op.is_collective for op in ops)]
     return next((rank for rank in needed if rank != group.log.rank), None)
 

@@ -19,7 +19,9 @@ from shoal._watch import threads
 from shoal._watch.recorder import Entry, Recorder, describe
 
 _PARTED_OPS = 8
+_PENDING_OPS = 256  # a CPU may be far ahead of its GPU
 _STALLED_S = 0.1
+_TRANSFERS = ("send", "recv")
 _FAILED_OP_STAYS_S = 3.0
 _SEEN_WITHIN_S = 2.0  # an op that is first seen pending has stood still for at most so long
 _HISTORY_AGE_S = 1.0
@@ -48,6 +50,7 @@ class Source:
     recorder: Recorder | None
     timeout_s: float
     times_starts: bool  # the recorder knows whether the GPU has begun an op
+    is_coalescing: Callable[[], bool]
     made_ns: int = field(default_factory=time.time_ns)
     ended_ns: float = math.inf  # a later group may have the same name
 
@@ -61,7 +64,7 @@ class Source:
 
     def unfinished(self) -> list[Entry]:
         entries = self.recorder.pending(self.name) if self.recorder else []
-        return [entry for entry in entries if self.made_ns <= entry.start_ns]
+        return [entry for entry in entries if self.made_ns <= entry.start_ns][:_PENDING_OPS]
 
 
 @dataclass(eq=False)
@@ -121,6 +124,10 @@ class WatchedLog:
     def pending(self) -> list[OpRecord]:
         ops = self._unfinished()
         for call, thread, is_timed in self._calls.waits():
+            # NCCL's transfers block only to connect. A batch connects the whole group, and so waits for no one peer.
+            is_gpu_transfer = self.source.on_gpu and call.kind in _TRANSFERS
+            if is_gpu_transfer and (self.source.is_coalescing() or not self._calls.in_flight):
+                continue
             if op := self._of_call(call, in_flight=True):
                 _add_waiter(ops.setdefault(op.number or op.id, op), threads.native_ids().get(thread, 0), not is_timed)
         for op in self._failed():
@@ -221,18 +228,18 @@ class WatchedLog:
 
     def _number_in_flight(self, call: hooks.Call) -> int:
         """NCCL numbers a collective, and then blocks in a group's first one until all ranks have come."""
-        if call.number or call.kind in ("send", "recv") or not self.source.on_gpu:
+        if call.number or call.kind in _TRANSFERS or not self.source.on_gpu:
             return call.number
         return self._calls.started() if self._calls.started() == 1 else 0
 
     def _of_call(self, call: hooks.Call, in_flight: bool = False) -> OpRecord | None:
-        is_transfer = call.kind in ("send", "recv")
+        is_transfer = call.kind in _TRANSFERS
         number = self._number_in_flight(call) if in_flight else call.number
         if not is_transfer and (not number or self._misnumbered or not call.is_readable):
             return None
         peer = self.ranks[call.peer] if 0 <= call.peer < len(self.ranks) else None
         op = self._record(call.start_ns, _signature_of(call), call.site, call.thread_name, number)
-        op.hooked = True
+        op.hooked, op.ordinal = True, call.ordinal
         op.root, op.peer = (None, peer) if is_transfer else (peer, None)
         op.tag, op.failed = 0 if self.source.on_gpu else call.tag, call.failed  # NCCL ignores tags
         return op
@@ -253,7 +260,7 @@ class WatchedLog:
 
 
 def _signature_of(call: hooks.Call) -> Signature:
-    root = -1 if call.kind in ("send", "recv") else call.peer
+    root = -1 if call.kind in _TRANSFERS else call.peer
     shape = None if call.shape is None else tuple(call.shape)
     return describe(call.kind, call.dtype, call.count, call.even, root, shape)
 

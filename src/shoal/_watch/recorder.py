@@ -3,17 +3,21 @@
 Its counters cost 0.1 ms to read. Its entries can only be read all at once, which holds the GIL for tens of ms.
 """
 
+import contextlib
 import functools
+import gc
 import math
 import pickle
 import re
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from shoal import _settings, _site
+from shoal._lifecycle import forks
 from shoal._signature import Signature
 from shoal._torch import watch as private
 
@@ -21,8 +25,9 @@ _KINDS = {
     "all_reduce": ("all_reduce", "allreduce_coalesced"),
     "all_gather": ("all_gather", "_all_gather_base", "all_gather_into_tensor_coalesced"),
     "reduce_scatter": ("reduce_scatter", "_reduce_scatter_base", "reduce_scatter_tensor_coalesced"),
+    "gather": ("gather", "gather_single"),
     "barrier": ("barrier", "all_reduce_barrier"),
-    **{kind: (kind,) for kind in ("broadcast", "reduce", "gather", "scatter", "all_to_all", "send", "recv")},
+    **{kind: (kind,) for kind in ("broadcast", "reduce", "scatter", "all_to_all", "send", "recv")},
 }
 _KIND_OF = {name: kind for kind, names in _KINDS.items() for name in names}
 _UNEVEN = ("gather", "scatter", "all_to_all", "send", "recv")
@@ -41,7 +46,7 @@ class Entry:
     number: int  # 0 for a send or recv
     sequence: int  # gloo's count of collectives and transfers together
     signature: Signature
-    peer: int | None  # NCCL's rank in the communicator that it uses for this transfer
+    peer: int | None  # of a transfer: a rank in the group
     stack: tuple[_site.Frame, ...]  # innermost first
     site: str
     thread: int
@@ -98,7 +103,12 @@ class Recorder:
         if not self.is_stale or (self._captures and self._captures.begun != self._captures.ended):
             return
         began_s = time.thread_time()
-        dump = pickle.loads(private.dump_recorder(self.library, entries=True))
+        with _without_collections():
+            self._take_in(pickle.loads(private.dump_recorder(self.library, entries=True)))
+        self.reads += 1
+        self.read_at, self.cost_s = time.monotonic(), time.thread_time() - began_s
+
+    def _take_in(self, dump: dict[str, Any]) -> None:
         self._note_counters(dump)
         self._counters_read = self.counters
         known = {entry.start_ns: entry for entries in self.entries.values() for entry in entries}
@@ -120,8 +130,6 @@ class Recorder:
         for group, entries in self.entries.items():
             if unfinished := [entry for entry in entries if not entry.finished and entry.counters in busy]:
                 self.unfinished[group] = unfinished
-        self.reads += 1
-        self.read_at, self.cost_s = time.monotonic(), time.thread_time() - began_s
 
     def _note_counters(self, dump: dict[str, Any]) -> None:
         counters = {
@@ -143,6 +151,21 @@ class Recorder:
         stack, site = places[key]
         thread, counters = int(raw["thread_id"]), str(raw["pg_id"])
         return Entry(raw["time_created_ns"], number, raw["op_id"], signature, peer, stack, site, thread, counters)
+
+
+@contextlib.contextmanager
+def _without_collections() -> Iterator[None]:
+    """A dump's many objects would start dozens of garbage collections, which run the program's destructors here.
+
+    DDP's takes a lock that a backward pass holds. The program's own `gc.disable` and `gc.enable` stay in force.
+    """
+    with forks.no_fork:
+        threshold = gc.get_threshold()[0]
+        gc.set_threshold(0)
+        try:
+            yield
+        finally:
+            gc.set_threshold(gc.get_threshold()[0] or threshold)
 
 
 @functools.lru_cache(256)

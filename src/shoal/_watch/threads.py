@@ -33,7 +33,7 @@ class Threads:
         self._still: dict[int, float] = {}  # the threads that have not moved, and the share of a core that each used
 
     @property
-    def any_is_blocked(self) -> bool:
+    def main_is_idle(self) -> bool:
         """Whether the main thread has stood still, and computed nothing."""
         return self._still.get(threading.main_thread().ident or 0, 1) < _IDLE_SHARE
 

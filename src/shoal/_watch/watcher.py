@@ -23,6 +23,7 @@ from shoal._errors import Fault
 from shoal._lifecycle import exits, forks
 from shoal._mesh.node import Node
 from shoal._mesh.peer import Peer
+from shoal._torch import callbacks
 from shoal._torch import watch as private
 from shoal._watch import methods
 from shoal._watch.comparison import Comparison
@@ -72,6 +73,7 @@ class Watcher:
         self._leaving = Leaving(node, self._monitor, self._comparison, self._verdicts)
         self._monitor.reporter.find_collective = self._find_collective
         self._monitor.reporter.before_totals.append(self._flush)
+        self._monitor.reporter.find_free_agents = callbacks.describe_pending
         node.liveness.may_wait_for_ever = lambda: not stops and node.users == 1
         node.control.on(GiveUp, self._on_give_up)
         self._abort_fd = hooks.listen_for_abort()
@@ -84,6 +86,7 @@ class Watcher:
         if self._is_off:
             return
         watched = WatchedGroup(name, group, backends, self._recorder, self._monitor.reporter.tally, self._on_freed)
+        self._monitor.reporter.watched_threads.add(threading.get_native_id())
         if self._world and not watched.is_world:
             watched.meeting = self._world
         else:
@@ -198,7 +201,7 @@ class Watcher:
         for log in logs:
             if (recorder := log.source.recorder) is None:
                 continue
-            is_blocked = log.source.on_gpu or self._threads.any_is_blocked or still_s > _LONG_STALL_S
+            is_blocked = log.source.on_gpu or self._threads.main_is_idle or still_s > _LONG_STALL_S
             if recorder.is_stale and recorder.is_busy and still_s >= _STALLED_S - 0.1 and is_blocked:
                 log.read(in_trouble=True)
             elif is_due and self._comparison.wants_read(log):
@@ -309,14 +312,13 @@ class Watcher:
 _starting = threading.Lock()
 
 
-def watch(name: str, group: dist.ProcessGroup, stops: bool) -> None:
+def watch(name: str, group: dist.ProcessGroup, backends: list[private.ForeignBackend], stops: bool) -> None:
     global _watcher
-    if backends := private.foreign_backends(group):
-        with _starting:
-            methods.install(_end)
-            _watcher = _watcher or Watcher(stops)
-        with _watcher._guarded():
-            _watcher.add(name, group, backends)
+    with _starting:
+        methods.install(_end)
+        _watcher = _watcher or Watcher(stops)
+    with _watcher._guarded():
+        _watcher.add(name, group, backends)
 
 
 def is_watching() -> bool:
