@@ -323,6 +323,31 @@ def test_autograd_notices_that_a_load_changed_a_weight(tmp_path):
         loss.backward()
 
 
+class Forwarding:
+    """Unpickling asks it for `__setstate__` before it has `inner`."""
+
+    def __init__(self, inner):
+        self.inner = inner
+
+    def __getattr__(self, name):
+        return getattr(self.inner, name)
+
+
+class Scratch:
+    def __init__(self, path):
+        self.path = path
+
+    def __del__(self):
+        self.path.unlink()
+
+
+def test_a_save_runs_no_finalizer_of_a_pickled_object(tmp_path):
+    (path := tmp_path / "scratch").touch()
+    scratch = Scratch(path)
+    checkpoint.save({"scratch": scratch}, checkpoint_id=tmp_path / "saved")
+    assert scratch.path.exists()
+
+
 def test_bad_input_is_refused_with_its_cause(tmp_path):
     loop, freed = {}, torch.ones(9)
     loop["self"] = loop
@@ -332,6 +357,7 @@ def test_bad_input_is_refused_with_its_cause(tmp_path):
         (loop, {}, "contains itself"),
         ({"a.b": 1, "a": {"b": 2}}, {}, "two values.*'a.b'"),
         ({"f": lambda: 1}, {}, "'f' cannot be saved"),
+        ({"f": Forwarding(1)}, {}, "'f' cannot be saved: its pickle would not load"),
         ({"w": freed}, {}, "'w' has been freed"),
         ({}, {"checkpoint_id": None}, "pass checkpoint_id"),
         ({}, {"checkpoint_id": ""}, "path or URL"),

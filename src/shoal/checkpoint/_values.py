@@ -119,14 +119,22 @@ def _record(value: Any) -> tuple[str, Any] | None:
 
 
 class _Pickler(pickle.Pickler):
+    has_finalizers = False
+
     def reducer_override(self, value: Any) -> Any:
+        self.has_finalizers |= hasattr(type(value), "__del__")
         if type(value) is not torch.Tensor or value.layout is not torch.strided or internals.unpickles(value.dtype):
             return NotImplemented
         return operator.methodcaller("view", value.dtype), (value.detach().view(_INTEGERS[value.itemsize]),)
 
 
 def _pickled(value: Any) -> bytes:
-    _Pickler(content := io.BytesIO(), protocol=5).dump(value)
+    (pickler := _Pickler(content := io.BytesIO(), protocol=5)).dump(value)
+    if not pickler.has_finalizers:  # a trial copy's would release what the original still holds
+        try:
+            pickle.loads(content.getbuffer())
+        except Exception as error:
+            raise pickle.PicklingError(f"its pickle would not load ({error!r})") from error
     return content.getvalue()
 
 
