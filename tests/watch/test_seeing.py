@@ -106,12 +106,13 @@ def test_an_example_gives_the_message_that_is_shown(code, shown):
         assert lines(f"shoal: {job.message()}") == lines(shown)
 
 
-@waits(8)
+@waits(33)
 @pytest.mark.parametrize(
     "scenario",
     [
         Scenario("kill", "subgroups", "tcp", step=3),
         Scenario("interrupt", "overlapped"),
+        Scenario("absence", "subgroups", victim=3),
         Scenario("suspend", "ddp", step=3),
     ],
     ids=lambda scenario: scenario.fault,

@@ -41,7 +41,7 @@ class Reporter:
         names = {thread.native_id: thread.name for thread in threading.enumerate()}
         users = [thread for thread in node.engine.threads() if thread not in self.idle_threads]
         watched = [group.log for group in groups.open.values() if group.log.foreign]
-        users += [thread for thread in names.keys() & self.watched_threads if watched and thread not in users]
+        users += [thread for thread in self.watched_threads if watched and thread in names and thread not in users]
         first = next(iter(groups.open.values()), None)
         report = Report(
             peer=node.me.info,

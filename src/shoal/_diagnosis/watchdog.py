@@ -41,6 +41,7 @@ class _Case:
     idle_s: float = 0
     probed_at_s: float = 0
     busy: bool = False
+    warned: bool = False
     cycle: tuple[Any, ...] = ()  # as the last probe saw it
     confirm_at_s: float = math.inf
 
@@ -200,7 +201,11 @@ class Watchdog:
             is_mismatch = not stall.culprits and (group := self._groups.find(log.id)) and group.disagreed
             if long and not is_silence and not is_mismatch:  # each has a message of its own
                 text = f"{stall.explain(case.probed_at_s)}\nIt will wait up to {log.timeout_s:g} s."
-                self._warn("late", stall.waiting, reports, text)
+                if not (log.foreign and stall.culprits and stall.culprits.keys() <= reports.keys()):
+                    self._warn("late", stall.waiting, reports, text)
+                elif not case.warned:
+                    case.warned = True
+                    self._warn_of_absence(stall, text)
             return
 
         proven = waits.stuck(reports, _BLOCKED_S, provably=True)
@@ -237,6 +242,13 @@ class Watchdog:
         group = waiting[speaker][0].op.group  # it may be blocked in an op behind the one that stalls
         first = min(op.id for op in reports[speaker].pending if op.group == group and op.is_awaited)
         self._notices.warn(self._node.peers.find(speaker) or self._node.me, f"{kind} {speaker} {first}", text)
+
+    def _warn_of_absence(self, stall: Stall, text: str) -> None:
+        """Ranks that wait in different groups do not see each other, so the absent rank identifies the event."""
+        absent = min(stall.culprits, key=stall.culprits.__getitem__)
+        present = (peer for peer in self._node.peers if peer.rank is not None and not peer.departure)
+        speaker = min(present, key=lambda peer: peer.rank or 0, default=self._node.me)
+        self._notices.warn(speaker, f"absent {absent} {stall.reports[absent].ops_started}", text)
 
     async def _examine(self, log: OpLog, op_id: int, answer_s: float, *, stacks: bool) -> Stall | None:
         """Gathers reports from the op's group, and from the groups that its members wait in, and so on."""

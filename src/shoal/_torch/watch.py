@@ -74,13 +74,13 @@ def is_coalescing(group: dist.ProcessGroup | None) -> bool:
 
 def dump_recorder(library: str, *, entries: bool) -> bytes:
     """A pickle. gloo and NCCL have a recorder each."""
+    untyped: Any = torch
     if library == "nccl" and entries:  # this queries events, which could make a context on this thread's GPU, the first
-        for device in filter(torch._C._cuda_hasPrimaryContext, range(torch.cuda.device_count())):
+        for device in filter(untyped._C._cuda_hasPrimaryContext, range(torch.cuda.device_count())):
             torch.cuda.set_device(device)
     dump = _native._dump_fr_trace if library == "gloo" else _native._dump_nccl_trace
-    lazy: Any = torch
-    if entries and not isinstance(lazy._lazy_modules, _LazyModules):
-        lazy._lazy_modules = _LazyModules(lazy._lazy_modules)
+    if entries and not isinstance(untyped._lazy_modules, _LazyModules):
+        untyped._lazy_modules = _LazyModules(untyped._lazy_modules)
     _LazyModules.dumping = threading.get_ident()
     try:
         return dump(entries, entries, False)
