@@ -195,6 +195,14 @@ const CallPtr* find_unwaited(PyObject* work) {
   return &found->second.call;
 }
 
+void add_blocked(const CallPtr& call, int64_t ns) try {
+  Blocked& blocked = calls.blocked[{call->caller.get(), call->backend.get(), call->method}];
+  if (!blocked.first) blocked.first = call;
+  blocked.ns += std::max<int64_t>(ns, 0);
+} catch (const std::bad_alloc&) {
+  // The wait goes uncounted.
+}
+
 PyObject* wait_on_work(PyObject* self, PyObject* const* args, Py_ssize_t count, PyObject* keywords) {
   Call* awaited = nullptr;
   try {
@@ -205,10 +213,12 @@ PyObject* wait_on_work(PyObject* self, PyObject* const* args, Py_ssize_t count, 
   } catch (const std::bad_alloc&) {
     // The wait goes unseen.
   }
+  const int64_t began_ns = awaited ? now_ns() : 0;
   PyObject* result = forward(self, args, count, keywords);
   if (awaited) {
     const CallPtr call = end_wait(awaited);
     call->end_ns = now_ns();
+    if (call->backend->counts_transfers) add_blocked(call, call->end_ns - began_ns);  // NCCL's wait returns at once
     call->failed = !result;
     if (result) calls.unwaited.erase(args[0]);
     if (!result) calls.last_failed = call;

@@ -70,12 +70,19 @@ struct Unwaited {
   CallPtr call;
 };
 
+// The time that threads have spent in `wait` for one line's calls.
+struct Blocked {
+  CallPtr first;
+  int64_t ns = 0;
+};
+
 struct Calls {
   static constexpr size_t kRing = 32768;
 
   std::unordered_map<PyObject*, std::pair<BackendPtr, BackendPtr>> groups;  // for CPU tensors, and for others
   std::unordered_map<PyObject*, Unwaited> unwaited;                         // by work
   std::vector<Wait> waits;
+  std::map<std::tuple<const Caller*, const Backend*, const Method*>, Blocked> blocked;  // since it was last taken
   std::vector<CallPtr> ring;
   uint64_t recorded = 0;
   CallPtr last_failed;

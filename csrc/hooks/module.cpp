@@ -7,6 +7,7 @@
 #include <nanobind/stl/vector.h>
 
 #include <map>
+#include <utility>
 
 #include "calls.h"
 #include "last_words.h"
@@ -43,6 +44,12 @@ nb::tuple take_new() {
     packed.append(nb::make_tuple(backend, nb::bytes(each.data(), each.size() * sizeof(Digest))));
   for (const auto& [_, total] : totals) summed.append(nb::make_tuple(total.first, total.calls, total.elements));
   return nb::make_tuple(packed, summed);
+}
+
+nb::list take_blocked() {
+  nb::list lines;
+  for (const auto& [_, each] : std::exchange(calls.blocked, {})) lines.append(nb::make_tuple(each.first, each.ns / 1e9));
+  return lines;
 }
 
 std::pair<int64_t, int64_t> compare(const Backend& backend, const nb::bytes& packed) {
@@ -156,6 +163,7 @@ NB_MODULE(hooks, module) {
       "group"_a, "for_cpu"_a.none(), "for_others"_a.none(), "checks_shapes"_a);
   module.def("unwatch", [](uintptr_t group) { calls.groups.erase(reinterpret_cast<PyObject*>(group)); });
   module.def("take_new", take_new);
+  module.def("take_blocked", take_blocked);
   module.def("forget_freed_works", forget_freed_works);
   module.def("last_failed", [] { return calls.last_failed; });
   module.def("listen_for_abort", last_words::listen);

@@ -39,9 +39,10 @@ def test_the_manuals_example_prints_what_the_page_shows_but_for_the_figures(laun
     assert words(launchers.shoal(*command.split()[2:]).succeeded().err) == words(expected)
 
 
-def test_a_job_on_gloo_has_a_summary_without_times(launchers):
+def test_a_job_on_gloo_has_a_summary_with_its_waits_and_no_transfer(launchers):
     job = launchers.run("-n 2 --summary", TRAIN, env={"BACKEND": "gloo", "SHOAL_WATCH": "warn"}).succeeded()
-    assert re.search(r"^  script0.py:12 +all_reduce +2 +10 +10 KiB +- +-$", job.err, re.M), job.err
+    row = re.search(r"^  script0.py:12 +all_reduce +2 +10 +10 KiB +- +([\d.]+) (m?s)$", job.err, re.M)
+    assert row and float(row[1]) * {"s": 1, "ms": 1e-3}[row[2]] > 0.5, job.err  # one of two ranks waits 1.5 s
     assert re.search(r"waited for rank 1: it came last to (9|10) of 10 recent", job.err)
     assert "missing" not in job.err
 

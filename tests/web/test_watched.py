@@ -18,21 +18,25 @@ from tests.web import jobs
 WATCHED = {"backend": "gloo", "SHOAL_WATCH": "warn", "GLOO_SOCKET_IFNAME": "lo"}
 
 
-def test_a_slow_job_has_its_straggler_calls_and_bytes_but_no_times(host, page, photograph):
+def test_a_slow_job_has_its_straggler_calls_bytes_and_waits_but_no_transfer(host, page, photograph):
     host.job(3, functools.partial(jobs.train, slow=2), **WATCHED)
     page.goto(address := host.serve())
     expect(page.locator("h1")).to_contain_text("The job is slowed by rank 2")
     expect(page.locator("#lines tr").first).to_have_text(
-        re.compile(f"{line_of(jobs.train, 'all_reduce')}all_r.*MiB--$")
+        re.compile(f"{line_of(jobs.train, 'all_reduce')}all_r.*MiB-.*s$")
     )
     photograph("watched-slow")
 
     (job,) = json.load(host.start(*SHOAL, "status", "--json", stdout=subprocess.PIPE).stdout)["jobs"]
     line = job["ranks"][0]["totals"]["lines"][0]
-    assert (line.keys(), line["bytes"]) == ({"line", "call", "calls", "bytes"}, line["calls"] << 20)
+    assert (line.keys(), line["bytes"]) == ({"line", "call", "calls", "bytes", "waiting_s"}, line["calls"] << 20)
     families = text_string_to_metric_families(host.request(address.replace("/?", "/metrics?"))[1])
     samples = {family.name: family.samples for family in families}
-    assert [len(samples[f"shoal_rank_{name}"]) for name in ("calls", "bytes", "waiting_seconds")] == [3, 3, 0]
+    assert [len(samples[f"shoal_rank_{name}"]) for name in ("calls", "waiting_seconds", "transfer_seconds")] == [
+        3,
+        3,
+        0,
+    ]
     assert samples["shoal_straggler_rank"][0].value == 2
 
 

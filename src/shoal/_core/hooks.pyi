@@ -64,6 +64,9 @@ def unwatch(group: int, /) -> None: ...
 def take_new() -> tuple[list[tuple[Backend, bytes]], list[tuple[Call, int, int]]]:
     """Of the calls since the last time: each backend's digest, and for each line a call, their number and elements."""
 
+def take_blocked() -> list[tuple[Call, float]]:
+    """For each line of a gloo group a call, and the seconds that threads have waited for its calls since last time."""
+
 def forget_freed_works() -> None: ...
 def last_failed() -> Call | None: ...
 def listen_for_abort() -> int:

@@ -69,6 +69,10 @@ class Tally:
         """Counts a collective, a send or a recv. For several, the signature has their elements together."""
         _add(self._ops[site, signature.kind], LineTotals("", "", calls, signature.nbytes))
 
+    def add_waiting(self, site: str, kind: str, seconds: float) -> None:
+        """For a backend that cannot tell a wait for a peer from the transfer that follows."""
+        _add(self._ops[site, kind], LineTotals("", "", 0, waiting_s=seconds))
+
     def add_unseen(self, calls: int) -> None:
         """Counts calls of which nothing else is known."""
         self._ops[OTHER_LINES, ""].calls += calls

@@ -1,4 +1,4 @@
-"""Counts the calls and bytes of watched groups for each of the user's lines. Their times are not known."""
+"""Counts the calls and bytes of watched groups for each of the user's lines."""
 
 import math
 from collections import deque

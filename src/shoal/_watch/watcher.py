@@ -228,6 +228,8 @@ class Watcher:
         for call, number, elements in lines:
             if counter := counters.get(call.backend):
                 counter.add_hooked(call, number, elements)
+        for call, seconds in hooks.take_blocked():
+            self._monitor.reporter.tally.add_waiting(call.site, call.kind, seconds)
         for calls, digest in digests:
             if calls in counters and len(unsent := self._unsent.get(calls, b"")) < _UNSENT_BYTES:
                 counters[calls].note_digest(digest)
