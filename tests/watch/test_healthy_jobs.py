@@ -2,6 +2,7 @@
 
 import gc
 import os
+import pickle
 import socket
 import threading
 import time
@@ -413,3 +414,46 @@ def test_an_error_of_one_of_shoals_groups_is_not_told_again():
     with Watched(GLOO, main) as job:
         job.errors(shoal.Mismatch, [2])
         assert job.said() == []
+
+
+@waits(3)
+def test_a_program_may_join_all_threads_and_pickle_os_exit():
+    def main(rank):
+        for thread in set(threading.enumerate()) - {threading.current_thread()}:
+            thread.join() if thread.name.startswith("shoal") else None
+        return pickle.loads(pickle.dumps(os._exit)) is os._exit
+
+    assert run_quietly(GLOO, main) == [True] * 3
+
+
+@waits(16)
+def test_a_group_that_is_built_by_hand_is_not_taken_for_the_first_ranks_of_the_world():
+    """Trainers reach an inference server so. Here rank 2 plays the server, and rank 1 has no part."""
+
+    def main(rank):
+        if rank != 1:
+            store = dist.PrefixStore("side", dist.FileStore(f"{os.environ['TMPDIR']}/side", 2))
+            c10d, timeout = dist.distributed_c10d, timedelta(seconds=60)
+            side, _ = c10d._new_process_group_helper(
+                2, rank // 2, [], dist.Backend("gloo"), store, "side", timeout=timeout
+            )
+            c10d._world.pg_group_ranks[side] = {0: 0, 1: 1}
+            time.sleep(13 * (rank == 2))
+            dist.broadcast(torch.ones(4), 0, group=side)
+        dist.barrier()
+
+    run_quietly(GLOO, main)
+
+
+@waits(6)
+def test_dynamo_compiles_none_of_watchings_functions():
+    def main(rank):
+        def step(x):
+            dist.barrier()
+            return x + 1
+
+        torch.compile(step, backend="eager")(torch.ones(1))
+        return [code.co_name for code in (ref() for ref in torch._dynamo.convert_frame.input_codes.seen) if code]
+
+    for compiled in run_quietly(GLOO, main):
+        assert "step" in compiled and not {"is_users", "of_caller", "_package"} & set(compiled)

@@ -1,7 +1,11 @@
 """Ranks that differ in a collective, whether the backend then hangs, aborts or lets it pass."""
 
+import logging
+import os
 import re
+import sys
 import threading
+from logging.config import dictConfig
 
 import pytest
 import torch
@@ -204,3 +208,20 @@ def test_stop_ends_the_job(on):
     with Watched(on, main, "stop") as job:
         assert 0 not in job.exit_codes(range(on.size))
         assert job.message().rstrip().endswith("SHOAL_WATCH is stop, so the job ends now.")
+
+
+@waits(5)
+@pytest.mark.parametrize("muted_by", ["level", "configuration"])
+def test_a_verdict_is_heard_although_the_program_mutes_its_logs(muted_by):
+    def main(rank):
+        sys.stderr = open(f"{os.environ['TMPDIR']}/log", "a")  # noqa: SIM115
+        if muted_by == "configuration":
+            dictConfig({"version": 1})
+        elif rank != 1:
+            logging.getLogger("shoal").setLevel(logging.CRITICAL)
+        for group in [dist.new_group() for _ in range(4)]:
+            dist.all_reduce(GLOO.ones(dtype=torch.int32 if rank else torch.float32), group=group)
+        stay()
+
+    with Watched(GLOO, main) as job:
+        wait_until(lambda: len(job.warnings("Mismatch")) == 4)

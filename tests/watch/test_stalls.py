@@ -7,6 +7,7 @@ import time
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.nn.parallel import DistributedDataParallel
 
 from tests.faults.trials import join, line_of, marked, waits
@@ -56,9 +57,12 @@ def test_a_send_that_has_been_received_hides_no_cycle():
 
 
 @waits(10)
-def test_a_cycle_through_ddps_backward_is_proved():
+@pytest.mark.parametrize("hook", [None, allreduce_hook], ids=["plain", "hook"])
+def test_a_cycle_through_ddps_backward_is_proved(hook):
     def main(rank):
         model, other = DistributedDataParallel(torch.nn.Linear(4, 4)), dist.new_group()
+        if hook:
+            model.register_comm_hook(None, hook)
         if rank == 2:
             dist.barrier(other)
         model(GLOO.ones()).sum().backward()

@@ -88,6 +88,7 @@ def also_at_os_exit() -> None:
         finally:
             plain_exit(status)
 
+    exit_after_goodbye.__module__, exit_after_goodbye.__qualname__ = "os", "_exit"  # so that it still pickles
     os._exit = exit_after_goodbye
 
 

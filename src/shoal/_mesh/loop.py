@@ -15,6 +15,11 @@ T = TypeVar("T")
 _log = logging.getLogger("shoal")
 
 
+class _Thread(threading.Thread):
+    def join(self, timeout: float | None = None) -> None:
+        """A program that joins every thread in `threading.enumerate()` must not wait for this one."""
+
+
 class Loop:
     """Every method may be called from any thread."""
 
@@ -22,7 +27,7 @@ class Loop:
         self._loop = asyncio.SelectorEventLoop()
         self._tasks: set[asyncio.Task[Any]] = set()
         self._closing = False
-        self._thread = threading.Thread(target=self._loop.run_forever, name="shoal-mesh", daemon=True)
+        self._thread = _Thread(target=self._loop.run_forever, name="shoal-mesh", daemon=True)
         try:
             self._thread.start()
         except BaseException:
@@ -80,7 +85,7 @@ class Loop:
         self._closing = True
         self.run(cancel_all())
         self.call_soon(self._loop.stop)
-        self._thread.join()
+        threading.Thread.join(self._thread)
         self._loop.close()
 
     def _start(self, coroutine: Coroutine[Any, Any, object]) -> None:

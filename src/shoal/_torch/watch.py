@@ -32,7 +32,10 @@ def on_new_group(callback: Callable[[str, dist.ProcessGroup], None]) -> None:
 
 
 def foreign_backends(group: dist.ProcessGroup) -> list[ForeignBackend]:
-    """Leaves out shoal's, and those that may have no other processes behind them, such as "fake"."""
+    """Leaves out shoal's, and those that may have no other processes behind them, such as "fake".
+
+    A later group with no global ranks was made past `new_group`, to reach processes outside the job. It has none.
+    """
     devices: dict[Any, set[str]] = {}
     for device in group._device_types if type(group) is dist.ProcessGroup else ():
         backend = group._get_backend(device)
@@ -42,6 +45,8 @@ def foreign_backends(group: dist.ProcessGroup) -> list[ForeignBackend]:
     for backend, types in devices.items():
         places = "cpu" in types, types != {"cpu"}
         if library := libraries.get(type(backend)):
+            if dist.is_initialized() and not backend.options.global_ranks_in_group:
+                return []
             timeout_s = backend.options._timeout.total_seconds()
             found.append(ForeignBackend(library, *places, backend._get_sequence_number_for_group, timeout_s))
         elif backend.name().startswith(("gloo", "nccl", "xccl", "ucc")):
@@ -56,6 +61,14 @@ def record_gpu_starts(group: Any) -> bool:
     except RuntimeError:  # another of its backends has no timing
         return False
     return True
+
+
+def hide_from_dynamo(*functions: Callable[..., Any]) -> None:
+    """After a graph break Dynamo compiles each Python function that runs, also one that a hook calls."""
+    frames: Any = torch._C._dynamo.eval_frame
+    skip = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
+    for function in functions:
+        frames.set_code_exec_strategy(function.__code__, skip)
 
 
 def store_of(group: dist.ProcessGroup) -> dist.Store:

@@ -85,6 +85,7 @@ class Comparison:
         self._flush = flush
         self._groups: dict[int, _Group] = {}
         self._early: Recent[int, list[tuple[Peer, Digest]]] = Recent(_UNOPENED_GROUPS)
+        self._mute: set[Peer] = set()  # they let an exchange time out, and have not answered since
         self._checks_lines = _settings.checks_lines()
         node.control.on(Digest, self._on_digest)
         node.control.on(Compared, self._on_compared)
@@ -135,8 +136,9 @@ class Comparison:
         for peer in group.awaited:
             self._node.send(peer, Digest(group.log.id, asks=True))
         deadline = time.monotonic() + _EXCHANGE_S
-        while any(not peer.departure for peer in group.awaited) and time.monotonic() < deadline:
+        while any(not peer.departure for peer in group.awaited - self._mute) and time.monotonic() < deadline:
             await asyncio.sleep(0.002)
+        self._mute |= {peer for peer in group.awaited if not peer.departure}
 
     def _on_digest(self, sender: Peer, digest: Digest) -> None:
         if group := self._groups.get(digest.group):
@@ -162,6 +164,7 @@ class Comparison:
         return next(calls, 0), next(lines, 0)
 
     def _on_compared(self, sender: Peer, compared: Compared) -> None:
+        self._mute.discard(sender)
         if group := self._groups.get(compared.group):
             self._note(group, sender, compared.differs_at, 0)
             group.awaited.discard(sender)

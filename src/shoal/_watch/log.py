@@ -198,8 +198,8 @@ class WatchedLog:
             op = self._of_entry(entry, self._calls.find(entry.number) if entry.number else None)
             op.has_future = True  # for all that is known
             op.begun = entry.begun if self.source.times_starts else None
-            # A thread that waits for a hooked call on gloo is seen by the hook.
-            is_unseen = self.source.on_gpu or not op.hooked
+            # On gloo the hook sees a thread that is in `wait`, but not one that waits for the call's future.
+            is_unseen = self.source.on_gpu or not op.hooked or not self._calls.waits()
             if not ops and is_unseen and (waiter := self.threads.waiter_of(entry, self.source.on_gpu)):
                 _add_waiter(op, *waiter)
             if op.is_collective or op.peer is not None:

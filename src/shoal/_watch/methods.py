@@ -9,6 +9,7 @@ import torch.distributed as dist
 from shoal import _site
 from shoal._core import hooks
 from shoal._core.hooks import Type
+from shoal._torch.watch import hide_from_dynamo
 
 # Each method's kind and type, the positions of its tensor and its peer, and whether sizes must agree. For a list it is
 # the first tensor: all_gather and reduce_scatter give rank 0's block, on which ranks agree even if blocks are uneven.
@@ -37,6 +38,7 @@ Ending = Callable[[dist.ProcessGroup, Callable[[], None], bool], None]
 def install(end: Ending) -> None:
     """`end(group, shut_down, aborted)` takes the place of `shutdown` and `abort`, and must call `shut_down`."""
     hooks.set_site_rules(_site.is_users, _site.of_caller)
+    hide_from_dynamo(_site.is_users, _site.of_caller)
     for names, description in _METHODS.items():
         for name in vars(dist.ProcessGroup).keys() & names:
             setattr(dist.ProcessGroup, name, hooks.hook_method(getattr(dist.ProcessGroup, name), *description))

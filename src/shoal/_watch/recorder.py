@@ -11,9 +11,9 @@ import pickle
 import re
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import Any
 
+import msgspec
 import torch
 
 from shoal import _settings, _site
@@ -40,8 +40,7 @@ Counters = tuple[int, int, int]  # a group's last enqueued, started and complete
 _captures = functools.cache(private.Captures)
 
 
-@dataclass(slots=True)
-class Entry:
+class Entry(msgspec.Struct, gc=False):  # thousands are kept, which would bring garbage collections forward
     start_ns: int
     number: int  # 0 for a send or recv
     sequence: int  # gloo's count of collectives and transfers together

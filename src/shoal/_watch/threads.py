@@ -64,7 +64,7 @@ class Threads:
         share = self._still[thread.ident]
         stack = tuple((at.f_code.co_filename, line, at.f_code.co_name) for at, line in traceback.walk_stack(frame))
         if share < _IDLE_SHARE and _site.is_torchs(stack[0][0]):
-            return Waiter(thread.native_id, stack == entry.stack and not on_gpu)
+            return Waiter(thread.native_id, stack == entry.stack[-len(stack) :] and not on_gpu)
         return Waiter(thread.native_id, False) if on_gpu and share > _SPINNING_SHARE else None  # CUDA spins to wait
 
 

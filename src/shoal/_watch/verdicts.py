@@ -65,9 +65,12 @@ class Verdicts:
         self.latest[verdict.job] = fault, time.monotonic()
         self._stopping = self._stops and fault.kind != "Timeout"
         on_every_host = self._stopping or fault.kind in ("PeerLost", "Timeout")
-        if (on_every_host or self._is_at_home(fault)) and self._is_first(verdict.event):
-            ending = "\nSHOAL_WATCH is stop, so the job ends now." * self._stopping
-            _log.warning("shoal: %s: %s%s", fault.kind, fault.text, ending)
+        # Programs mute all ranks but one, and `logging.config` disables existing loggers unless it is told not to.
+        is_logged = _log.isEnabledFor(logging.ERROR)
+        can_speak = is_logged or _log.disabled or self._stopping
+        if can_speak and (on_every_host or self._is_at_home(fault)) and self._is_first(verdict.event):
+            text = f"shoal: {fault.kind}: {fault.text}" + "\nSHOAL_WATCH is stop, so the job ends now." * self._stopping
+            _log.error("%s", text) if is_logged else print(text, file=sys.stderr, flush=True)
         if self._stopping:
             delay_s = _CULPRIT_STOPS_S if self._node.me.rank in fault.ranks else _OTHERS_STOP_S
             threading.Thread(target=self._stop, args=[delay_s], name="shoal-stop", daemon=True).start()
