@@ -192,6 +192,18 @@ def test_lines_agree_although_each_rank_has_the_program_in_another_folder():
         assert trial.results() == [None, None]
 
 
+def test_a_watched_collective_that_itself_differs_is_not_also_called_a_parting():
+    def ops(kind, line):
+        calls = [("barrier", 1), (kind, line)]
+        return [
+            OpRecord(n, Signature(kind), 1, "world", f"a.py:{line}", 0, n, foreign=True)
+            for n, (kind, line) in enumerate(calls, 1)
+        ]
+
+    assert parting.find({0: ops("barrier", 2), 1: ops("barrier", 3)})
+    assert not parting.find({0: ops("barrier", 2), 1: ops("broadcast", 3)})
+
+
 @given(st.lists(st.integers(1, 4), min_size=3, max_size=8), st.integers(2, 6), st.data())
 def test_a_stray_among_any_calls_is_found_at_its_place_and_rank(lines, size, data):
     odd, at = data.draw(st.integers(0, size - 1)), data.draw(st.integers(0, len(lines) - 1))

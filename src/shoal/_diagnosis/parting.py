@@ -60,6 +60,8 @@ def find(ops: Mapping[int, Sequence[OpRecord]]) -> Parting | None:
     if number is None:
         return None
     sides = calls[number]
+    if len({op.signature.common() for ranks in sides.values() for op in ranks.values() if op.foreign}) > 1:
+        return None  # a watched backend has let a mismatch pass, which has its own message
     later = [(line, ranks) for at, lines in calls.items() if at > number for line, ranks in lines.items()]
     shared = {line for line, ranks in later if line in sides and ranks.keys() - sides[line].keys()}
     if number == 1 and not shared:  # they had never agreed, as in a program whose ranks have roles
