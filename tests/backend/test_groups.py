@@ -104,7 +104,7 @@ def test_a_thousand_groups_leak_no_descriptor_thread_or_memory():
         after = holdings(), len(gc.get_objects()), heap_bytes()
         dist.barrier()
         assert (after[0], last()) == (before[0], None)
-        assert after[1] - before[1] < 200
+        assert after[1] - before[1] < 900  # under one a group; remembered groups may or may not hold a notice
         assert after[2] - before[2] < 256 << 10
 
     run_ranks(2, run, backend="shoal")

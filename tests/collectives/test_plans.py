@@ -6,6 +6,7 @@ import subprocess
 import sys
 
 import pytest
+from msgspec.structs import replace
 
 from shoal._collectives import costs
 from shoal._collectives.plan import PEER, Builder, buffer, peer, scratch
@@ -110,7 +111,7 @@ def test_every_plan_is_right_for_1024_ranks(kind, layout):
 @pytest.mark.parametrize("size", [2, 3, 11])
 def test_no_rank_returns_from_an_all_to_all_in_which_one_pair_disagrees(size):
     calls = [Signature("all_to_all", "uint8", 1, (5,) * 2 * size)] * size
-    calls[0] = calls[0]._replace(counts=(5, 6, *calls[0].counts[2:]))
+    calls[0] = replace(calls[0], counts=(5, 6, *calls[0].counts[2:]))
     with pytest.raises(Flaw, match=f"ranks 0-{size - 1} would wait"):
         prove(topology_of("pairs", size), calls)
 
@@ -175,7 +176,7 @@ BREAKAGES = [
         each_step(lambda s: s._replace(sources=tuple(map(local, s.sources)))),
         False,
     ),
-    ("rounded more than once", SMALL._replace(op="sum"), in_two_steps, False),
+    ("rounded more than once", replace(SMALL, op="sum"), in_two_steps, False),
     (
         "reaches into the next pass",
         LARGE,
@@ -186,7 +187,7 @@ BREAKAGES = [
     ("has not asked for", BROADCAST, lambda plan: dataclasses.replace(plan, paced=False), True),
     (
         "before it has heard from all",
-        BROADCAST._replace(counts=(1,)),
+        replace(BROADCAST, counts=(1,)),
         lambda plan: dataclasses.replace(plan, opening=[]),
         True,
     ),
@@ -210,7 +211,7 @@ def test_the_simulator_finds_the_flaw_in_a_broken_plan(flaw, call, damage, every
 def test_the_costs_read_from_a_few_plans_are_those_of_the_whole_simulation(size):
     topology = Topology.of(rank // 8 for rank in range(size))
     for call in costs.examples(size).values():
-        call = call._replace(counts=tuple(-(-count // 32) for count in call.counts))
+        call = replace(call, counts=tuple(-(-count // 32) for count in call.counts))
         assert costs.estimate(topology, call) == costs.worst(prove(topology, [call] * size)), call.kind
 
 

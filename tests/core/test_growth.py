@@ -35,7 +35,7 @@ def test_a_node_forgets_the_peers_that_have_left_unless_something_still_refers_t
         visitor.connect(visitor.peers.add(host.me.info, None))
         peer = wait_until(lambda: host.peers.find(visitor.me.id))
         wait_until(lambda: peer.link == "up")
-        visitor._close()
+        visitor.close()
         wait_until(lambda: peer.departure)
         return peer
 
@@ -50,4 +50,4 @@ def test_a_node_forgets_the_peers_that_have_left_unless_something_still_refers_t
         assert host.peers.find(second_id) is None
         assert len(host.peers.others()) < 20
     finally:
-        host._close()
+        host.close()

@@ -53,8 +53,8 @@ def early_sends(rank, x):
     if rank == 0:
         for tag in range(8):
             dist.send(x[:15_000], 1, tag=tag)
-    dist.barrier()
-    dist.barrier()
+    for _ in range(10):  # the copy is made at a later poll, and rank 0 may finish the barrier in which it fails
+        dist.barrier()
 
 
 @pytest.mark.parametrize(("call", "links"), [(blocking, "tcp"), (asynchronous, "tcp"), (early_sends, "shared")])
