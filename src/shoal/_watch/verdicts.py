@@ -1,6 +1,8 @@
 """Says what went wrong in a watched job, once, and with SHOAL_WATCH=stop ends the job."""
 
+import asyncio
 import contextlib
+import functools
 import logging
 import os
 import sys
@@ -12,6 +14,7 @@ from pathlib import Path
 
 import msgspec
 
+from shoal._diagnosis import losses
 from shoal._diagnosis.monitor import Monitor
 from shoal._errors import Fault
 from shoal._mesh.node import Node
@@ -25,6 +28,7 @@ _CULPRIT_STOPS_S = 0.1  # ahead of the others, so that a launcher names it first
 _OTHERS_STOP_S = 0.4
 _FAILING_RANK_STOPS_S = 5.0  # it is on its way out, and has its own error to show
 _FLUSH_S = 1.0
+_BYSTANDER_WAITS_S = 0.5
 
 _log = logging.getLogger("shoal")
 
@@ -56,7 +60,19 @@ class Verdicts:
                 return self._give_up(f"a rank {departure.describe()}")
         about = {"Mismatch": log.id, "Deadlock": fault.ranks}.get(fault.kind)
         event = f"{fingerprint((log.job, fault.kind, about)):016x}"
-        self._node.control.flood(f"verdict {event}", Verdict(log.job, event, fault))
+        flood = functools.partial(self._node.control.flood, f"verdict {event}", Verdict(log.job, event, fault))
+        if self._is_bystander(log, fault):
+            asyncio.get_running_loop().call_later(_BYSTANDER_WAITS_S, flood)
+        else:
+            flood()
+
+    def _is_bystander(self, log: WatchedLog, fault: Fault) -> bool:
+        """A rank has finished early, and another one needs it. That one's verdict also has its call and line."""
+        group = self._monitor.groups.find(log.id)
+        if fault.kind != "PeerLost" or group is None:
+            return False
+        finished = {log.ranks[rank] for rank in group.left if not losses.has_failed(group, rank)}
+        return finished.issuperset(fault.ranks) and not log.pending()
 
     def _on_verdict(self, _: Peer, verdict: Verdict) -> None:
         fault, earlier = verdict.fault, self.latest.get(verdict.job)
