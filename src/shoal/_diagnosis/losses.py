@@ -101,6 +101,12 @@ def has_failed(group: TrackedGroup, rank: int) -> bool:
     return leave is not None and (leave.failed or (leave.in_handler and bool(departure and departure.kind == "raised")))
 
 
+def blames_only_finishers(group: TrackedGroup, fault: Fault) -> bool:
+    """Whether it is a PeerLost whose ranks have all left the group without an error."""
+    finished = {group.log.ranks[rank] for rank in group.left if not has_failed(group, rank)}
+    return fault.kind == "PeerLost" and finished.issuperset(fault.ranks)
+
+
 def _when(leave: Leave) -> str:
     return f"after collective {leave.finished}" if leave.finished else "before the first collective"
 

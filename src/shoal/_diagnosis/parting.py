@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from shoal import _site, _wording
 from shoal._diagnosis.groups import TrackedGroup
-from shoal._diagnosis.losses import add_line, has_failed
+from shoal._diagnosis.losses import add_line, blames_only_finishers
 from shoal._diagnosis.oplog import OpRecord
 from shoal._diagnosis.reports import Query
 from shoal._diagnosis.survey import Surveyor
@@ -40,8 +40,7 @@ def add_to(fault: Fault, found: Parting | None, group: TrackedGroup) -> Fault:
     if found is None or found.text in fault.text:  # it may have come with the cause of a rank's leaving
         return fault
     text = add_line(fault.text, found.text)
-    finished = {group.log.ranks[rank] for rank in group.left if not has_failed(group, rank)}
-    if found.shifted and fault.kind == "PeerLost" and finished.issuperset(fault.ranks):
+    if found.shifted and blames_only_finishers(group, fault):
         head = text.rpartition("\n")[0]
         return Fault(
             fault.kind, found.odd, f"{head}\nLook for a stray or a missing call on {_wording.ranks(found.odd)}."

@@ -69,10 +69,7 @@ class Verdicts:
     def _is_bystander(self, log: WatchedLog, fault: Fault) -> bool:
         """A rank has finished early, and another one needs it. That one's verdict also has its call and line."""
         group = self._monitor.groups.find(log.id)
-        if fault.kind != "PeerLost" or group is None:
-            return False
-        finished = {log.ranks[rank] for rank in group.left if not losses.has_failed(group, rank)}
-        return finished.issuperset(fault.ranks) and not log.pending()
+        return group is not None and losses.blames_only_finishers(group, fault) and not log.pending()
 
     def _on_verdict(self, _: Peer, verdict: Verdict) -> None:
         fault, earlier = verdict.fault, self.latest.get(verdict.job)
