@@ -72,6 +72,7 @@ void Engine::activate(Channel& channel) {
   Run& run = *op.run;
   run.opened = run.plan->opening.empty();
   run.ticket = ++last_ticket_;
+  run.lanes = std::move(channel.spare_lanes);
   run.lanes.resize(std::min<uint64_t>(run.plan->lanes, run.plan->passes));
   for (size_t lane = 0; lane < run.lanes.size(); ++lane) run.lanes[lane].pass = lane;
   op.moved = true;
@@ -124,6 +125,7 @@ bool Engine::advance_channel(Channel& channel) {
   if (!std::ranges::all_of(run.lanes, [&](const Lane& lane) { return lane.pass >= run.plan->passes; })) return moved;
   for (; !run.unsent.empty(); run.unsent.erase(run.unsent.begin()))
     if (!has_sent(run.unsent.begin()->first, run.unsent.begin()->second)) return moved;
+  channel.spare_lanes = std::move(run.lanes);
   finish(channel.collectives.front(), Op::kSucceeded);
   channel.collectives.pop_front();
   ++channel.finished;
@@ -186,24 +188,63 @@ bool Engine::begin_pass(Op& op, Lane& lane) {
 }
 
 bool Engine::advance_lane(Op& op, Lane& lane, const std::vector<Stage>& stages) {
-  const uint64_t offset = lane.pass * op.run->plan->stride;
   bool moved = false;
-  for (; lane.stage < stages.size(); ++lane.stage, lane.done.clear(), moved = true) {
+  for (; lane.stage < stages.size(); ++lane.stage, moved = true) {
     const Stage& stage = stages[lane.stage];
-    lane.done.resize(stage.size());
+    lane.steps.resize(stage.size(), Lane::kOpen);
     bool complete = true;
     for (size_t i = 0; i < stage.size(); ++i) {
-      const Step& step = stage[i];
-      if (lane.done[i] || !step.takes_part(offset)) continue;
-      if (step.target.where == Place::kPeer ? try_send(op, lane, step) : try_combine(op, lane, step)) {
-        lane.done[i] = moved = true;
-      } else {
-        complete = false;
-      }
+      if (lane.steps[i] != Lane::kDone) moved |= advance_step(op, lane, stage, i);
+      complete &= lane.steps[i] == Lane::kDone;
     }
     if (!complete) break;
+    lane.steps.clear();
+    lane.postings.clear();
   }
   return moved;
+}
+
+// A send is done only when the link has let go of its source, which a later stage may overwrite.
+bool Engine::advance_step(Op& op, Lane& lane, const Stage& stage, size_t index) {
+  const Step& step = stage[index];
+  uint64_t& state = lane.steps[index];
+  const bool takes_part = step.takes_part(lane.pass * op.run->plan->stride);
+  if (!takes_part || step.target.where != Place::kPeer) {
+    if (!takes_part || try_combine(op, lane, step)) state = Lane::kDone;
+    return takes_part && state == Lane::kDone;
+  }
+  const auto& link = peers_[op.channel->peers[step.target.index]].link;
+  const bool was_open = state == Lane::kOpen;
+  if (was_open) {
+    if (!try_send(op, lane, stage, step)) return false;
+    state = link->written();
+  }
+  if (link && link->borrows(state)) return was_open;
+  state = Lane::kDone;
+  return true;
+}
+
+// A chunk may go straight to its target if its step only receives it, and belongs to the stage that its lane is in.
+Destination Engine::destination_of_chunk(int peer, const Frame& frame) {
+  const auto found = channels_.find(frame.channel);
+  if (found == channels_.end() || found->second.collectives.empty()) return {};
+  const Channel& channel = found->second;
+  const Op& op = *channel.collectives.front();
+  const Run& run = *op.run;
+  const Plan& plan = *run.plan;
+  if (frame.number != op.number || frame.signature != plan.signature || op.mismatched || !run.opened) return {};
+  if (channel.checks_lines && frame.line != run.line) return {};
+  const auto lane = std::ranges::find(run.lanes, frame.offset / plan.stride, &Lane::pass);
+  if (lane == run.lanes.end() || frame.offset % plan.stride || !lane->begun) return {};
+  for (size_t i = 0; i < lane->steps.size(); ++i) {
+    const Step& step = plan.body[lane->stage][i];
+    const Place& source = step.sources[0];
+    if (source.where != Place::kPeer || channel.peers[source.index] != peer || source.position != frame.label) continue;
+    if (step.sources.size() > 1 || lane->steps[i] != Lane::kOpen) break;
+    if (frame.total != step.bytes || frame.bytes != step.chunk_size(frame.offset)) break;
+    return {&op, address(run, lane->pass, step.target)};
+  }
+  return {};
 }
 
 // The inbox entry that holds a frame of this step. Null if it has not arrived, or if the peer's step has another size.
@@ -220,10 +261,12 @@ ReceivedPtr* Engine::find(Op& op, Kind kind, const Place& message, const Step& s
   return nullptr;
 }
 
-bool Engine::try_send(Op& op, const Lane& lane, const Step& step) {
+bool Engine::try_send(Op& op, Lane& lane, const Stage& stage, const Step& step) {
   Run& run = *op.run;
   const uint64_t offset = lane.pass * run.plan->stride;
   const int peer = op.channel->peers[step.target.index];
+  Link* link = peers_[peer].link.get();
+  if (!link) return false;
   ReceivedPtr* ready = nullptr;
   if (run.plan->paced && step.width && !(ready = find(op, Kind::kReady, step.target, step, offset))) return false;
   Frame frame = frame_of(op, Kind::kChunk, step.target, step, offset);
@@ -233,17 +276,36 @@ bool Engine::try_send(Op& op, const Lane& lane, const Step& step) {
     return received->from == peer && received->frame.label == frame.label && received->frame.offset == offset;
   });
   if (refilled != run.refilled.end()) {
-    if (!peers_[peer].link || !peers_[peer].link->write_in_place(**refilled)) return false;
+    if (!link->write_in_place(**refilled)) return false;
     run.refilled.erase(refilled);
-  } else if (!write(peer, frame, frame.bytes ? address(run, lane.pass, step.sources[0]) : nullptr)) {
+  } else if (const Board::Posting* posting = post(op, lane, stage, step, frame.bytes)) {
+    if (!link->write_posted(frame, *posting)) return false;
+  } else if (!write(peer, frame, frame.bytes ? address(run, lane.pass, step.sources[0]) : nullptr, &op)) {
     return false;
   }
-  if (const uint64_t written = peers_[peer].link->written()) run.unsent[peer] = written;
+  if (const uint64_t written = link->written()) run.unsent[peer] = written;
   if (ready) {
     ready->reset();
     std::erase(op.channel->inboxes[peer], nullptr);
   }
   return true;
+}
+
+// The send's chunk on the board, if it is there or if another peer on this host is still to get it too. Else null.
+const Board::Posting* Engine::post(Op& op, Lane& lane, const Stage& stage, const Step& step, uint32_t bytes) {
+  auto can_read = [&](const Step& send) {
+    const auto& link = peers_[op.channel->peers[send.target.index]].link;
+    return link && link->takes_postings(bytes);
+  };
+  if (step.first_twin < 0 || !can_read(step)) return nullptr;
+  for (const auto& [first_twin, posting] : lane.postings)
+    if (first_twin == step.first_twin) return &posting;
+  int readers = 0;
+  for (int twin = step.first_twin; twin >= 0 && readers < 2; twin = stage[twin].next_twin)
+    readers += lane.steps[twin] == Lane::kOpen && can_read(stage[twin]);
+  if (readers < 2) return nullptr;
+  Board::Posting posting = board_.post(Bytes(address(*op.run, lane.pass, step.sources[0]), bytes));
+  return posting ? &lane.postings.emplace_back(step.first_twin, std::move(posting)).second : nullptr;
 }
 
 // Runs a step with a local target (a copy, a receive or a reduction), if all its chunks have arrived.
@@ -288,7 +350,7 @@ void Engine::plan_refill(Op& op, const Lane& lane, const Step& step, ReceivedPtr
   const uint64_t pass = lane.pass + run.plan->lanes;
   const uint64_t offset = pass * run.plan->stride;
   // While other channels run, flow control may delay the next pass, which would hold the slot meanwhile.
-  if (!operand->slot_owner || running_.size() > 1) return;
+  if (!operand->reusable || running_.size() > 1) return;
   if (!send.takes_part(offset) || send.chunk_size(offset) != reduction.bytes) return;
   reduction.refill_target = operand->data;
   reduction.refill_source = address(run, pass, send.sources[0]);
@@ -319,7 +381,7 @@ bool Engine::may_finish(const Op& op) {
     };
     for (size_t i = 0; i < stages[lane.stage].size(); ++i) {
       const Step& step = stages[lane.stage][i];
-      if ((i < lane.done.size() && lane.done[i]) || !step.takes_part(offset)) continue;
+      if ((i < lane.steps.size() && lane.steps[i] != Lane::kOpen) || !step.takes_part(offset)) continue;
       if (is_gone(step.target) || std::ranges::any_of(step.sources, is_lost)) return false;
     }
   }

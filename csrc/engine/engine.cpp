@@ -14,6 +14,7 @@ namespace {
 
 constexpr size_t kRememberedIds = 4096;
 constexpr size_t kMaxReasonBytes = 96;
+constexpr uint32_t kRoundsPerFullPoll = 32;
 
 struct PeerOutOfMemory {};
 
@@ -170,9 +171,8 @@ std::list<Event> Engine::take_events() {
 }
 
 // One round of non-blocking work, a few chunks at most for each op. False if nothing moved.
-bool Engine::progress() {
-  bool moved = false;
-  for (size_t i = linked_.size(); i-- > 0;) moved |= poll_link(linked_[i]);
+bool Engine::progress(const Op* awaited) {
+  bool moved = poll_links(awaited);
   moved |= advance_collectives();
   for (size_t i = 0; i < with_output_.size(); ++i) moved |= flush_output(with_output_[i]);  // which may append
   std::erase_if(with_output_, [&](int index) {
@@ -181,6 +181,22 @@ bool Engine::progress() {
     return !peer.in_with_output;
   });
   may_stall_ |= moved;
+  return moved;
+}
+
+// A thread that spins for the only pending op polls the links that this op names, and the others now and then.
+bool Engine::poll_links(const Op* awaited) {
+  bool moved = false;
+  const bool alone = awaited && awaited->channel && pending_.size() == 1 && !callers_.first()->next;
+  if (!alone || (!awaited->run && awaited->rank == Op::kAnyRank) || ++rounds_ % kRoundsPerFullPoll == 0) {
+    for (size_t i = linked_.size(); i-- > 0;) moved |= poll_link(linked_[i]);
+    return moved;
+  }
+  const std::vector<int>& peers = awaited->channel->peers;
+  if (!awaited->run) return peers_[peers[awaited->rank]].link && poll_link(peers[awaited->rank]);
+  // A poll that fails the op frees its run, and so perhaps its plan.
+  for (size_t i = 0; awaited->run && i < awaited->run->plan->peers.size(); ++i)
+    if (const int peer = peers[awaited->run->plan->peers[i]]; peers_[peer].link) moved |= poll_link(peer);
   return moved;
 }
 
@@ -200,6 +216,11 @@ bool Engine::poll_link(int index) {
     end_link_for_memory(index, kNoMemoryToReceive);
   }
   return true;
+}
+
+Destination Engine::FromPeer::destination(const Frame& frame) {
+  if (frame.kind == Kind::kChunk) return engine.destination_of_chunk(peer, frame);
+  return frame.kind == Kind::kStream ? engine.destination_of_piece(peer, frame) : Destination();
 }
 
 void Engine::FromPeer::on_frame(ReceivedPtr received) {
@@ -261,11 +282,17 @@ void Engine::check_sockets(int timeout_ms, Lock* released_meanwhile) {
   }
 }
 
-bool Engine::write(int index, const Frame& frame, const std::byte* payload) {
+bool Engine::write(int index, const Frame& frame, const std::byte* payload, const Op* lender) {
   const auto& link = peers_[index].link;
-  if (!link || !link->write(frame, payload)) return false;
+  if (!link || !(lender ? link->lend(frame, payload, *lender) : link->write(frame, payload))) return false;
   watch_output(index);
   return true;
+}
+
+// For an op that fails, and whose buffers may be gone in a moment.
+void Engine::take_buffers_from_links(const Op& op) {
+  if (tcp_links_)
+    for (int index : linked_) peers_[index].link->forget(op);
 }
 
 // Whether the link's first `written` bytes no longer depend on this process. If they do, epoll reports their leaving.

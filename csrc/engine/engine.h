@@ -105,6 +105,7 @@ class Engine {
   // Takes the frames of one peer's link.
   struct FromPeer final : Receiver {
     FromPeer(Engine& owner, int index) : engine(owner), peer(index) {}
+    Destination destination(const Frame& frame) override;
     void on_frame(ReceivedPtr received) override;
     void on_frame_lost(Frame frame) override { engine.on_frame_lost(peer, frame); }
     Engine& engine;
@@ -113,13 +114,15 @@ class Engine {
 
   // engine.cpp
   Lock lock();
-  bool progress();
+  bool progress(const Op* awaited = nullptr);
+  bool poll_links(const Op* awaited);
   bool poll_link(int peer);
   void dispatch(ReceivedPtr received);
   void mark_output(int peer);
   bool flush_output(int peer);
   void check_sockets(int timeout_ms, Lock* released_meanwhile = nullptr);
-  bool write(int peer, const Frame& frame, const std::byte* payload);
+  bool write(int peer, const Frame& frame, const std::byte* payload, const Op* lender = nullptr);
+  void take_buffers_from_links(const Op& op);
   bool has_sent(int peer, uint64_t written);
   void write_header(int peer, const Frame& frame);
   void watch_output(int peer);
@@ -142,7 +145,10 @@ class Engine {
   bool advance(Op& op);
   bool advance_lane(Op& op, Lane& lane, const std::vector<Stage>& stages);
   bool begin_pass(Op& op, Lane& lane);
-  bool try_send(Op& op, const Lane& lane, const Step& step);
+  bool advance_step(Op& op, Lane& lane, const Stage& stage, size_t index);
+  bool try_send(Op& op, Lane& lane, const Stage& stage, const Step& step);
+  const Board::Posting* post(Op& op, Lane& lane, const Stage& stage, const Step& step, uint32_t bytes);
+  Destination destination_of_chunk(int peer, const Frame& frame);
   bool try_combine(Op& op, const Lane& lane, const Step& step);
   void plan_refill(Op& op, const Lane& lane, const Step& step, ReceivedPtr& operand, Reduction& reduction);
   ReceivedPtr* find(Op& op, Kind kind, const Place& message, const Step& step, uint64_t offset);
@@ -162,6 +168,7 @@ class Engine {
   void start_recv(const OpPtr& op, ReceivedPtr send);
   ReceivedPtr take_send(Channel& channel, const Op& recv);
   void on_transfer_frame(ReceivedPtr received);
+  Destination destination_of_piece(int peer, const Frame& frame);
   void match(const OpPtr& recv, ReceivedPtr send);
   void credit(int peer, const Frame& send);
   bool flush_transfers(int peer);
@@ -203,6 +210,7 @@ class Engine {
   Fd presence_fd_;
   Mapping presence_page_;
   Presence& presence_;
+  Board board_{presence_.board};
 
   Mutex mutex_;
   bool closed_ = false;
@@ -211,6 +219,7 @@ class Engine {
   // These two have room for every peer, so adding to them never allocates.
   std::vector<int> linked_;
   std::vector<int> with_output_;
+  uint32_t rounds_ = 0;
   int tcp_links_ = 0;
   int backlogged_links_ = 0;
   std::list<Event> events_;

@@ -5,30 +5,53 @@
 #include <memory>
 #include <vector>
 
+#include "board.h"
 #include "frame.h"
 #include "memory.h"
 
 namespace shoal {
 
 class Link;
+struct Op;
 
-// A frame that has arrived. Its payload is in `owned`, or still in a slot of the shared-memory link `slot_owner`.
+// A frame that has arrived. Its payload is in this object, in shared memory that the link `slot_owner` has lent, or
+// already in its destination.
 struct Received {
-  Received(const Frame& header, Block payload) : frame(header), owned(std::move(payload)), data(owned.data()) {}
+  Received(const Frame& header, std::byte* payload) : frame(header), data(payload) {}
+  // With room for the payload, which it copies if there is one.
+  static std::unique_ptr<Received> with_room(const Frame& header, const std::byte* payload = nullptr);
   Received(const Received&) = delete;
   ~Received();
 
   Frame frame;
-  Block owned;
   std::byte* data;
   Link* slot_owner = nullptr;
-  int from = 0;  // the peer
+  bool reusable = false;  // it lies in a slot that this process may overwrite and send back
+  int from = 0;           // the peer
+  Block large;
+  alignas(16) std::byte small[128];
 };
 using ReceivedPtr = std::unique_ptr<Received>;
 
-// Where a link hands what it reads. Both methods may write to the link. If one throws, the link must be closed.
+inline ReceivedPtr Received::with_room(const Frame& header, const std::byte* payload) {
+  auto received = std::make_unique<Received>(header, nullptr);
+  if (header.bytes > sizeof small) received->large = Block(header.bytes);
+  received->data = header.bytes > sizeof small ? received->large.data() : received->small;
+  if (payload) std::memcpy(received->data, payload, header.bytes);
+  return received;
+}
+
+// The place in an op's buffers that a payload is meant for.
+struct Destination {
+  const Op* op = nullptr;
+  std::byte* data = nullptr;
+};
+
+// Where a link hands what it reads. The `on_` methods may write to the link. If one throws, the link must be closed.
 class Receiver {
  public:
+  // Where the link may put the frame's payload as it comes, until it is told to `forget` that op. May be empty.
+  virtual Destination destination(const Frame& frame) = 0;
   virtual void on_frame(ReceivedPtr received) = 0;
   // There was no memory to keep this frame. The link goes on with the next one.
   virtual void on_frame_lost(Frame frame) = 0;
@@ -46,6 +69,14 @@ class Link {
   virtual bool write(const Frame& frame, const std::byte* payload) = 0;
   // Sends a received frame whose header and payload have been overwritten. No copy if it lies in this link's slot.
   virtual bool write_in_place(Received& received) { return write(received.frame, received.data); }
+  // Like `write`, but the link may go on reading `payload`, for as long as it `borrows` what was written up to here.
+  virtual bool lend(const Frame& frame, const std::byte* payload, const Op&) { return write(frame, payload); }
+  virtual bool borrows(uint64_t /*written*/) const { return false; }
+  // From now on the link neither reads nor writes this op's buffers. Allocates nothing.
+  virtual void forget(const Op&) {}
+  // Whether a payload of this size can go by way of the board, and `write` for one that is there.
+  virtual bool takes_postings(uint32_t /*bytes*/) const { return false; }
+  virtual bool write_posted(const Frame&, const Board::Posting&) { return false; }
   // Hands over the frames that have arrived, and sends what `write` had to buffer. True if any byte moved.
   virtual bool poll(Receiver& receiver) = 0;
   virtual uint32_t max_payload_bytes() const { return kMaxPayloadBytes / 2; }
@@ -76,22 +107,21 @@ inline Received::~Received() {
   if (slot_owner) slot_owner->release_slot(this);
 }
 
-// A page that each process shares with the peers on its host.
+// The memory that each process shares with the peers on its host.
 struct Presence {
   // Set by the owner before it sleeps; cleared by the peer that rings its doorbell. The owner stores this and then
   // loads the rings' counters, a peer does the reverse, and all are sequentially consistent: so no wake-up is lost.
   alignas(64) std::atomic<uint32_t> asleep;
   // Counted up by the owner, read by peers. It orders nothing.
   alignas(64) std::atomic<uint64_t> heartbeats;
+  alignas(4096) Slot board[kBoardSlots];
 };
 
 // Adds one to an eventfd.
 void ring_doorbell(int fd);
 
-constexpr uint32_t kSharedPayloadBytes = 128 << 10;
-
-// A new memfd, for the two ends of one link.
-int make_link_memory();
+// The shared memory of one link, which its two ends use in equal parts. It is smaller on a host with many ranks.
+size_t link_bytes(size_t ranks_on_host);
 // `side` is 0 at one end and 1 at the other. The link keeps copies of the descriptors that it needs.
 std::unique_ptr<Link> make_shared_link(int socket, int memory, int side, int peer_presence, int peer_doorbell);
 std::unique_ptr<Link> make_tcp_link(int socket);

@@ -378,7 +378,9 @@ NB_MODULE(engine, m) {
   const auto failed = std::make_shared<Op>();
   failed->outcome = Op::kOutOfMemory;
   op_without_memory = nb::cast(OpHandle{failed}).release();
-  m.def("make_link_memory", make_link_memory);
+  m.def("link_bytes", link_bytes);
+  m.def("make_link_memory", [](size_t ranks) { return make_shared_memory(link_bytes(ranks)); }, "ranks_on_host"_a = 2);
+  m.attr("BOARD_BYTES") = sizeof(Presence::board);
   m.def("last_words", [](nb::bytes message) {
     const std::string words = last_words({message.c_str(), message.size()});
     return nb::bytes(words.data(), words.size());

@@ -121,6 +121,7 @@ void Engine::start(const OpPtr& op, bool blocking) {
 
 // Takes its own reference, as the caller's may be the one in `pending_`.
 void Engine::finish(OpPtr op, int outcome) {
+  if (outcome != Op::kSucceeded) take_buffers_from_links(*op);
   if (op->run) reserved_bytes_ -= op->run->reserved_bytes;
   op->end_ns = wall_clock_ns();
   Totals::on_finish(*op, outcome == Op::kSucceeded);

@@ -1,7 +1,9 @@
 // Checks a plan, and works out what the engine would otherwise ask of it in every pass.
 #include "plan.h"
 
+#include <map>
 #include <stdexcept>
+#include <tuple>
 #include <unordered_map>
 
 #include "frame.h"
@@ -20,16 +22,31 @@ void check(const Plan& plan, const Step& step, bool in_opening) {
 
 void add_needs(Plan& plan, const Step& step, const Place& place) {
   if (place.where == Place::kBuffer && step.bytes) plan.buffers = std::max(plan.buffers, place.index + 1);
-  if (place.where == Place::kPeer) plan.ranks = std::max(plan.ranks, place.index + 1);
+  if (place.where == Place::kPeer) plan.peers.push_back(place.index);
   if (place.where == Place::kScratch)
     plan.scratch_bytes = std::max(plan.scratch_bytes, (place.position + step.chunk_size(0) + 63) / 64 * 64);
+}
+
+void find_twins(Stage& stage) {
+  std::map<std::tuple<Place::Where, uint32_t, uint64_t, uint64_t, uint32_t>, int> latest;  // by what is sent
+  for (int i = 0; i < std::ssize(stage); ++i) {
+    Step& step = stage[i];
+    if (step.target.where != Place::kPeer) continue;
+    const Place& source = step.sources[0];
+    const auto [entry, is_new] = latest.try_emplace({source.where, source.index, source.position, step.bytes, step.width}, i);
+    if (is_new) continue;
+    Step& before = stage[entry->second];
+    if (before.first_twin < 0) before.first_twin = entry->second;
+    step.first_twin = before.first_twin;
+    before.next_twin = entry->second = i;
+  }
 }
 
 // Pairs each reduction that ends a pass with a send that begins one, to the first peer whose chunk it reduces.
 void find_refills(const Stage& first, Stage& last) {
   std::unordered_multimap<uint32_t, int> sends;  // by rank
   for (int i = 0; const Step& step : first) {
-    if (step.target.where == Place::kPeer && step.sources[0].where == Place::kBuffer)
+    if (step.target.where == Place::kPeer && step.sources[0].where == Place::kBuffer && step.first_twin < 0)
       sends.emplace(step.target.index, i);
     ++i;
   }
@@ -54,6 +71,10 @@ void Plan::complete() {
       }
     }
   }
+  std::ranges::sort(peers);
+  peers.erase(std::ranges::unique(peers).begin(), peers.end());
+  ranks = peers.empty() ? 0 : peers.back() + 1;
+  std::ranges::for_each(body, find_twins);
   if (passes > lanes && !body.empty()) find_refills(body.front(), body.back());
 }
 

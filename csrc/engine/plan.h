@@ -24,7 +24,11 @@ struct Step {
   uint64_t bytes;
   uint32_t width;
   int divisor;
-  int refill = -1;  // derived: the index in the first stage of the send that may reuse this reduction's slot
+  // Derived.
+  int refill = -1;  // the index in the first stage of the send that may reuse this reduction's slot
+  // Twins are the sends of a stage that carry the same data. These are indexes in the stage, or -1.
+  int first_twin = -1;
+  int next_twin = -1;
 
   // A step takes part in the first pass even if it is empty, so that its signature travels.
   bool takes_part(uint64_t offset) const { return offset == 0 || offset < bytes; }
@@ -55,6 +59,7 @@ struct Plan {
   uint64_t passes = 1;
   uint32_t buffers = 0;
   uint64_t scratch_bytes = 0;  // for each lane
+  std::vector<uint32_t> peers = {};  // the ranks that it names, in order
   uint32_t ranks = 0;
 
   // Throws std::invalid_argument if the engine could not run the plan.

@@ -3,7 +3,7 @@
 // Each direction has a ring for headers and small payloads. A larger payload travels in a slot, and the receiver
 // reduces straight out of it. The receiver then keeps the slot for its own next frame: its cache lines are already on
 // that core, whereas a ring's would first have to be fetched back from the other one. Empty slots are returned only
-// when traffic is one-way.
+// when traffic is one-way. A payload that other peers get too lies on the sender's board instead (board.h).
 #include <fcntl.h>
 #include <sys/eventfd.h>
 #include <sys/socket.h>
@@ -16,14 +16,21 @@
 namespace shoal {
 namespace {
 
-constexpr size_t kRingBytes = 128 << 10;
+constexpr size_t kRingBytes = 64 << 10;
 constexpr size_t kMaxInlineBytes = 4 << 10;
-constexpr size_t kSlots = 20;
-// The most free slots that a side keeps, and the most that hold unused frames between polls. The peer has the rest.
-constexpr size_t kMaxKeptSlots = kSlots / 2;
-constexpr size_t kMaxHeldSlots = 4;
-static_assert(kMaxKeptSlots + 2 * kMaxHeldSlots < kSlots);
+constexpr uint64_t kFirstBoardSlot = 64;  // as frames number them
 constexpr Kind kWrap = static_cast<Kind>(0xff);  // the next frame is at the start of the ring
+
+// How a link's slots are shared. Whatever one side does, the other gets at least one.
+struct SlotLimits {
+  size_t all;
+  size_t kept;  // the most free slots that a side keeps
+  size_t held;  // the most that hold unused frames between polls
+  constexpr bool leave_one() const { return kept + 2 * held < all; }
+};
+constexpr SlotLimits kManySlots{20, 10, 4}, kFewSlots{8, 3, 2};
+static_assert(kManySlots.leave_one() && kFewSlots.leave_one());
+constexpr size_t kMaxRanksWithManySlots = 16;
 
 // One direction. Positions count bytes since the link was made. All accesses are sequentially consistent: see
 // Presence::asleep.
@@ -34,6 +41,8 @@ struct Ring {
   alignas(128) std::atomic<uint64_t> freed;
   // A bit for each slot that the receiver has given back, and reads no more. The sender takes them all at once.
   alignas(128) std::atomic<uint32_t> returned;
+  // The same for the slots of the sender's board.
+  alignas(128) std::atomic<uint32_t> unposted;
   // Set by a sender that found no room; cleared by the receiver, which then wakes it.
   alignas(128) std::atomic<uint32_t> starved;
   alignas(4096) std::byte bytes[kRingBytes];
@@ -41,8 +50,10 @@ struct Ring {
 
 struct Shared {
   Ring rings[2];
-  std::byte slots[kSlots][kSharedPayloadBytes];
+  Slot slots[kManySlots.all];  // of which only the link's own number exist
 };
+
+size_t size_with(const SlotLimits& slots) { return offsetof(Shared, slots) + slots.all * sizeof(Slot); }
 
 bool needs_slot(const Frame& frame) { return frame.bytes > kMaxInlineBytes; }
 
@@ -51,8 +62,8 @@ size_t footprint(const Frame& frame) {
 }
 
 template <typename T>
-T& view(const Mapping& mapping) {
-  if (mapping.size() < sizeof(T)) throw ProtocolError("shared memory of the wrong size");
+T& view(const Mapping& mapping, size_t bytes = sizeof(T)) {
+  if (mapping.size() < bytes) throw ProtocolError("shared memory of the wrong size");
   return *reinterpret_cast<T*>(mapping.data());
 }
 
@@ -64,16 +75,26 @@ class SharedLink final : public Link {
         memory_(memory),
         presence_page_(peer_presence),
         presence_(view<Presence>(presence_page_)),
-        shared_(view<Shared>(memory_)),
+        limits_(memory_.size() < size_with(kManySlots) ? kFewSlots : kManySlots),
+        shared_(view<Shared>(memory_, size_with(limits_))),
         out_(shared_.rings[side]),
         in_(shared_.rings[1 - side]) {
-    free_slots_.reserve(kSlots);  // so that giving a slot back never allocates
-    in_slots_.reserve(kSlots);
-    for (uint32_t slot = side; slot < kSlots; slot += 2) free_slots_.push_back(slot);
+    free_slots_.reserve(limits_.all);  // so that giving a slot back never allocates
+    in_slots_.reserve(limits_.all);
+    on_board_.reserve(kBoardSlots);
+    for (uint32_t slot = side; slot < limits_.all; slot += 2) free_slots_.push_back(slot);
+  }
+
+  // A peer that has not hung up may be frozen, and read its frames later. Their slots must then stay as they are.
+  ~SharedLink() override {
+    if (!posted_) return;
+    take_unposted();
+    if (hung_up_) board_->release(posted_);
   }
 
   bool write(const Frame& frame, const std::byte* payload) override {
     if (frame.bytes > kSharedPayloadBytes) throw std::length_error("a frame is too long for shared memory");
+    if (needs_slot(frame)) take_returned();
     std::byte* place = make_room(frame, needs_slot(frame));
     if (!place) return false;
     Frame header = frame;
@@ -89,7 +110,7 @@ class SharedLink final : public Link {
   }
 
   bool write_in_place(Received& received) override {
-    if (received.slot_owner != this) return Link::write_in_place(received);
+    if (received.slot_owner != this || !received.reusable) return Link::write_in_place(received);
     std::byte* place = make_room(received.frame, false);
     if (!place) return false;
     std::erase(in_slots_, &received);
@@ -98,10 +119,25 @@ class SharedLink final : public Link {
     return true;
   }
 
+  bool takes_postings(uint32_t bytes) const override { return bytes > kMaxInlineBytes; }
+
+  bool write_posted(const Frame& frame, const Board::Posting& posting) override {
+    std::byte* place = make_room(frame, false);
+    if (!place) return false;
+    board_ = &posting.board();
+    board_->hold(posting.slot());
+    posted_ |= uint32_t{1} << posting.slot();
+    Frame header = frame;
+    header.slot_or_ticket = kFirstBoardSlot + posting.slot();
+    publish(header, place);
+    return true;
+  }
+
   bool poll(Receiver& receiver) override {
+    if (posted_) take_unposted();
     // Frames left over from the last round wait for a call that may be far off. Copy them out, or they block the link.
-    const bool copy_out = in_slots_.size() > kMaxHeldSlots;
-    if (copy_out) copy_out_of_slots(receiver);
+    const bool copy_out = in_slots_.size() > limits_.held;
+    if (copy_out) copy_to_heap(in_slots_, receiver);
     const uint64_t written = in_.written.load();
     if (written == read_) {
       if (hung_up_ && !std::exchange(ended_, true)) read_last_words(receiver);
@@ -117,23 +153,13 @@ class SharedLink final : public Link {
   }
 
   void copy_out_of_slots(Receiver& receiver) override {
-    while (!in_slots_.empty()) {
-      Received* received = in_slots_.back();
-      try {
-        received->owned = Block(Bytes(received->data, received->frame.bytes));
-      } catch (const std::bad_alloc&) {
-        receiver.on_frame_lost(received->frame);  // fails the channel that holds it, which gives its slot back
-        continue;
-      }
-      received->data = received->owned.data();
-      received->slot_owner = nullptr;
-      release_slot(received);
-    }
+    copy_to_heap(in_slots_, receiver);
+    copy_to_heap(on_board_, receiver);
   }
 
   void release_slot(Received* received) override {
-    std::erase(in_slots_, received);
-    free_slot(static_cast<uint32_t>(received->frame.slot_or_ticket));
+    std::erase(received->reusable ? in_slots_ : on_board_, received);
+    give_back(received->frame.slot_or_ticket);
   }
 
   uint32_t max_payload_bytes() const override { return kSharedPayloadBytes; }
@@ -147,6 +173,22 @@ class SharedLink final : public Link {
   }
 
  private:
+  void copy_to_heap(std::vector<Received*>& frames, Receiver& receiver) {
+    while (!frames.empty()) {
+      Received* received = frames.back();
+      try {
+        received->large = Block(Bytes(received->data, received->frame.bytes));
+      } catch (const std::bad_alloc&) {
+        receiver.on_frame_lost(received->frame);  // fails the channel that holds it, which gives its slot back
+        continue;
+      }
+      release_slot(received);
+      received->data = received->large.data();
+      received->slot_owner = nullptr;
+      received->reusable = false;
+    }
+  }
+
   // The frame's place in the ring, or null if there is none now.
   std::byte* make_room(const Frame& frame, bool with_slot) {
     const size_t until_end = kRingBytes - written_ % kRingBytes;
@@ -180,8 +222,15 @@ class SharedLink final : public Link {
   void take_returned() {
     if (!out_.returned.load()) return;
     const uint32_t returned = out_.returned.exchange(0);
-    for (uint32_t slot = 0; slot < kSlots; ++slot)
-      if (returned >> slot & 1) free_slots_.insert(free_slots_.begin(), slot);
+    for (uint32_t slot = 0; slot < limits_.all; ++slot)
+      if (returned >> slot & 1) free_slots_.push_back(slot);
+  }
+
+  void take_unposted() {
+    if (!out_.unposted.load()) return;
+    const uint32_t slots = out_.unposted.exchange(0) & posted_;
+    posted_ &= ~slots;
+    board_->release(slots);
   }
 
   void read_frame(Receiver& receiver) {
@@ -194,25 +243,29 @@ class SharedLink final : public Link {
       return;
     }
     validate(frame);
+    const uint64_t slot = frame.slot_or_ticket;
     if (footprint(frame) > until_end || frame.bytes > kSharedPayloadBytes ||
-        (needs_slot(frame) && frame.slot_or_ticket >= kSlots))
+        (needs_slot(frame) && slot >= limits_.all && slot - kFirstBoardSlot >= kBoardSlots))
       throw ProtocolError("a frame that lies outside the shared memory");
     read_ += footprint(frame);
     ReceivedPtr received;
     try {
-      const bool has_inline = frame.bytes && !needs_slot(frame);
-      Block payload = has_inline ? Block(Bytes(place + sizeof frame, frame.bytes)) : Block();
-      received = std::make_unique<Received>(frame, std::move(payload));
+      received = needs_slot(frame) ? in_slot(frame) : Received::with_room(frame, place + sizeof frame);
     } catch (const std::bad_alloc&) {
-      if (needs_slot(frame)) free_slot(static_cast<uint32_t>(frame.slot_or_ticket));
+      if (needs_slot(frame)) give_back(slot);
       return receiver.on_frame_lost(frame);
     }
-    if (needs_slot(frame)) {
-      in_slots_.push_back(received.get());
-      received->data = shared_.slots[frame.slot_or_ticket];
-      received->slot_owner = this;
-    }
     receiver.on_frame(std::move(received));
+  }
+
+  ReceivedPtr in_slot(const Frame& frame) {
+    const uint64_t slot = frame.slot_or_ticket;
+    const bool own = slot < kFirstBoardSlot;
+    auto received = std::make_unique<Received>(frame, own ? shared_.slots[slot] : presence_.board[slot - kFirstBoardSlot]);
+    (own ? in_slots_ : on_board_).push_back(received.get());
+    received->slot_owner = this;
+    received->reusable = own;
+    return received;
   }
 
   // A peer that cannot set up its end of the link sends one frame over the socket, to say why.
@@ -225,14 +278,16 @@ class SharedLink final : public Link {
     if (size <= 0) return;
     if (static_cast<size_t>(size) != sizeof(Frame) + words.frame.bytes) throw ProtocolError("a part of a frame");
     validate(words.frame);
-    receiver.on_frame(std::make_unique<Received>(words.frame, Block(Bytes(words.payload, words.frame.bytes))));
+    receiver.on_frame(Received::with_room(words.frame, words.payload));
   }
 
-  void free_slot(uint32_t slot) {
-    free_slots_.push_back(slot);
+  // One-way traffic gets the slot back that it has just used, so that it cycles through few, and they stay in cache.
+  void give_back(uint64_t slot) {
+    if (slot >= kFirstBoardSlot) return void(in_.unposted.fetch_or(uint32_t{1} << (slot - kFirstBoardSlot)));
     take_returned();
-    for (; free_slots_.size() > kMaxKeptSlots; free_slots_.erase(free_slots_.begin())) {
-      in_.returned.fetch_or(uint32_t{1} << free_slots_.front());
+    free_slots_.push_back(static_cast<uint32_t>(slot));
+    for (; free_slots_.size() > limits_.kept; free_slots_.pop_back()) {
+      in_.returned.fetch_or(uint32_t{1} << free_slots_.back());
       wake_starved_peer();
     }
   }
@@ -250,6 +305,7 @@ class SharedLink final : public Link {
   Mapping memory_;
   Mapping presence_page_;
   Presence& presence_;
+  const SlotLimits limits_;
   Shared& shared_;
   Ring& out_;
   Ring& in_;
@@ -259,7 +315,10 @@ class SharedLink final : public Link {
   uint64_t published_freed_ = 0;
   uint64_t heartbeats_ = 0;
   std::vector<uint32_t> free_slots_;  // the most recently used last
-  std::vector<Received*> in_slots_;  // received frames whose payloads still lie in slots
+  std::vector<Received*> in_slots_;   // received frames whose payloads still lie in slots
+  std::vector<Received*> on_board_;   // or on the peer's board
+  Board* board_ = nullptr;            // this process's
+  uint32_t posted_ = 0;               // a bit for each of its slots that the peer may be reading
   bool hung_up_ = false;
   bool ended_ = false;
 };
@@ -268,7 +327,7 @@ class SharedLink final : public Link {
 class LinkToSelf final : public Link {
  public:
   bool write(const Frame& frame, const std::byte* payload) override {
-    queue_.push_back(std::make_unique<Received>(frame, Block(Bytes(payload, frame.bytes))));
+    queue_.push_back(Received::with_room(frame, payload));
     return true;
   }
 
@@ -288,7 +347,7 @@ class LinkToSelf final : public Link {
 
 void ring_doorbell(int fd) { eventfd_write(fd, 1); }
 
-int make_link_memory() { return make_shared_memory(sizeof(Shared)); }
+size_t link_bytes(size_t ranks_on_host) { return size_with(ranks_on_host > kMaxRanksWithManySlots ? kFewSlots : kManySlots); }
 
 std::unique_ptr<Link> make_shared_link(int socket, int memory, int side, int peer_presence, int peer_doorbell) {
   return std::make_unique<SharedLink>(socket, memory, side, peer_presence, peer_doorbell);

@@ -33,8 +33,11 @@ using CallerPtr = std::shared_ptr<const Caller>;
 struct Lane {
   uint64_t pass = 0;
   size_t stage = 0;
-  std::vector<bool> done;  // for each step of the stage
-  bool begun = false;      // the pass has reserved its memory
+  // For each step of the stage: one of these two, or the `Link::written` of a send whose payload the link borrows.
+  static constexpr uint64_t kOpen = 0, kDone = UINT64_MAX;
+  std::vector<uint64_t> steps;
+  std::vector<std::pair<int, Board::Posting>> postings;  // the stage's chunks on the board, by first twin
+  bool begun = false;                                    // the pass has reserved its memory
 };
 
 // A collective in progress.
@@ -113,6 +116,7 @@ struct Channel {
   uint64_t finished = 0;
   ChannelTimes times;
   std::deque<OpPtr> collectives;  // only the first one runs
+  std::vector<Lane> spare_lanes;  // of the last one, so that the next allocates none
   bool checks_lines = false;      // differing lines are a mismatch
   std::array<OpPtr, 8> parted;    // the first collective whose lines differed, and those after it
   std::unordered_map<int, std::vector<ReceivedPtr>> inboxes;  // frames of collectives, by peer

@@ -1,4 +1,4 @@
-// A link between hosts.
+// A link between hosts. A large payload goes from its source into the kernel, and from there into its destination.
 //
 // When a process ends with input unread, or input arrives later, its kernel resets the connection and drops what it
 // has not sent yet. So an op is over only once its bytes have left this host: see `has_sent`.
@@ -32,24 +32,23 @@ class TcpLink final : public Link {
     backlog_.reserve(kMaxBacklogFrames);
   }
 
-  bool write(const Frame& frame, const std::byte* payload) override {
-    if (send_failed_) return false;
-    if (!backlog_.empty() && (frame.bytes > kSmallFrameBytes || backlog_.size() >= kMaxBacklogFrames)) return false;
-    const Bytes header = std::as_bytes(std::span(&frame, 1));
-    const Bytes body(payload, frame.bytes);
-    Block copy(header.size() + body.size());  // now: once a part is sent, failing would corrupt the stream
-    const size_t sent = backlog_.empty() ? transmit(header, body) : 0;
-    if (send_failed_) return false;
-    written_ += copy.size();
-    if (sent < copy.size()) {
-      const size_t of_header = std::min(sent, header.size());
-      std::byte* unsent = std::ranges::copy(header.subspan(of_header), copy.data() + sent).out;
-      std::ranges::copy(body.subspan(sent - of_header), unsent);
-      if (backlog_.empty()) flushed_ = sent;
-      backlog_.push_back(std::move(copy));
+  bool write(const Frame& frame, const std::byte* payload) override { return send(frame, payload, nullptr); }
+
+  bool lend(const Frame& frame, const std::byte* payload, const Op& op) override {
+    return send(frame, payload, frame.bytes > kSmallFrameBytes ? &op : nullptr);
+  }
+
+  bool borrows(uint64_t written) const override { return lender_ && written == borrowed_until_; }
+
+  void forget(const Op& op) override {
+    if (lender_ == &op) {
+      keep_unsent(backlog_.front(), flushed_, borrowed_);
+      lender_ = nullptr;
     }
-    wrote_ = true;
-    return true;
+    if (incomplete_ && filling_ == &op) {
+      to_discard_ = incomplete_->frame.bytes - filled_;
+      incomplete_.reset();
+    }
   }
 
   bool poll(Receiver& receiver) override {
@@ -96,6 +95,38 @@ class TcpLink final : public Link {
   }
 
  private:
+  // What the kernel does not take at once joins the backlog: as a copy, or as a pointer if it has a lender.
+  bool send(const Frame& frame, const std::byte* payload, const Op* lender) {
+    if (send_failed_) return false;
+    if (!backlog_.empty() && (frame.bytes > kSmallFrameBytes || backlog_.size() >= kMaxBacklogFrames)) return false;
+    const Bytes header = std::as_bytes(std::span(&frame, 1));
+    const Bytes body(payload, frame.bytes);
+    Block copy(header.size() + body.size());  // now: once a part is sent, failing would corrupt the stream
+    const size_t sent = backlog_.empty() ? transmit(header, body) : 0;
+    if (send_failed_) return false;
+    written_ += copy.size();
+    wrote_ = true;
+    if (sent == copy.size()) return true;
+    std::ranges::copy(header, copy.data());
+    if (lender) {
+      lender_ = lender;
+      borrowed_ = body;
+      borrowed_until_ = written_;
+    } else {
+      keep_unsent(copy, sent, body);
+    }
+    if (backlog_.empty()) flushed_ = sent;
+    backlog_.push_back(std::move(copy));
+    return true;
+  }
+
+  // What is left of a frame's payload once `sent` bytes of the frame have gone.
+  static Bytes rest_of(Bytes body, size_t sent) { return body.subspan(sent - std::min(sent, sizeof(Frame))); }
+
+  static void keep_unsent(Block& copy, size_t sent, Bytes body) {
+    std::ranges::copy_backward(rest_of(body, sent), copy.data() + copy.size());
+  }
+
   // The socket is writable only while the kernel has fewer unsent bytes than this.
   void limit_unsent(int bytes) {
     if (std::exchange(unsent_limit_, bytes) != bytes)
@@ -123,12 +154,15 @@ class TcpLink final : public Link {
     bool moved = false;
     while (!backlog_.empty()) {
       const Block& block = backlog_.front();
-      const size_t sent = transmit(Bytes(block.data(), block.size()).subspan(flushed_), {});
+      const Bytes copied(block.data(), lender_ ? sizeof(Frame) : block.size());
+      const size_t sent = transmit(copied.subspan(std::min(flushed_, copied.size())),
+                                   lender_ ? rest_of(borrowed_, flushed_) : Bytes());
       moved |= sent > 0;
       flushed_ += sent;
       if (flushed_ < block.size() && !send_failed_) break;
       backlog_.erase(backlog_.begin());
       flushed_ = 0;
+      lender_ = nullptr;
     }
     return moved;
   }
@@ -136,7 +170,7 @@ class TcpLink final : public Link {
   // One read, into the rest of the incomplete frame's payload and then the staging area.
   bool receive(Receiver& receiver) {
     const size_t missing = incomplete_ ? incomplete_->frame.bytes - filled_ : 0;
-    iovec pieces[] = {{incomplete_ ? incomplete_->owned.data() + filled_ : nullptr, missing},
+    iovec pieces[] = {{incomplete_ ? incomplete_->data + filled_ : nullptr, missing},
                       {staging_.data() + staged_, staging_.size() - staged_}};
     msghdr message{};
     message.msg_iov = pieces;
@@ -166,15 +200,17 @@ class TcpLink final : public Link {
       std::memcpy(&frame, rest.data(), sizeof frame);
       validate(frame);
       rest = rest.subspan(sizeof frame);
+      const Destination destination = frame.bytes > rest.size() ? receiver.destination(frame) : Destination();
+      filling_ = destination.op;
       try {
-        incomplete_ = std::make_unique<Received>(frame, frame.bytes ? Block(frame.bytes) : Block());
+        incomplete_ = filling_ ? std::make_unique<Received>(frame, destination.data) : Received::with_room(frame);
       } catch (const std::bad_alloc&) {
         to_discard_ = frame.bytes;
         receiver.on_frame_lost(frame);
         continue;
       }
       filled_ = std::min<size_t>(frame.bytes, rest.size());
-      std::ranges::copy(rest.first(filled_), incomplete_->owned.data());
+      std::ranges::copy(rest.first(filled_), incomplete_->data);
       rest = rest.subspan(filled_);
     }
     std::memmove(staging_.data(), rest.data(), rest.size());
@@ -184,6 +220,9 @@ class TcpLink final : public Link {
   Fd socket_;
   std::vector<Block> backlog_;  // frames that `write` accepted, and that the kernel has not taken whole
   size_t flushed_ = 0;          // bytes of the first one that it has taken
+  const Op* lender_ = nullptr;  // if set, the first one's payload is not in its block but in `borrowed_`,
+  Bytes borrowed_;
+  uint64_t borrowed_until_ = 0;  // and it ends at this `written_`
   uint64_t written_ = 0;        // all bytes that `write` accepted,
   uint64_t transmitted_ = 0;    // those of them that the kernel has taken,
   uint64_t sent_ = 0;           // and those that it is known to have sent
@@ -192,6 +231,7 @@ class TcpLink final : public Link {
   size_t staged_ = 0;
   ReceivedPtr incomplete_;  // the frame whose payload is on its way
   size_t filled_ = 0;
+  const Op* filling_ = nullptr;  // the op into whose buffer it goes
   size_t to_discard_ = 0;  // the rest of a payload for which there was no memory
   bool ready_ = true;
   bool wrote_ = false;

@@ -59,6 +59,14 @@ void Engine::match(const OpPtr& recv, ReceivedPtr send) {
   write_header(send->from, {.kind = Kind::kAccept, .number = frame.number});
 }
 
+Destination Engine::destination_of_piece(int index, const Frame& frame) {
+  const auto found = peers_[index].accepted.find(frame.number);
+  if (found == peers_[index].accepted.end()) return {};
+  const Op& recv = *found->second;
+  if (frame.total != recv.total || frame.offset != recv.moved_bytes) return {};
+  return {&recv, recv.data + frame.offset};
+}
+
 // Tells the sender, now and then, how much of its eager allowance is free again. Never throws.
 void Engine::credit(int index, const Frame& send) {
   if (send.kind != Kind::kEager) return;
@@ -90,7 +98,8 @@ void Engine::on_transfer_frame(ReceivedPtr received) {
     if (found == peer.accepted.end()) return;  // the recv has failed
     Op& recv = *found->second;
     if (frame.total != recv.total || frame.offset != recv.moved_bytes) throw ProtocolError("a piece out of order");
-    if (frame.bytes) std::memcpy(recv.data + frame.offset, received->data, frame.bytes);
+    if (frame.bytes && received->data != recv.data + frame.offset)
+      std::memcpy(recv.data + frame.offset, received->data, frame.bytes);
     recv.moved = true;
     recv.moved_bytes += frame.bytes;
     if (recv.moved_bytes < recv.total) return;
@@ -141,7 +150,7 @@ bool Engine::write_send(int index, const OpPtr& send) {
                     .signature = static_cast<uint64_t>(send->tag),
                     .label = send->dtype,
                     .total = send->bytes};
-  if (!write(index, frame, send->data)) return false;
+  if (!write(index, frame, send->data, send.get())) return false;
   if (eager) {
     peer.eager_sent_bytes += cost;
     finish_once_sent(index, send);
@@ -160,7 +169,7 @@ bool Engine::write_stream_piece(int index, const OpPtr& send) {
                     .number = send->id,
                     .total = send->bytes,
                     .offset = send->moved_bytes};
-  if (!write(index, frame, send->data + frame.offset)) return false;
+  if (!write(index, frame, send->data + frame.offset, send.get())) return false;
   peer.streams.pop_front();
   send->moved = true;
   send->moved_bytes += frame.bytes;

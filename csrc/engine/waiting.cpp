@@ -107,7 +107,7 @@ void Engine::spin(Waiter& waiter, Clock::time_point deadline, const std::functio
   if (presence_.asleep.load(std::memory_order_relaxed)) presence_.asleep.store(0, std::memory_order_relaxed);
   for (auto last_moved = Clock::now();;) {
     if (tcp_links_) check_sockets(0);
-    const bool moved = progress();
+    const bool moved = progress(waiter.op);
     if (done()) break;
     const auto now = Clock::now();
     if (moved) last_moved = now;

@@ -5,6 +5,7 @@ from typing import Any, Literal
 
 MAX_MESSAGE_BYTES: int
 SHARED_CHUNK_BYTES: int  # the longest chunk that shared memory carries
+BOARD_BYTES: int  # where a process writes, once, the chunks that several peers on its host read
 ANY_RANK: int
 # An op's outcome is PENDING, 0 for success, one of the three errors below, or a number above CLOSED that was given
 # to `fail_channel` or `fail_op`.
@@ -163,7 +164,10 @@ class Engine:
     def totals(self) -> list[LineTotals]:
         """An entry for each line, and another for each wait that has stalled."""
 
-def make_link_memory() -> int:
+def link_bytes(ranks_on_host: int) -> int:
+    """The shared memory of one link, which its two ends use in equal parts."""
+
+def make_link_memory(ranks_on_host: int = 2) -> int:
     """A new memfd for `attach_shared`."""
 
 def last_words(message: bytes) -> bytes:

@@ -63,7 +63,8 @@ class Links:
             if connection.is_local:
                 with self._forgoing_if_short(peer):
                     presence, doorbell = connection.take_fds(2, closer)
-                    closer.callback(os.close, rings := make_link_memory())
+                    here = sum(not p.departure and p.info.host == self._me.info.host for p in self._peers)
+                    closer.callback(os.close, rings := make_link_memory(here))
             connection.send_now(peer.forgone_for or True)
             if peer.departure:
                 return
