@@ -4,20 +4,19 @@ import argparse
 import math
 import os
 import shutil
-import subprocess
 import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from shoal import _host, _settings
-from shoal._launch.spec import Spec
+from shoal._launch import devices
+from shoal._launch.spec import Binding, Spec
 from shoal._net.addresses import LOOPBACK_V4, split_endpoint
 
 MAX_RANKS_PER_HOST = 4096
 
 _MASTER_PORT, _RENDEZVOUS_PORT = 29500, 29400
-_COUNT_DEVICES = "import torch; print(torch.accelerator.device_count())"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -50,6 +49,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     option(job, "--summary", action="store_true", help="end with a table of where the time went")
     option(job, "--log-dir", type=Path, metavar="DIR", help="also keep each rank's output in files")
     option(job, "--local-ranks-filter", type=_numbers, metavar="0,1", help="show only these ranks' output")
+    option(job, "--numa-binding", choices=("node", "socket", "exclusive", "core-complex"), help="pin each rank")
     option(job, "--role", default="default", help="the value of ROLE_NAME")
 
     hosts = parser.add_argument_group("several hosts")
@@ -101,10 +101,11 @@ def to_spec(args: argparse.Namespace) -> Spec:
         raise ValueError(f"--node-rank is {host_index}, but with --nnodes {max_hosts} the last is {max_hosts - 1}.")
     address, port = _hub(args, one_host=max_hosts == 1)
     conf = args.rdzv_conf
+    ranks = _count_ranks(args.nproc_per_node or "1")
     return Spec(
         command=command,
         python=python,
-        ranks=_count_ranks(args.nproc_per_node or "1"),
+        ranks=ranks,
         min_hosts=min_hosts,
         max_hosts=max_hosts,
         host_index=host_index,
@@ -121,6 +122,7 @@ def to_spec(args: argparse.Namespace) -> Spec:
         log_dir=None if args.log_dir == Path(os.devnull) else args.log_dir,
         shown_ranks=args.local_ranks_filter,
         summary=args.summary,
+        binding=_bind(args.numa_binding, ranks) if args.numa_binding else None,
     )
 
 
@@ -156,11 +158,8 @@ def _hub(args: argparse.Namespace, *, one_host: bool) -> tuple[str, int]:
 
 def _count_ranks(text: str) -> int:
     if text in ("gpu", "xpu", "auto"):
-        probe = subprocess.run([sys.executable, "-c", _COUNT_DEVICES], capture_output=True, text=True)
-        if probe.returncode:
-            raise ValueError(f"torch could not count the devices for -n {text}:\n{probe.stderr.strip()}")
-        if devices := int(probe.stdout.split()[-1]):
-            return devices
+        if found := devices.count():
+            return found
         if text != "auto":
             raise ValueError(f"-n is {text}, but torch finds no such device. Give a number, or cpu.")
     if text in ("cpu", "auto"):
@@ -168,6 +167,12 @@ def _count_ranks(text: str) -> int:
     if not text.isdecimal() or not 1 <= int(text) <= MAX_RANKS_PER_HOST:
         raise ValueError(f"-n is {text!r}. Give a number from 1 to {MAX_RANKS_PER_HOST}, or cpu, gpu or auto.")
     return int(text)
+
+
+def _bind(mode: str, ranks: int) -> Binding:
+    from shoal._launch import binding
+
+    return binding.bind(mode, ranks, binding.topology(_host.cpus()), devices.numa_nodes())
 
 
 def _whole(least: int, most: int = 1 << 20) -> Callable[[str], int]:

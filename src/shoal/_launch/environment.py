@@ -10,7 +10,10 @@ from shoal._net import addresses
 
 def job_variables(spec: Spec, place: Assignment) -> dict[str, str]:
     """What all the ranks of this host share."""
-    defaults = {"OMP_NUM_THREADS": max(1, _host.real_cores() // spec.ranks), "TORCH_NCCL_ASYNC_ERROR_HANDLING": 1}
+    threads = max(1, _host.real_cores() // spec.ranks)
+    if spec.binding:
+        threads = min(threads, spec.binding.threads)
+    defaults = {"OMP_NUM_THREADS": threads, "TORCH_NCCL_ASYNC_ERROR_HANDLING": 1}
     variables = {
         "WORLD_SIZE": place.world_size,
         "LOCAL_WORLD_SIZE": spec.ranks,

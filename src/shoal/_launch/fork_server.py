@@ -25,7 +25,7 @@ class ForkServer:
             words = [python, "-u", _MAIN, str(theirs.fileno()), *command]
             guard.spawn(words, variables, subprocess.DEVNULL, subprocess.DEVNULL, [theirs.fileno()])
 
-    def fork(self, variables: dict[str, str], fds: Sequence[int]) -> int | None:
+    def fork(self, variables: dict[str, str], fds: Sequence[int], cpus: list[int] | None) -> int | None:
         """The new rank's pid, or None if the server is not ready or has gone."""
         own = {name: value for name, value in variables.items() if self._variables.get(name) != value}
         try:
@@ -33,7 +33,7 @@ class ForkServer:
                 if not sockets.is_readable(self._socket, 0) or not self._socket.recv(16):
                     return None
                 self._is_ready = True
-            socket.send_fds(self._socket, [json.dumps(own).encode()], fds)
+            socket.send_fds(self._socket, [json.dumps([own, cpus]).encode()], fds)
             return int(self._socket.recv(16))
         except (OSError, ValueError):  # also what a closed socket raises
             self.close()

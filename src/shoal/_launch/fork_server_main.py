@@ -1,7 +1,7 @@
 """The fork server: imports torch once, and then forks a replacement each time that the launcher asks.
 
 The launcher runs this file by its path, as `fork_server_main.py SOCKET script args`. A request holds a rank's own
-variables, and its stdout, stderr, kill pipe and the two descriptors of rank_main.py. The answer is a pid.
+variables and CPUs, and its stdout, stderr, kill pipe and the two descriptors of rank_main.py. The answer is a pid.
 """
 
 import json
@@ -21,7 +21,10 @@ def _serve(launcher: socket.socket) -> tuple[dict[str, str], list[int]]:
             os._exit(0)
         if (parent := os.fork()) == 0:
             if (pid := os.fork()) == 0:
-                return json.loads(request), fds
+                variables, cpus = json.loads(request)
+                if cpus:
+                    os.sched_setaffinity(0, cpus)
+                return variables, fds
             os.setpgid(pid, pid)
             launcher.send(str(pid).encode())
             os._exit(0)

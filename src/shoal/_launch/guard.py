@@ -62,9 +62,15 @@ def run_guarded(supervise: Callable[[int, Path], int]) -> int:
     return 128 - code
 
 
-def spawn(command: list[str], variables: dict[str, str], out: int, err: int, passed: list[int]) -> int:
+def spawn(
+    command: list[str], variables: dict[str, str], out: int, err: int, passed: list[int], cpus: list[int] | None = None
+) -> int:
     """Starts a child in a process group of its own, and returns its pid."""
-    process = subprocess.Popen(command, env=variables, stdout=out, stderr=err, pass_fds=passed, process_group=0)
+    with contextlib.ExitStack() as undo:
+        if cpus:  # the child inherits this thread's affinity, and so never runs or allocates elsewhere
+            undo.callback(os.sched_setaffinity, 0, os.sched_getaffinity(0))
+            os.sched_setaffinity(0, cpus)
+        process = subprocess.Popen(command, env=variables, stdout=out, stderr=err, pass_fds=passed, process_group=0)
     process.returncode = 0  # the launcher reaps its children itself, and Popen must not
     return process.pid
 

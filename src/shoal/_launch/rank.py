@@ -44,6 +44,7 @@ class Rank:
         self._on_event = on_event
         self.prefix = f"[{self.number}]".ljust(len(f"[{place.world_size - 1}]")).encode() + b" "
         self._shown = spec.shown_ranks is None or local_rank in spec.shown_ranks
+        self._cpus = spec.binding.cpus[local_rank] if spec.binding else None
         self._signals_sent: set[int] = set()
         self._unread = b""
         self._crash_dump = ""
@@ -74,9 +75,9 @@ class Rank:
                 passed += [events.fileno(), terminal]
                 command = [self._spec.python, "-u", _RANK_MAIN, *map(str, passed[1:]), *command]
             out, err = self._relays[0].rank_end, self._relays[-1].rank_end
-            forked = fork_server.fork(variables, [out, err, *passed]) if fork_server else None
+            forked = fork_server.fork(variables, [out, err, *passed], self._cpus) if fork_server else None
             try:
-                self.pid = forked or guard.spawn(command, variables, out, err, passed)
+                self.pid = forked or guard.spawn(command, variables, out, err, passed, self._cpus)
             except OSError as error:
                 raise Error(f"cannot start {command[0]}: {error.strerror}") from None
             self.running = True

@@ -7,6 +7,11 @@ import msgspec
 from shoal._net.records import Message
 
 
+class Binding(msgspec.Struct, frozen=True):
+    cpus: list[list[int]]  # by local rank
+    threads: int  # how many every rank can run without sharing a core
+
+
 class Spec(msgspec.Struct, frozen=True):
     command: list[str]  # a script, "-m" and a module, or a program; then its arguments
     python: str | None  # the interpreter, or None to run the command as it is
@@ -27,6 +32,7 @@ class Spec(msgspec.Struct, frozen=True):
     log_dir: Path | None
     shown_ranks: frozenset[int] | None  # the local ranks whose output is shown; None for all
     summary: bool
+    binding: Binding | None
 
     @property
     def one_host(self) -> bool:
