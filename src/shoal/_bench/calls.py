@@ -1,96 +1,105 @@
-"""The calls that the collectives suite times, each with a check of its result. This runs on the ranks."""
+"""A cell's tensors on one rank, its call through torch.distributed, and the check of its result."""
 
+import time
 from collections.abc import Callable
-from typing import NamedTuple
+from functools import partial
 
 import torch
 import torch.distributed as dist
 
-from shoal._bench import Options
-from shoal._bench.ranks import largest, peak_growth_mib
-from shoal._bench.timing import TimedCall, measure
-from shoal._errors import Error
+from shoal._bench.ranks import largest
+
+Call = Callable[[], object]
+
+ROOT = 0
+_PERIOD = 61  # of the check's pattern: a prime, so that a misplaced chunk shows, and small enough for bfloat16
+_LATE_S = 0.002
 
 
-class CheckedCall(NamedTuple):
-    timed: TimedCall
-    is_right: Callable[[], bool]  # after `rewrite` and one call
+class Operands:
+    """Every contender works on these same tensors, so all meet the same pages and alignment."""
 
+    def __init__(self, call: str, nbytes: int, dtype: torch.dtype = torch.float32) -> None:
+        self.call, self.rank, self.size = call, dist.get_rank(), dist.get_world_size()
+        self.partner = self.rank ^ 1  # in a ping-pong; the last of an odd number of ranks has none
+        self._length = nbytes // dtype.itemsize
+        at_root = self.size if self.rank == ROOT else 0
+        blocks = {  # of the input and the output; the other calls work in place
+            "reduce_scatter": (self.size, 1),
+            "all_gather": (1, self.size),
+            "all_to_all": (self.size, self.size),
+            "gather": (1, at_root),
+            "scatter": (at_root, 1),
+            "ping-pong": (1, 1),
+        }
+        tensors = [torch.zeros(count * self._length, dtype=dtype) for count in blocks.get(call, (1,))]
+        self.input, self.output = tensors[0], tensors[-1]
 
-def make(kind: str, nbytes: int, group: dist.ProcessGroup, dtype: torch.dtype = torch.float32) -> CheckedCall:
-    """`nbytes` is the size of the call's largest tensor. Rank r's input holds r + 1."""
-    rank, size = dist.get_rank(), dist.get_world_size()
-    whole = torch.zeros(nbytes // dtype.itemsize, dtype=dtype)
-    part = torch.zeros(len(whole) // size, dtype=dtype)
-    other = torch.zeros(len(whole) if kind == "all_to_all" else 0, dtype=dtype)
-    total, in_rank_order = size * (size + 1) // 2, torch.arange(1, size + 1)[:, None]
-    all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
-    reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
+    def rewrite(self) -> None:
+        self.input.fill_(self.rank + 1)
 
-    def ping_pong() -> None:
-        first, second = (dist.send, dist.recv) if rank == 0 else (dist.recv, dist.send)
-        first(whole, 1 - rank, group)
-        second(whole, 1 - rank, group)
+    def through_torch(self, group: dist.ProcessGroup) -> Call:
+        source, target = self.input, self.output
+        all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+        reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
+        calls: dict[str, Call] = {
+            "all_reduce": partial(dist.all_reduce, source, group=group),
+            "reduce_scatter": partial(reduce_scatter, target, source, group=group),
+            "broadcast": partial(dist.broadcast, source, ROOT, group),
+            "all_gather": partial(all_gather, target, source, group),
+            "all_to_all": partial(dist.all_to_all_single, target, source, group=group),
+            "ping-pong": self.ping_pong(
+                partial(dist.send, source, self.partner, group), partial(dist.recv, target, self.partner, group)
+            ),
+            "barrier": partial(dist.barrier, group),
+            "reduce": partial(dist.reduce, source, ROOT, group=group),
+            "gather": partial(dist.gather, source, self._blocks(target) or None, ROOT, group),
+            "scatter": partial(dist.scatter, target, self._blocks(source) or None, ROOT, group),
+        }
+        return calls[self.call]
 
-    calls: dict[str, tuple[Callable[[], object], torch.Tensor, Callable[[], torch.Tensor]]] = {
-        "all_reduce": (lambda: dist.all_reduce(whole, group=group), whole, lambda: whole == total),
-        "barrier": (lambda: dist.barrier(group), whole, lambda: whole == whole),
-        "ping-pong": (ping_pong, whole, lambda: whole == 1),
-        "broadcast": (lambda: dist.broadcast(whole, 0, group), whole, lambda: whole == 1),
-        "all_gather": (
-            lambda: all_gather(whole, part, group),
-            part,
-            lambda: whole.view(size, -1) == in_rank_order,
-        ),
-        "reduce_scatter": (lambda: reduce_scatter(part, whole, group=group), whole, lambda: part == total),
-        "all_to_all": (
-            lambda: dist.all_to_all_single(other, whole, group=group),
-            whole,
-            lambda: other.view(size, -1) == in_rank_order,
-        ),
-    }
-    call, source, matches = calls[kind]
-    return CheckedCall(TimedCall(call, lambda: source.fill_(rank + 1)), lambda: bool(matches().all()))
+    def ping_pong(self, send: Call, recv: Call) -> Call:
+        """There and back, within each pair of ranks. Each sends its own input."""
+        first, second = (send, recv) if self.rank < self.partner else (recv, send)
 
+        def there_and_back() -> None:
+            first()
+            second()
 
-def compare(contenders: dict[str, CheckedCall], options: Options) -> dict[str, float]:
-    for checked in contenders.values():
-        checked.timed.rewrite()
-    seconds = measure({name: checked.timed for name, checked in contenders.items()}, largest, options)
-    for name, checked in contenders.items():
-        checked.timed.rewrite()
-        checked.timed.call()
-        if not checked.is_right():
-            raise Error(f"{name} gave a wrong result")
-    return seconds
+        return there_and_back if self.partner < self.size else lambda: None
 
+    def is_right(self, call: Call) -> bool:
+        """Makes the call on an input whose values differ by rank, block and position."""
+        if self.call == "barrier":
+            time.sleep(_LATE_S * (self.rank == ROOT))
+            entered = time.monotonic()
+            call()
+            return time.monotonic() >= largest(entered)
+        pattern = torch.arange(_PERIOD, dtype=self.input.dtype).repeat(self._length // _PERIOD + 1)[: self._length]
+        self.output.fill_(-1)
+        for index, block in enumerate(self._blocks(self.input)):
+            torch.add(pattern, self.rank * self.size + index, out=block)
+        call()
+        for block, terms in zip(self._blocks(self.output), self._meaning(), strict=False):
+            offset = sum(rank * self.size + index for rank, index in terms)
+            if block.sub_(pattern, alpha=len(terms)).sub_(offset).any():
+                return False
+        return True
 
-def time_beside_gloo(
-    cases: list[tuple[str, int]], options: Options, others: Callable[[str, int], dict[str, CheckedCall]] = lambda *_: {}
-) -> list[dict[str, float]]:
-    """Each case is a kind and a size, for which `others` may give more contenders."""
-    shoal, gloo = (dist.new_group(backend=backend) for backend in ("shoal", "gloo"))
-    return [
-        compare({"shoal": make(*case, shoal), **others(*case), "gloo": make(*case, gloo)}, options) for case in cases
-    ]
+    def _meaning(self) -> list[list[tuple[int, int]]]:
+        """For each block of the output that the call defines: the inputs that it sums, as a rank and a block."""
+        everyone, own = range(self.size), self.rank
+        return {
+            "all_reduce": [[(rank, 0) for rank in everyone]],
+            "reduce_scatter": [[(rank, own) for rank in everyone]],
+            "broadcast": [[(ROOT, 0)]],
+            "all_gather": [[(rank, 0)] for rank in everyone],
+            "all_to_all": [[(rank, own)] for rank in everyone],
+            "ping-pong": [[(self.partner, 0)]] if self.partner < self.size else [],
+            "reduce": [[(rank, 0) for rank in everyone]] if own == ROOT else [],
+            "gather": [[(rank, 0)] for rank in everyone],
+            "scatter": [[(ROOT, own)]],
+        }[self.call]
 
-
-def time_bfloat16(nbytes: int, options: Options) -> dict[str, float]:
-    group, dtypes = dist.new_group(), {"shoal": torch.bfloat16, "float32": torch.float32}
-    return compare({name: make("all_reduce", nbytes, group, dtype) for name, dtype in dtypes.items()}, options)
-
-
-def buffer_mib(nbytes: int, groups: int) -> float:
-    """How far a rank's peak memory grows while every collective runs, and many groups reduce at once."""
-    world = dist.new_group()
-    kinds = ("all_reduce", "broadcast", "all_gather", "reduce_scatter", "all_to_all")
-    calls = [make(kind, nbytes, world) for kind in kinds]
-    tensors = {dist.new_group(): torch.ones(nbytes // 16) for _ in range(groups)}
-
-    def work() -> None:
-        for checked in calls:
-            checked.timed.call()
-        for pending in [dist.all_reduce(tensor, group=group, async_op=True) for group, tensor in tensors.items()]:
-            pending.wait()
-
-    return peak_growth_mib(work)
+    def _blocks(self, tensor: torch.Tensor) -> list[torch.Tensor]:
+        return list(tensor.split(self._length)) if len(tensor) else []

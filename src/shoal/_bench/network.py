@@ -3,11 +3,12 @@
 import secrets
 from collections.abc import Iterator
 
-from shoal._bench import Options, Row, calls, size_name
+from shoal._bench import Cell, Options, Row, contest, size_name
 from shoal._bench.hosts import Network, NoNamespaces
 from shoal._bench.ranks import run_ranks
 
 _HOSTS = 4
+_BUDGET_S = 15
 _BITS_PER_SECOND = 10**9
 _PAYLOAD_SHARE = 1448 / 1514  # of an Ethernet frame, after the headers of IP and of TCP with timestamps
 
@@ -21,8 +22,9 @@ def run(options: Options) -> Iterator[Row]:
         with Network(_HOSTS) as network:
             network.shape(_BITS_PER_SECOND)
             env = {"GLOO_SOCKET_IFNAME": "eth0", "SHOAL_SECRET": secrets.token_hex()}
-            cases = [("all_reduce", nbytes)]
-            (seconds,) = run_ranks(_HOSTS, calls.time_beside_gloo, cases, options, env=env, namespaces=network.names)[0]
+            cells = [Cell("all_reduce", nbytes, _HOSTS)]
+            budget_s = 0 if options.quick else _BUDGET_S
+            (seconds,) = run_ranks(_HOSTS, contest.time_cells, cells, budget_s, env=env, namespaces=network.names)[0]
     except NoNamespaces as error:
         yield Row(name, 0, {}, note=f"not measured: {error}")
         return

@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 from shoal._torch.process_group import PythonGroup
 
-_COLLECTIVES = (
+COLLECTIVES = (
     "allreduce",
     "allreduce_coalesced",
     "allgather",
@@ -21,7 +21,11 @@ _COLLECTIVES = (
     "reduce_scatter_single_coalesced",
     "reduce_scatter_tensor_coalesced",
     "_reduce_scatter_base",
+    "all_to_all_single",
+    "alltoall_base",
     "broadcast",
+    "reduce",
+    "gather",
     "scatter",
     "barrier",
 )
@@ -70,5 +74,5 @@ def _timed(name: str) -> Callable[..., dist.Work]:
     return call
 
 
-for _name in _COLLECTIVES:
+for _name in COLLECTIVES:
     setattr(Stopwatch, _name, _timed(_name))

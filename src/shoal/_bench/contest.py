@@ -1,0 +1,110 @@
+"""What the ranks of the collectives, sweep and network suites run."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from shoal._bench import MIB, WRAPPER, Cell
+from shoal._bench.calls import Call, Operands
+from shoal._bench.ranks import peak_growth_mib
+from shoal._bench.stopwatch import COLLECTIVES
+from shoal._bench.turns import Contender, Meeting, take_turns
+from shoal._errors import Error
+from shoal._torch.process_group import PythonGroup
+
+_NET_BELOW = MIB
+_IDLE, _EMPTY = "idle group", "empty function"
+
+
+def _nothing(*args: object, **named: object) -> None:
+    pass
+
+
+class IdleGroup(PythonGroup):
+    """Does as little as torch allows: a blocking collective needs no work, and a send or recv is its own."""
+
+    def __init__(self, options: Any, _: object) -> None:
+        super().__init__(options.store, options.group_rank, options.group_size, "idle", options.group_id)
+
+    def send(self, *args: object) -> Any:  # type: ignore[override]
+        return self
+
+    recv = send  # type: ignore[assignment]
+    wait = _nothing
+
+
+for _name in COLLECTIVES:
+    setattr(IdleGroup, _name, _nothing)
+
+
+def time_cells(
+    cells: Sequence[Cell], budget_s: float, mpi: Callable[[Operands], dict[str, Call]] | None = None
+) -> list[dict[str, float]]:
+    """The seconds of shoal and gloo in each cell. With an MPI, also its own and those of torch's wrapper."""
+    groups = {backend: dist.new_group(backend=backend) for backend in ("shoal", "gloo")}
+    if mpi:
+        dist.Backend.register_backend("idle", IdleGroup, extended_api=True, devices=["cpu"])
+        idle = dist.new_group(backend="idle")
+    meeting, results = Meeting(), []
+    for cell in cells:
+        operands = Operands(cell.call, cell.nbytes)
+        real = {name: operands.through_torch(group) for name, group in groups.items()} | (mpi(operands) if mpi else {})
+        baselines = {}
+        if mpi and cell.nbytes < _NET_BELOW:
+            baselines = {_IDLE: operands.through_torch(idle), _EMPTY: _empty_calls(operands)}
+        # Open MPI and Intel MPI bind their ranks by default, so their rivals are bound too. That would slow gloo down.
+        contenders = {
+            name: Contender(call, operands.rewrite, is_bound=bool(mpi) and name != "gloo")
+            for name, call in (real | baselines).items()
+        }
+        seconds = take_turns(contenders, meeting, budget_s)
+        for name, call in real.items():
+            _check(operands, call, f"{name} ({cell.name})")
+        # The clock, and the idle group's own Python frame, are not the wrapper's. Noise can drown a short run.
+        if baselines and 0 < (wrapper := seconds.pop(_IDLE) - seconds.pop(_EMPTY)) < seconds["shoal"]:
+            seconds[WRAPPER] = wrapper
+        results.append(seconds)
+    return results
+
+
+def time_bfloat16(nbytes: int, budget_s: float) -> dict[str, float]:
+    group, dtypes = dist.new_group(), {"bfloat16": torch.bfloat16, "float32": torch.float32}
+    operands = {name: Operands("all_reduce", nbytes, dtype) for name, dtype in dtypes.items()}
+    contenders = {name: Contender(each.through_torch(group), each.rewrite) for name, each in operands.items()}
+    seconds = take_turns(contenders, Meeting(), budget_s)
+    for name, contender in contenders.items():
+        _check(operands[name], contender.call, f"shoal (all_reduce of {name})")
+    return seconds
+
+
+def buffer_mib(nbytes: int, groups: int) -> float:
+    """How far a rank's peak memory grows while collectives run on tensors of `nbytes`, and many groups reduce."""
+    world, block = dist.new_group(), nbytes // dist.get_world_size()
+    sizes = {
+        "all_reduce": nbytes,
+        "broadcast": nbytes,
+        "all_gather": block,
+        "reduce_scatter": block,
+        "all_to_all": block,
+    }
+    calls = [Operands(call, size).through_torch(world) for call, size in sizes.items()]
+    tensors = {dist.new_group(): torch.ones(nbytes // 16) for _ in range(groups)}
+
+    def work() -> None:
+        for call in calls:
+            call()
+        for pending in [dist.all_reduce(tensor, group=group, async_op=True) for group, tensor in tensors.items()]:
+            pending.wait()
+
+    return peak_growth_mib(work)
+
+
+def _empty_calls(operands: Operands) -> Call:
+    return operands.ping_pong(_nothing, _nothing) if operands.call == "ping-pong" else _nothing
+
+
+def _check(operands: Operands, call: Call, who: str) -> None:
+    if not operands.is_right(call):
+        raise Error(f"{who} gave a wrong result")
