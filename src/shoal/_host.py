@@ -31,6 +31,15 @@ def real_cores() -> int:
     return min(len(siblings), cores())
 
 
+def numa_node(root: Path = Path("/sys/devices/system/node")) -> int | None:
+    """The NUMA node that has all the CPUs that this process may run on, if there is one."""
+    allowed = sum(1 << cpu for cpu in cpus())
+    for node in root.glob("node[0-9]*"):
+        if not allowed & ~int(_read(node / "cpumap").replace(",", "") or "0", 16):
+            return int(node.name.removeprefix("node"))
+    return None
+
+
 def cpu_quota(root: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")) -> float:
     """The tightest quota, in cores, on this process's cgroup and those above it; infinity if there is none."""
     quota = math.inf

@@ -19,7 +19,7 @@ from shoal._signature import Signature
 WITH_ONE_BLOCK = ["barrier", "all_reduce", "broadcast", "reduce", "gather", "scatter"]
 WITH_A_BLOCK_FOR_EACH = ["all_gather", "reduce_scatter", "all_to_all"]
 KINDS = WITH_ONE_BLOCK + WITH_A_BLOCK_FOR_EACH
-LAYOUTS = ["one host", "a host each", "pairs", "uneven"]
+LAYOUTS = ["one host", "a host each", "pairs", "uneven", "two sockets"]
 AMOUNTS = ["nothing", "little", "a pass", "many passes"]
 
 
@@ -27,7 +27,11 @@ def topology_of(layout, size):
     chance = random.Random(size)
     if layout == "uneven":
         weights = [chance.uniform(1, 4) for _ in range(max(2, size // chance.randint(3, 6)))]
-        return Topology.of(chance.choices(range(len(weights)), weights, k=size))
+        hosts = chance.choices(range(len(weights)), weights, k=size)
+        nodes = chance.choices([0, 1, None], [4, 4, 1], k=size) if size % 2 else ()
+        return Topology.of(hosts, nodes, (rank for rank in range(size) if hosts[rank] % 3 == 1))
+    if layout == "two sockets":
+        return Topology.of([0] * size, (2 * rank // size for rank in range(size)))
     return Topology.of(rank // {"one host": size, "a host each": 1, "pairs": 2}[layout] for rank in range(size))
 
 
@@ -35,9 +39,10 @@ def calls_of(kind, topology, amount, chance):
     size = topology.size
     op = chance.choice(["sum", "avg"]) if "reduce" in kind else ""
     root = chance.randrange(size) if kind in ("broadcast", "reduce", "gather", "scatter") else -1
+    dtype, itemsize = chance.choice([("float64", 8), ("bfloat16", 2)])
 
     def call(counts):
-        return Signature(kind, "float64", 8, tuple(counts), op, root)
+        return Signature(kind, dtype, itemsize, tuple(counts), op, root)
 
     if kind == "barrier":
         return [Signature(kind)] * size
@@ -45,8 +50,8 @@ def calls_of(kind, topology, amount, chance):
     most = {
         "nothing": 0,
         "little": 9,
-        "a pass": large.stride // 8,
-        "many passes": (large.lanes + 1) * large.stride // 8 + 3,
+        "a pass": large.stride // itemsize,
+        "many passes": (large.lanes + 1) * large.stride // itemsize + 3,
     }[amount]
 
     def some():
@@ -79,7 +84,7 @@ def test_every_plan_is_right_for_1_to_64_ranks(kind):
             amounts = AMOUNTS[1:] if size < 20 else AMOUNTS[1:3]
             check(
                 kind,
-                LAYOUTS[size % 4] if size % 3 == 0 else "uneven",
+                LAYOUTS[size % 5] if size % 3 == 0 else "uneven",
                 size,
                 amounts[size // 3 % len(amounts)],
             )
@@ -176,7 +181,12 @@ BREAKAGES = [
         each_step(lambda s: s._replace(sources=tuple(map(local, s.sources)))),
         False,
     ),
-    ("rounded more than once", replace(SMALL, op="sum"), in_two_steps, False),
+    (
+        "rounded more than once",
+        replace(SMALL, dtype="float16", itemsize=2, counts=(32,), op="sum"),
+        in_two_steps,
+        False,
+    ),
     (
         "reaches into the next pass",
         LARGE,
@@ -187,8 +197,8 @@ BREAKAGES = [
     ("has not asked for", BROADCAST, lambda plan: dataclasses.replace(plan, paced=False), True),
     (
         "before it has heard from all",
-        replace(BROADCAST, counts=(1,)),
-        lambda plan: dataclasses.replace(plan, opening=[]),
+        replace(BROADCAST, counts=(1 << 16,)),
+        lambda plan: dataclasses.replace(plan, opening=[], paced=False),
         True,
     ),
 ]

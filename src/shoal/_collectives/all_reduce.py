@@ -1,33 +1,46 @@
 """all_reduce and barrier. Buffer 0 is reduced in place.
 
-The algorithm is hierarchical (topology.py defines teams and delegates): a reduce-scatter onto each team's
-delegates, an all_reduce of each slice between the teams, and an all-gather within the team. Small data is not
-sliced, which saves messages. Sources are reduced in rank order, by one rank or identically by all, so every rank
-gets the same bits.
+Small data goes along a tree (tree.py). Large data is cut into slices. Each rank of a domain reduces one slice. Then the
+ranks that own the same bytes in the domains of a host share those bytes out and reduce them, and then the owners on
+different hosts do, in teams. The results return the same way. Where domains or hosts differ in size, a rank's slice
+overlaps the slices of several others, and it works with each on the bytes that they have in common. Each byte is
+reduced by one rank, or identically by two, so every rank gets the same bits.
 """
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+import bisect
+import functools
+import itertools
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 
+from shoal._collectives import tree
 from shoal._collectives.plan import Builder, Place, Plan, buffer, peer
-from shoal._collectives.topology import PASS_BYTES, SMALL_BYTES, Teams, Topology, form_teams, team_of
+from shoal._collectives.topology import PASS_BYTES, Topology, form_teams
+from shoal._collectives.tree import add_barrier as add_barrier
 
-_EXCHANGING_RANKS = 4  # in a team up to this size, each rank reduces the whole of a small tensor itself
+_Slices = Sequence[tuple[range, int]]  # consecutive bytes of a stride, and the owner of each
+_IN_DOMAIN, _IN_HOST, _BETWEEN_HOSTS = range(3)
+_UP, _TOP, _DOWN = range(3)
 
 
-def all_reduce(topology: Topology, rank: int, nbytes: int, divisor: int = 1) -> Plan:
-    widest = max(len(topology.hosts), *map(len, topology.hosts))
-    if nbytes * max(1, widest - 1) <= SMALL_BYTES:
-        builder, width = Builder(), max(nbytes, 1)
-        _Reduction(builder, rank, nbytes, width, divisor, sliced=False).add(topology.hosts, 0, width)
-        return builder.plan(width)
+def all_reduce(topology: Topology, rank: int, nbytes: int, divisor: int = 1, rounds_once: bool = False) -> Plan:
+    """With `rounds_once`, one step reduces all of a host's inputs, so that no partial result is rounded there."""
+    if tree.suits_reduction(topology, nbytes, rounds_once):
+        return tree.reduce(topology, rank, nbytes, None, divisor, rounds_once)
 
     builder = open_with_barrier(topology, rank)
     chunk = topology.chunk_bytes(1)
     # A pass needs every rank, so none can run ahead, and there is nothing to pace.
     most = min(chunk * (1 if topology.size == 2 else topology.size), PASS_BYTES)
-    stride = _share(nbytes, -(-nbytes // most))
-    _Reduction(builder, rank, nbytes, chunk, divisor, sliced=True).add(topology.hosts, 0, stride)
+    stride = -(-nbytes // (64 * -(-nbytes // most))) * 64
+    reduction = _Reduction(rank, divisor)
+    reduction.add(topology.without_domains if rounds_once else topology, range(stride))
+    for _, steps in sorted(reduction.stages.items()):
+        for target, sources, part, step_divisor in steps:
+            for at in part[::chunk]:
+                places = [_place(other, rank, at) for other in sources]
+                builder.step(_place(target, rank, at), places, nbytes - at, min(chunk, part.stop - at), step_divisor)
+        builder.next_stage()
     # Two ranks on one host swap shared-memory slots in lockstep. A second lane would only evict them from the cache.
     return builder.plan(stride, 1 if (topology.size, len(topology.hosts)) == (2, 1) else topology.lanes)
 
@@ -46,71 +59,79 @@ def open_with_barrier(topology: Topology, rank: int) -> Builder:
     return builder
 
 
-def add_barrier(builder: Builder, topology: Topology, rank: int) -> None:
-    builder.next_stage()
-    _Reduction(builder, rank, 0, 0, 1, sliced=False).add(topology.hosts, 0, 0)
-
-
-@dataclass
 class _Reduction:
-    builder: Builder
-    rank: int
-    nbytes: int
-    chunk: int
-    divisor: int
-    sliced: bool
+    """Collects one rank's steps by level, since it may work in several teams of one level at once."""
 
-    def add(self, teams: Teams, start: int, width: int) -> None:
-        """Reduces bytes [start, start + width) of each stride over all members of the teams."""
-        team = team_of(teams, self.rank)
-        others = [member for member in team if member != self.rank]
-        divisor = self.divisor if len(teams) == 1 else 1
-        if len(teams) == 1 and len(team) <= (2 if self.sliced else _EXCHANGING_RANKS):
-            self._send(others, start, width)
-            self.builder.next_stage()
-            self._combine(team, start, width, divisor)
-            self.builder.next_stage()
+    def __init__(self, rank: int, divisor: int) -> None:
+        self._rank, self._divisor = rank, divisor
+        # Each step is the target's rank, the sources' ranks, the bytes and the divisor.
+        self.stages: defaultdict[tuple[int, int], list[tuple[int, Sequence[int], range, int]]] = defaultdict(list)
+
+    def add(self, topology: Topology, whole: range) -> None:
+        index = topology.host_index(self._rank)
+        domains, one_host = topology.domains[index], len(topology.hosts) == 1
+        domain = next(domain for domain in domains if self._rank in domain)
+        self._in_team(_IN_DOMAIN, domain, whole, domain, is_top=one_host and len(domains) == 1)
+        for part, owners in _overlaps([_slices(whole, domain) for domain in domains]) if len(domains) > 1 else ():
+            if self._rank in owners:
+                self._in_team(_IN_HOST, owners, part, owners, is_top=one_host)
+        if one_host:
             return
+        shapes = [tuple(map(len, host)) for host in topology.domains]
+        distinct = list(dict.fromkeys(shapes))
+        for part, offsets in _overlaps([_slices_of_host(whole, shape) for shape in distinct]):
+            offset = dict(zip(distinct, offsets, strict=True))
+            if topology.host_branches[index][offset[shapes[index]]] == topology.positions[self._rank]:
+                hosts = zip(topology.host_branches, shapes, strict=True)
+                self._between_hosts(_BETWEEN_HOSTS, [topology.order[host[offset[s]]] for host, s in hosts], part)
 
-        delegates = min(map(len, teams)) if self.sliced else 1
-        share = _share(width, delegates) if self.sliced else width
-        slices = {
-            delegate: (start + index * share, max(0, min(share, width - index * share)))
-            for index, delegate in enumerate(team[:delegates])
-        }
-        own = slices.pop(self.rank, None)
-        for delegate, theirs in slices.items():
-            self._send([delegate], *theirs)
-        if own:
-            self._combine(team, *own, divisor)
-        self.builder.next_stage()
-        if own and len(teams) > 1:
-            self.add(form_teams([other[team.index(self.rank)] for other in teams]), *own)
-        if own:
-            self._send(others, *own)
-        for delegate, theirs in slices.items():
-            self._combine([delegate], *theirs, 1)
-        self.builder.next_stage()
+    def _between_hosts(self, level: int, owners: Sequence[int], part: range) -> None:
+        """Teams differ in size by one at most. The last member of a larger one owns nothing."""
+        teams = form_teams(owners)
+        team, count = next(team for team in teams if self._rank in team), min(map(len, teams))
+        self._in_team(level, team, part, team[:count], is_top=len(teams) == 1)
+        for own, at in _slices(part, range(count)) if len(teams) > 1 else ():
+            if team[at] == self._rank:
+                self._between_hosts(level + 1, [other[at] for other in teams], own)
 
-    def _send(self, ranks: Sequence[int], start: int, width: int) -> None:
-        for place, nbytes, piece in self._pieces(start, width):
-            for rank in ranks:
-                self.builder.step(peer(rank), [place], nbytes, piece)
-
-    def _combine(self, ranks: Sequence[int], start: int, width: int, divisor: int) -> None:
-        if list(ranks) != [self.rank]:
-            for place, nbytes, piece in self._pieces(start, width):
-                sources = [place if rank == self.rank else peer(rank) for rank in ranks]
-                self.builder.step(place, sources, nbytes, piece, divisor)
-
-    def _pieces(self, start: int, width: int) -> list[tuple[Place, int, int]]:
-        """Splits a slice into (place, nbytes, width) for steps that each fit a chunk. An empty slice is a token."""
-        if width == 0:
-            return [(buffer(0), 0, 0)]
-        offsets = range(start, start + width, self.chunk)
-        return [(buffer(0, at), max(0, self.nbytes - at), min(self.chunk, start + width - at)) for at in offsets]
+    def _in_team(self, level: int, team: Sequence[int], part: range, owners: Sequence[int], *, is_top: bool) -> None:
+        """The team reduces these bytes onto the owners, who later share out the results."""
+        rank, divisor = self._rank, self._divisor if is_top else 1
+        others = [member for member in team if member != rank]
+        up, down = self.stages[_UP, level], self.stages[_DOWN, -level]
+        if is_top and len(team) == 2:  # an exchange moves as many bytes, in one hop
+            up.append((others[0], [rank], part, 1))
+            self.stages[_TOP, 0].append((rank, team, part, divisor))
+            return
+        slices = _slices(part, owners) if others else ()
+        theirs = [(piece, owner) for piece, owner in slices if owner != rank]
+        up += [(owner, [rank], piece, 1) for piece, owner in theirs]
+        for own in (piece for piece, owner in slices if owner == rank):
+            up.append((rank, team, own, divisor))
+            down += [(other, [rank], own, 1) for other in others]
+        down += [(rank, [owner], piece, 1) for piece, owner in theirs]
 
 
-def _share(nbytes: int, parts: int) -> int:
-    """The size of one part, rounded up to whole cache lines, and so to whole elements."""
-    return -(-nbytes // (64 * parts)) * 64
+def _place(holder: int, rank: int, offset: int) -> Place:
+    return buffer(0, offset) if holder == rank else peer(holder)
+
+
+def _slices(part: range, owners: Sequence[int]) -> _Slices:
+    """Nearly equal ones, of whole cache lines, and so of whole elements. Empty ones are left out."""
+    cuts = [part.start + len(part) // 64 * index // len(owners) * 64 for index in range(len(owners) + 1)]
+    return [(range(*ends), o) for ends, o in zip(itertools.pairwise(cuts), owners, strict=True) if ends[0] < ends[1]]
+
+
+@functools.lru_cache(64)
+def _slices_of_host(whole: range, domain_sizes: tuple[int, ...]) -> _Slices:
+    """Who owns which bytes once a host has reduced them. The owners are counted from the host's first position."""
+    domains = itertools.starmap(range, itertools.pairwise(itertools.accumulate(domain_sizes, initial=0)))
+    overlaps = _overlaps([_slices(whole, domain) for domain in domains])
+    return [piece for part, owners in overlaps for piece in _slices(part, owners)]
+
+
+def _overlaps(slicings: Sequence[_Slices]) -> Iterator[tuple[range, list[int]]]:
+    """Cuts the bytes wherever any slicing does, and gives each part's owner in every slicing."""
+    ends = [[piece.stop for piece, _ in slices] for slices in slicings]
+    for start, stop in itertools.pairwise(sorted({0, *itertools.chain(*ends)})):
+        yield range(start, stop), [s[bisect.bisect_right(e, start)][1] for s, e in zip(slicings, ends, strict=True)]

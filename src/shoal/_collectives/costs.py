@@ -8,7 +8,7 @@ from typing import NamedTuple
 from shoal import _wording
 from shoal._collectives.plan import PEER, Place, Plan, Step
 from shoal._collectives.planner import make_plan
-from shoal._collectives.topology import Topology, team_of
+from shoal._collectives.topology import Topology
 from shoal._mesh.join.neighbours import neighbours
 from shoal._signature import Signature
 
@@ -23,7 +23,7 @@ class Cost(NamedTuple):
 
     @classmethod
     def of(cls, topology: Topology, rank: int, rounds: int, sent: Mapping[int, int], peers: Collection[int]) -> "Cost":
-        local = sum(sent.get(other, 0) for other in team_of(topology.hosts, rank))
+        local = sum(sent.get(other, 0) for other in topology.hosts[topology.host_index(rank)])
         return cls(rounds, sum(sent.values()), sum(sent.values()) - local, len(peers))
 
 
@@ -36,7 +36,7 @@ def estimate(topology: Topology, call: Signature) -> Cost:
     sample = _Sample(topology, call)
     hosts = [*topology.hosts[:2], topology.hosts[-1]]
     # With a block for each rank, plans are large, and all much alike.
-    for rank in [0] if len(call.counts) > 1 else {*(host[0] for host in hosts), hosts[-1][-1]}:
+    for rank in {hosts[-1][-1], *(host[0] for host in (hosts[:1] if len(call.counts) > 1 else hosts))}:
         sample.cost(rank)
     return worst([sample.cost(rank) for rank in list(sample.ranks)])
 
@@ -75,8 +75,8 @@ class _Traffic(NamedTuple):
     sent: Counter[int]
     peers: set[int]
     sending_stage: dict[Place, int]
-    awaited: list[list[tuple[Place, bool]]]  # for each stage, one of its messages, and whether it is paced
-    asking: list[list[int]]  # for each stage, one of the ranks whose requests it waits for
+    awaited: list[list[tuple[Place, bool]]]  # for each stage, its last message by rank, and whether it is paced
+    asking: list[list[int]]  # for each stage, the last rank whose request it waits for
 
 
 class _Sample:
@@ -121,8 +121,8 @@ def _summarise(plan: Plan) -> _Traffic:
         awaited = [(p, plan.paced and step.width > 0) for step in stage for p in step.sources if p.where == PEER]
         asking = [step.target.number for step in sends if plan.paced and step.width]
         traffic.peers.update(traffic.sent, (place.number for place, _ in awaited))
-        traffic.awaited.append(sorted(awaited)[:1])
-        traffic.asking.append(sorted(asking)[:1])
+        traffic.awaited.append(sorted(awaited)[-1:])
+        traffic.asking.append(sorted(asking)[-1:])
     return traffic
 
 

@@ -14,6 +14,11 @@ class Buffer(NamedTuple):
     after: Term
 
 
+def rounds_once(call: Signature) -> bool:
+    """Within a host, 16-bit floats are reduced in float32, and no partial result is rounded to 16 bits."""
+    return call.dtype in ("float16", "bfloat16", "complex32") and call.op in ("sum", "avg", "premul_sum", "product")
+
+
 def buffers(call: Signature, rank: int, size: int) -> list[Buffer]:
     sizes = [count * call.itemsize for count in call.counts]
     ranks, is_root = range(size), rank == call.root

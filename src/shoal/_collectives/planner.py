@@ -9,19 +9,20 @@ from shoal._signature import Signature
 def make_plan(topology: Topology, rank: int, call: Signature) -> Plan:
     sizes = [count * call.itemsize for count in call.counts]
     divisor = topology.size if call.op == "avg" else 1
+    rounds_once = call.dtype in ("float16", "bfloat16", "complex32") and call.op not in ("min", "max")
     match call.kind:
         case "barrier" | "monitored_barrier":
             return all_reduce.barrier(topology, rank)
         case "all_reduce":
-            return all_reduce.all_reduce(topology, rank, sizes[0], divisor)
+            return all_reduce.all_reduce(topology, rank, sizes[0], divisor, rounds_once)
         case "broadcast":
             return routes.broadcast(topology, rank, sizes[0], call.root)
         case "reduce":
-            return routes.reduce(topology, rank, sizes[0], call.root, divisor)
+            return routes.reduce(topology, rank, sizes[0], call.root, divisor, rounds_once)
         case "all_gather" | "sparse all_reduce":
             return routes.all_gather(topology, rank, sizes)
         case "reduce_scatter":
-            return routes.reduce_scatter(topology, rank, sizes, divisor)
+            return routes.reduce_scatter(topology, rank, sizes, divisor, rounds_once)
         case "gather":
             return direct.gather(topology, rank, sizes[0], call.root)
         case "scatter":

@@ -1,15 +1,17 @@
 """Collectives along trees: all_gather and broadcast outward, reduce_scatter and reduce inward.
 
 A block is one rank's share of the data. A route lists one rank's sends and receives, level by level, as each
-block spreads from its root. Run backward, the same route is a reduction.
+block spreads from its root. Run backward, the same route is a reduction. A block enters each host, and each domain,
+once. A reduction that `rounds_once` ignores the domains, so that one step reduces all of a host's inputs.
 """
 
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from shoal._collectives import tree
 from shoal._collectives.all_reduce import open_with_barrier
 from shoal._collectives.plan import Builder, Place, Plan, buffer, peer, scratch
-from shoal._collectives.topology import SMALL_BYTES, Topology, form_teams, team_of
+from shoal._collectives.topology import SMALL_BYTES, Topology, branch_index
 
 _CHAINED_HOSTS = 8  # up to this many hosts, large data goes along a chain, which loads each network link once
 
@@ -38,22 +40,26 @@ def all_gather(topology: Topology, rank: int, sizes: Sequence[int]) -> Plan:
             builder.step(buffer(1 + rank), [buffer(0)], sizes[rank], chunk)
         for block, other, outward in level.hops:
             if not outward:
-                target = scratch(0) if block == rank else places[block]  # its own block may come back
-                builder.step(target, [peer(other)], sizes[block], chunk)
+                builder.step(places[block], [peer(other)], sizes[block], chunk)
         builder.next_stage()
     return builder.plan(chunk, topology.lanes, paced=large)
 
 
-def reduce_scatter(topology: Topology, rank: int, sizes: Sequence[int], divisor: int = 1) -> Plan:
+def reduce_scatter(
+    topology: Topology, rank: int, sizes: Sequence[int], divisor: int = 1, rounds_once: bool = False
+) -> Plan:
     """Buffer 0 is the output, and buffer 1 + r the input for rank r."""
     builder, chunk, large = _begin_between_all(topology, rank, sizes)
     inputs = {block: buffer(1 + block) for block in range(topology.size)}
-    _reduce_along(builder, _route_between_all(topology, rank), rank, inputs, dict(enumerate(sizes)), chunk, divisor)
+    route = _route_between_all(topology.without_domains if rounds_once else topology, rank)
+    _reduce_along(builder, route, rank, inputs, dict(enumerate(sizes)), chunk, divisor)
     return builder.plan(chunk, topology.lanes, paced=large)
 
 
 def broadcast(topology: Topology, rank: int, nbytes: int, root: int) -> Plan:
     """Buffer 0 is the input on the root, and the output elsewhere."""
+    if tree.suits_broadcast(topology, nbytes):
+        return tree.broadcast(topology, rank, nbytes, root)
     builder, chunk = open_with_barrier(topology, rank), topology.chunk_bytes(1)
     for level in _route_from_root(topology, rank, root, nbytes):
         for _, other, outward in level.hops:
@@ -63,10 +69,12 @@ def broadcast(topology: Topology, rank: int, nbytes: int, root: int) -> Plan:
     return builder.plan(chunk, 2 * topology.lanes, paced=nbytes > chunk)
 
 
-def reduce(topology: Topology, rank: int, nbytes: int, root: int, divisor: int = 1) -> Plan:
+def reduce(topology: Topology, rank: int, nbytes: int, root: int, divisor: int = 1, rounds_once: bool = False) -> Plan:
     """Buffer 0 is the input, and on the root the output too."""
-    builder, chunk = open_with_barrier(topology, rank), topology.chunk_bytes(max(map(len, topology.hosts)))
-    route = _route_from_root(topology, rank, root, nbytes)
+    if tree.suits_reduction(topology, nbytes, rounds_once):
+        return tree.reduce(topology, rank, nbytes, root, divisor, rounds_once)
+    builder, chunk = open_with_barrier(topology, rank), topology.chunk_bytes(topology.largest_host)
+    route = _route_from_root(topology.without_domains if rounds_once else topology, rank, root, nbytes)
     _reduce_along(builder, route, rank, {root: buffer(0)}, {root: nbytes}, chunk, divisor)
     return builder.plan(chunk, topology.lanes, paced=nbytes > chunk)
 
@@ -114,49 +122,50 @@ def _reduce_along(
 
 
 def _route_between_all(topology: Topology, rank: int) -> list[Level]:
-    """Each block crosses to each host once: delegates exchange blocks between teams, then share them in theirs.
+    """From the top team down, the rank that holds a block in one branch sends it to one rank in each of the others."""
+    order, position = topology.order, topology.positions[rank]
+    held = {at: [block] for at, block in enumerate(order)}  # by position, the blocks of each rank in the team
+    levels: list[Level] = []
+    for team in reversed(topology.teams(rank)):
+        own = team[branch_index(team, position)]
+        others = [branch for branch in team if branch != own]
+        dealt = [_deal(held[position], position, own, branch) for branch in others]
+        hops = [Hop(block, order[at], True) for turn in zip(*dealt, strict=True) for block, at in turn]
+        for branch in others:
+            for holder in branch:
+                for block, at in _deal(held.pop(holder), holder, branch, own):
+                    held[at].append(block)
+                    if at == position:
+                        hops.append(Hop(block, order[holder], False))
+        levels.append(Level(hops, final=not levels))
+    return levels or [Level([])]
 
-    A member that is no delegate first sends its blocks to one that is.
+
+def _deal(blocks: Sequence[int], holder: int, origin: range, branch: range) -> list[tuple[int, int]]:
+    """Each block, and the position in another branch that the holder sends it to.
+
+    That is the holder's counterpart. In a larger branch it has several, which take turns, so that all share the work.
     """
-    up: list[Level] = []
-    down: list[Level] = []
-    teams: Sequence[Sequence[int]] = topology.hosts
-    carried = {member: [member] for member in range(topology.size)}
-    while True:
-        team = team_of(teams, rank)
-        position, delegates = team.index(rank), min(map(len, teams))
-        handed = [(member, team[at % delegates]) for at, member in enumerate(team) if at >= delegates]
-        up.append(Level(_hops(rank, [(member, [delegate], carried[member]) for member, delegate in handed])))
-        loads = [[[b for m in other[at::delegates] for b in carried[m]] for other in teams] for at in range(delegates)]
-        shared = [(team[at], team, [block for load in loads[at] for block in load]) for at in range(delegates)]
-        down.append(Level(_hops(rank, shared), final=len(teams) == 1))
-        if len(teams) == 1 or position >= delegates:
-            levels = [level for level in (*up, *reversed(down)) if level.hops]
-            return levels or [Level([])]
-        carried = {other[position]: load for other, load in zip(teams, loads[position], strict=True)}
-        teams = form_teams(list(carried))
-
-
-def _hops(rank: int, transfers: Sequence[tuple[int, Sequence[int], Sequence[int]]]) -> list[Hop]:
-    """This rank's part in transfers of (sender, receivers, blocks)."""
-    hops = []
-    for sender, receivers, blocks in transfers:
-        if sender == rank:
-            hops += [Hop(block, other, True) for block in blocks for other in receivers if other != rank]
-        elif rank in receivers:
-            hops += [Hop(block, sender, False) for block in blocks]
-    return hops
+    first, size = (holder - origin.start) * len(branch), len(branch)
+    return [(block, branch[(first + turn % size) // len(origin)]) for turn, block in enumerate(blocks, holder)]
 
 
 def _route_from_root(topology: Topology, rank: int, root: int, nbytes: int) -> list[Level]:
-    """A tree over one leader on each host, and a star within the host."""
-    host = team_of(topology.hosts, rank)
-    leader = root if root in host else host[0]
-    if rank != leader:
-        return [Level([Hop(root, leader, False)])]
-    leaders = [root, *(other[0] for other in topology.hosts if root not in other)]
-    fan = 8 if nbytes <= SMALL_BYTES // 8 else 1 if len(leaders) <= _CHAINED_HOSTS else 2
-    at = leaders.index(rank)
-    children = [*leaders[fan * at + 1 : fan * at + fan + 1], *(member for member in host if member != rank)]
-    parent = [Hop(root, leaders[(at - 1) // fan], False)] if at else []
-    return [Level(parent), Level([Hop(root, child, True) for child in children], final=rank == root)]
+    """A tree over one leader on each host. That one serves its own domain, and a leader in each of the others."""
+    domains = topology.domains[topology.host_index(rank)]
+    heads = [root if root in domain else domain[0] for domain in domains]
+    leader = root if root in heads else heads[0]
+    head, domain = next((head, domain) for head, domain in zip(heads, domains, strict=True) if rank in domain)
+    if rank != head:
+        return [Level([Hop(root, head, False)])]
+    parents, children = [leader], [member for member in domain if member != rank]
+    if rank == leader:
+        leaders = [root, *(other[0] for other in topology.hosts if root not in other)]
+        fan = 8 if nbytes <= SMALL_BYTES // 8 else 1 if len(leaders) <= _CHAINED_HOSTS else 2
+        at = leaders.index(rank)
+        parents = [leaders[(at - 1) // fan]] if at else []
+        children[:0] = [*leaders[fan * at + 1 : fan * at + fan + 1], *(other for other in heads if other != rank)]
+    return [
+        Level([Hop(root, parent, False) for parent in parents]),
+        Level([Hop(root, child, True) for child in children], final=rank == root),
+    ]

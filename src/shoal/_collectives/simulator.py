@@ -223,7 +223,7 @@ class _Simulation:
             for nbytes, term, origin in memory.content():
                 if not term or term[:3] != buffer.after[:3] or origin != start:
                     raise Flaw(f"buffer {number} of rank {rank} is wrong from byte {start}")
-                if term.roundings > 1 and len(self._topology.hosts) == 1:
+                if term.roundings > 1 and len(self._topology.hosts) == 1 and meaning.rounds_once(self._call):
                     raise Flaw(f"within one host, rank {rank} gets a sum that was rounded more than once")
                 start += nbytes
         if self._call.kind == "all_reduce" and self._memories[rank][0].content() != self._memories[0][0].content():

@@ -10,9 +10,9 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 
 from shoal import _errors, _settings
+from shoal._collectives.layout import topology_of
 from shoal._collectives.plan import PEER
 from shoal._collectives.planner import make_plan
-from shoal._collectives.topology import Topology
 from shoal._core import engine
 from shoal._core.engine import PENDING
 from shoal._diagnosis.monitor import Monitor
@@ -47,7 +47,7 @@ class Group:
         self._engine = node.engine
         self._monitor = Monitor.of(node)
         self._unsettled = log.unsettled
-        self._topology = Topology.of(peer.info.host if peer.info.shares_memory else peer.id for peer in log.members)
+        self._topology = topology_of([peer.info for peer in log.members])
         self._shutting_down = threading.Lock()
         self._closed = False
         self._watch_due = False

@@ -57,6 +57,7 @@ class Node:
             pid=os.getpid(),
             cpus=sum(1 << cpu for cpu in _host.cpus()),
             cpu_quota=quota if math.isfinite(quota) else None,
+            numa_node=_host.numa_node(),
             shares_memory=_settings.transport() == "auto",
         )
         set_site_rules(_site.is_users, _site.of_caller)

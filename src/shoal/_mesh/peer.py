@@ -26,6 +26,7 @@ class PeerInfo(msgspec.Struct, frozen=True):
     shares_memory: bool = True  # false under SHOAL_TRANSPORT=tcp
     addresses: tuple[str, ...] = ()  # empty until it listens on TCP
     port: int = 0
+    numa_node: int | None = None  # unknown if its affinity spans several
 
     @property
     def machine(self) -> str:
