@@ -72,8 +72,8 @@ def _at(prefix: Path) -> Mpi:
     prefix = prefix.expanduser().absolute()
     if not (prefix / "bin/mpiexec").is_file():
         raise ValueError(f"there is no MPI at {prefix}, as it has no bin/mpiexec. To get one: {HOW_TO_INSTALL}")
-    libraries = [*prefix.glob("lib*/libmpi.so*"), *prefix.glob("lib/*-linux-gnu/libmpi.so*")]
-    return Mpi(prefix / "bin/mpiexec", {"MPI4PY_LIBMPI": str(min(libraries))} if libraries else {})
+    libraries = [prefix / "lib", prefix / "lib64", *prefix.glob("lib/*-linux-gnu")]
+    return Mpi(prefix / "bin/mpiexec", {"MPI4PY_LIBMPI": os.pathsep.join(map(str, libraries))})
 
 
 def _offline(*command: str) -> list[str]:
