@@ -26,14 +26,14 @@ def addresses(*arrays):
 
 
 @contextlib.contextmanager
-def linked_engines(size, transport, channels):
+def linked_engines(size, transport, channels, ranks_on_host=2):
     """One engine for each rank, with these channels open over all ranks. Rank r is peer (r - own rank) % size."""
     engines = [engine.Engine() for _ in range(size)]
     try:
         for core, _ in itertools.product(engines, range(size - 1)):
             core.add_peer()
         for pair in itertools.combinations(range(size), 2):
-            memory = engine.make_link_memory()
+            memory = engine.make_link_memory(ranks_on_host)
             for rank, other, end in zip(pair, pair[::-1], socket.socketpair(), strict=True):
                 peer, descriptors = (other - rank) % size, (engines[other].presence_fd, engines[other].doorbell_fd)
                 with end:
