@@ -8,7 +8,7 @@ import sys
 import pytest
 from msgspec.structs import replace
 
-from shoal._collectives import costs
+from shoal._collectives import costs, host_costs
 from shoal._collectives.plan import PEER, Builder, buffer, peer, scratch
 from shoal._collectives.planner import make_plan
 from shoal._collectives.simulator import prove
@@ -235,5 +235,5 @@ def test_an_all_reduce_of_16384_ranks_takes_few_rounds_and_connections_and_sends
 @pytest.mark.long
 def test_the_simulator_prints_the_costs_of_large_jobs():
     text = subprocess.check_output([sys.executable, "-m", "shoal._collectives.simulator"], text=True)
-    assert text.startswith("Simulated")
+    assert text.startswith(host_costs.report())
     assert text.count("\n  1,024 ") == text.count("\n  16,384 ") == len(costs.examples(8))

@@ -116,7 +116,7 @@ def _summarise(plan: Plan) -> _Traffic:
     for index, stage in enumerate((*plan.opening, *plan.body)):
         sends = [step for step in stage if step.target.where == PEER]
         for step in sends:
-            traffic.sent[step.target.number] += _bytes_in_all_passes(step, plan.stride)
+            traffic.sent[step.target.number] += bytes_in_all_passes(step, plan.stride)
             traffic.sending_stage[step.target] = index
         awaited = [(p, plan.paced and step.width > 0) for step in stage for p in step.sources if p.where == PEER]
         asking = [step.target.number for step in sends if plan.paced and step.width]
@@ -126,6 +126,6 @@ def _summarise(plan: Plan) -> _Traffic:
     return traffic
 
 
-def _bytes_in_all_passes(step: Step, stride: int) -> int:
+def bytes_in_all_passes(step: Step, stride: int) -> int:
     whole, rest = divmod(step.nbytes, stride)
     return whole * step.width + min(step.width, rest)

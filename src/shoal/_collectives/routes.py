@@ -29,6 +29,8 @@ class Level(NamedTuple):
 
 def all_gather(topology: Topology, rank: int, sizes: Sequence[int]) -> Plan:
     """Buffer 0 is the input, and buffer 1 + r the output for rank r."""
+    if tree.suits_blocks(topology, sizes):
+        return tree.all_gather(topology, rank, sizes)
     builder, chunk, large = _begin_between_all(topology, rank, sizes)
     places = {block: buffer(0 if block == rank else 1 + block) for block in range(topology.size)}
     route = _route_between_all(topology, rank)
@@ -49,6 +51,8 @@ def reduce_scatter(
     topology: Topology, rank: int, sizes: Sequence[int], divisor: int = 1, rounds_once: bool = False
 ) -> Plan:
     """Buffer 0 is the output, and buffer 1 + r the input for rank r."""
+    if tree.suits_blocks(topology, sizes) and tree.suits_reduction(topology, sum(sizes), rounds_once):
+        return tree.reduce_scatter(topology, rank, sizes, divisor, rounds_once)
     builder, chunk, large = _begin_between_all(topology, rank, sizes)
     inputs = {block: buffer(1 + block) for block in range(topology.size)}
     route = _route_between_all(topology.without_domains if rounds_once else topology, rank)

@@ -1,8 +1,8 @@
 """Runs the plans of all ranks as the engine would, on symbols, and proves them or finds their flaw.
 
 The steps of a stage, and the passes of different lanes, are shown to be independent. So the one order that is
-run stands for all orders. `python -m shoal._collectives.simulator` prints what collectives cost in large
-jobs.
+run stands for all orders. `python -m shoal._collectives.simulator` prints what collectives cost on a large
+host and in large jobs.
 """
 
 import functools
@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from shoal import _wording
-from shoal._collectives import costs, meaning, symbolic
+from shoal._collectives import costs, host_costs, meaning, symbolic
 from shoal._collectives.plan import BUFFER, PEER, Place, Plan, Stage, Step
 from shoal._collectives.planner import make_plan
 from shoal._collectives.symbolic import Flaw, Memory, Run
@@ -280,4 +280,4 @@ def _check_independence(stage: Stage, memories: list[Memory]) -> None:
 
 if __name__ == "__main__":
     gc.disable()  # it would walk the millions of steps again and again
-    print(costs.report())
+    print(host_costs.report(), costs.report(), sep="\n\n")
