@@ -10,7 +10,7 @@ from shoal._errors import CorruptCheckpoint, Deadlock, Error, Mismatch, PeerLost
 from shoal._version import __version__
 
 if TYPE_CHECKING:
-    from shoal import autograd, checkpoint, nn, optim, rpc
+    from shoal import autograd, checkpoint, elastic, nn, optim, rpc
     from shoal._backend.cpu_group import cpu_group
     from shoal._drop_in import drop_in
     from shoal._regroup import regroup
@@ -29,6 +29,7 @@ __all__ = [
     "checkpoint",
     "cpu_group",
     "drop_in",
+    "elastic",
     "nn",
     "open_store",
     "optim",
@@ -42,6 +43,7 @@ _HOMES = {
     "checkpoint": "checkpoint",
     "cpu_group": "_backend.cpu_group",
     "drop_in": "_drop_in",
+    "elastic": "elastic",
     "nn": "nn",
     "open_store": "_store.torch_store",
     "optim": "optim",

@@ -24,6 +24,7 @@ LAYERS = [
     ["autograd", "checkpoint"],
     ["optim", "nn"],
     ["_drop_in", "_regroup"],
+    ["elastic"],
     ["__init__", "_autoload"],
     ["_launch", "_web"],
     ["_bench"],

@@ -12,5 +12,5 @@ import torch.distributed.tensor.parallel  # noqa: F401
 
 import shoal._regroup
 import shoal._watch.watcher
-import shoal.checkpoint._manager
+import shoal.elastic
 import shoal.rpc  # noqa: F401

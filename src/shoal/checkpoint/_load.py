@@ -1,7 +1,7 @@
 """`load`."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -9,14 +9,15 @@ import torch.distributed as dist
 
 from shoal.checkpoint import _background, _collector
 from shoal.checkpoint._arguments import folder_from, is_hugging_face
-from shoal.checkpoint._find import Checkpoint, require
+from shoal.checkpoint._find import require
 from shoal.checkpoint._flatten import Keys, key_list
 from shoal.checkpoint._match import Match
 from shoal.checkpoint._open import open_source
 from shoal.checkpoint._reads import Misfits
 from shoal.checkpoint._saved import OnResize, Saved, check_on_resize
+from shoal.checkpoint._source import Source
 from shoal.checkpoint._stateful import StateDicts
-from shoal.checkpoint._storage import Folder, Location
+from shoal.checkpoint._storage import Location
 from shoal.checkpoint._team import Team, team_of
 
 _log = logging.getLogger("shoal")
@@ -52,11 +53,11 @@ def load(
     "error", "keep" their present value, or "wrap", where rank r takes that of the saved rank r % N.
     """
     folder = folder_from(checkpoint_id, storage_reader, planner, storage_options)
-    loader = Load(strict, only, on_resize, allow_pickle)
+    loader = Load(strict, only, on_resize)
     _background.wait()
     with team_of(process_group, no_dist) as team:
         found = team.leader(lambda: require(folder, weights_only=is_hugging_face(storage_reader)))
-        return loader.run(state_dict, folder, found, team)
+        return loader.run(state_dict, lambda: open_source(folder, found, allow_pickle), team)
 
 
 class _Verdict(NamedTuple):
@@ -75,22 +76,20 @@ class Load:
     strict: bool
     only: Keys | None
     on_resize: OnResize
-    allow_pickle: bool
     check_first: bool = False
 
     def __post_init__(self) -> None:
         check_on_resize(self.on_resize)
         self._only = None if self.only is None else key_list(self.only, "only")
 
-    def run(self, state: Any, folder: Folder, found: Checkpoint, team: Team) -> NotLoaded:
+    def run(self, state: Any, source: Callable[[], Source], team: Team) -> NotLoaded:
         saved: Saved
         state_dicts: StateDicts
         match: Match
 
         def open_and_compare() -> tuple[Misfits, list[str]]:
             nonlocal saved, state_dicts
-            source = open_source(folder, found, self.allow_pickle)
-            saved = Saved(source, team.rank, team.size, self.on_resize, self._only)
+            saved = Saved(source(), team.rank, team.size, self.on_resize, self._only)
             state_dicts = StateDicts(state, saved.selects_some)
             return compare(None if team.size == 1 else frozenset())
 

@@ -1,5 +1,6 @@
 """`Manager`: a run's series of checkpoints."""
 
+import copy
 import errno
 import functools
 import logging
@@ -17,6 +18,7 @@ from shoal.checkpoint._failures import CorruptCheckpointError
 from shoal.checkpoint._find import Found, find, holds_checkpoint
 from shoal.checkpoint._flatten import Keys, key_list
 from shoal.checkpoint._load import Load
+from shoal.checkpoint._open import open_source
 from shoal.checkpoint._save import Save
 from shoal.checkpoint._saved import OnResize, check_on_resize
 from shoal.checkpoint._steps import Mode, step_folder
@@ -76,7 +78,7 @@ class Manager:
         It passes over a damaged checkpoint with a warning, and raises CorruptCheckpoint if all are damaged.
         """
         # A strict load overwrites all that a failed one touched. Any other must not let damage in at all.
-        loader = Load(strict, only, self._on_resize, self._allow_pickle, check_first=not strict)
+        loader = Load(strict, only, self._on_resize, check_first=not strict)
         _background.wait()
         damage: list[str] = []
         tried: set[int] = set()
@@ -87,7 +89,7 @@ class Manager:
                 try:
                     if (found := team.leader(functools.partial(_find_step, folder))) is None:
                         continue
-                    skipped = loader.run(state, folder, found, team)
+                    skipped = loader.run(state, functools.partial(open_source, folder, found, self._allow_pickle), team)
                 except CorruptCheckpoint as error:
                     self._damaged.add(step)
                     damage.append(str(error))
@@ -169,6 +171,17 @@ class Manager:
                     self._damaged.add(step)
         for step in _steps.to_delete(metrics, self._damaged, *self._keep, self._mode):
             _commit.delete(step_folder(self._root, step))
+
+
+def follows_default_group(manager: Manager) -> bool:
+    return manager._group is None
+
+
+def with_per_rank(manager: Manager, keys: list[str], on_resize: OnResize) -> tuple[Manager, list[str]]:
+    """A Manager of the same series that keeps these keys per rank besides its own, and all those keys."""
+    other = copy.copy(manager)
+    other._per_rank, other._on_resize = manager._per_rank + keys, on_resize
+    return other, other._per_rank
 
 
 def _link_problem(folder: Folder) -> str | None:

@@ -27,7 +27,7 @@ def piece_boxes(box: Box, dtype: str) -> list[Box]:
     return list(split(box, PIECE_BYTES // DTYPES[dtype][0]))
 
 
-def cut(flat: FlatState, compare: bool) -> tuple[list[Item], list[LocalPiece]]:
+def cut(flat: FlatState, compare: bool, first_number: int = 0) -> tuple[list[Item], list[LocalPiece]]:
     """What to tell the leader, and the pieces by number. With `compare`, replicas get checksums."""
     items: list[Item] = []
     pieces: list[LocalPiece] = []
@@ -47,7 +47,7 @@ def cut(flat: FlatState, compare: bool) -> tuple[list[Item], list[LocalPiece]]:
                 if number == len(pieces):
                     pieces.append(LocalPiece(leaf.key, held.dtype, held.shape, box, tensor))
                 shared = compare and held.replicated and not leaf.per_rank
-                offers.append((box, number, checksum(bytes_of(tensor)) if shared else None))
+                offers.append((box, first_number + number, checksum(bytes_of(tensor)) if shared else None))
         items.append(
             (leaf.key, leaf.path, leaf.per_rank, held.dtype, held.shape, held.numpy, held.stale, offers, extras)
         )

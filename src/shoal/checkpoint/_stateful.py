@@ -19,6 +19,11 @@ def is_stateful(value: Any) -> bool:
     return callable(getattr(owner, "state_dict", None)) and not isinstance(value, type)
 
 
+def check_state(state: Any) -> None:
+    if not (isinstance(state, Mapping) or is_stateful(state)):
+        raise ValueError(f"the state must be a dict or have a `state_dict` method. It is a {type(state).__name__}.")
+
+
 def loads_in_place(value: Any) -> bool:
     """Whether this is, or contains, a tensor or an object. Any other value is replaced by a load."""
     if is_storable(value) or is_stateful(value) or isinstance(value, torch.Generator):
@@ -47,8 +52,7 @@ class StateDicts:
 
     def __init__(self, state: Any, wanted: Callable[[str], bool] | None = None) -> None:
         """A load passes `wanted`, and a save does not."""
-        if not (isinstance(state, Mapping) or is_stateful(state)):
-            raise ValueError(f"the state must be a dict or have a `state_dict` method. It is a {type(state).__name__}.")
+        check_state(state)
         self._wanted = wanted
         self.plain_modules: set[int] = set()  # by id, those whose `load_state_dict` provably does nothing but copy
         self._results: dict[int, tuple[Any, Any]] = {}  # by id, with the object itself, so that no id is used again
