@@ -1,5 +1,6 @@
 """Makes "gloo" and torch's RPC modules resolve to shoal. The launcher imports this, so torch comes late."""
 
+import contextlib
 import os
 import sys
 from types import ModuleType
@@ -10,6 +11,7 @@ from shoal._errors import Error
 
 # The parts of torch that programs import the replaced classes from.
 _REEXPORTERS = ("torch.distributed.optim", "torch.distributed.nn", "torch.distributed.nn.api")
+_ANNOUNCED = "SHOAL_RUN_DROP_IN_ANNOUNCED"
 
 _installed = False
 
@@ -29,19 +31,35 @@ def drop_in() -> None:
                 "before init_process_group and init_rpc."
             )
         install()
-    announce()
+    _announce()  # the program may have changed its environment since
 
 
-def announce(launching: bool = False) -> None:
-    """Passes drop-in on to the processes that this one starts. Only the first in that line says so."""
-    if launching and os.environ.get("TORCH_DEVICE_BACKEND_AUTOLOAD", "1") != "1":
+def pass_to_ranks(*, asked: bool) -> None:
+    """For the launcher, which says it once for all ranks. `asked` is --drop-in; SHOAL_DROP_IN may be set as well."""
+    if os.environ.get("TORCH_DEVICE_BACKEND_AUTOLOAD", "1") == "1":
+        if asked or _settings.drop_in():
+            _announce()
+    elif asked:
         raise ValueError(
             "--drop-in needs torch to load its plug-ins, which TORCH_DEVICE_BACKEND_AUTOLOAD has turned off. "
             "Unset that variable, or call shoal.drop_in() in the script."
         )
-    if not _settings.drop_in():
-        os.environ["SHOAL_DROP_IN"] = "1"
-        print("shoal: drop-in is on: gloo and torch's RPC now run on shoal", file=sys.stderr, flush=True)
+    elif _settings.drop_in():
+        _say("SHOAL_DROP_IN has no effect unless the script imports shoal, as TORCH_DEVICE_BACKEND_AUTOLOAD is off")
+
+
+def _announce() -> None:
+    """Passes drop-in on to the processes that this one starts. Only the first in that line says so."""
+    if not (_settings.drop_in() and os.environ.get(_ANNOUNCED)):
+        os.environ.update({"SHOAL_DROP_IN": "1", _ANNOUNCED: "1"})
+        _say("drop-in is on: gloo and torch's RPC now run on shoal")
+
+
+def _say(text: str) -> None:
+    """In one write, as many ranks may share the stream. A process may also have none."""
+    with contextlib.suppress(AttributeError, OSError, ValueError):
+        sys.stderr.write(f"shoal: {text}\n")
+        sys.stderr.flush()
 
 
 def install() -> None:
@@ -63,6 +81,7 @@ def install() -> None:
     private.replace_gloo()
     _rebind(replaced)
     _installed = True
+    _announce()
 
 
 def _rebind(replaced: list[tuple[ModuleType, ModuleType]]) -> None:

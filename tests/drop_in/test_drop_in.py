@@ -81,14 +81,22 @@ def test_an_unchanged_program_runs_on_shoal_and_one_line_says_so(launcher, first
     assert done.stderr.count(LINE) == 1
 
 
-def test_a_child_inherits_drop_in_even_if_shoal_is_what_imports_torch():
+def test_the_variable_turns_it_on_and_says_so_even_if_shoal_is_what_imports_torch():
     code = """
         from shoal.optim import DistributedOptimizer
         import torch.distributed.optim
         assert torch.distributed.optim.DistributedOptimizer is DistributedOptimizer
     """
     done = python("-c", textwrap.dedent(code), SHOAL_DROP_IN="1")
-    assert (done.returncode, done.stderr) == (0, "")
+    assert done.returncode == 0 and done.stderr.startswith(LINE) and done.stderr.count("\n") == 1
+
+
+def test_the_launcher_says_once_that_the_variable_has_turned_it_on_or_cannot(launchers):
+    source = "import torch.distributed.rpc as rpc; print(rpc.__name__)"
+    job = launchers.run("-n 2", source, env={"SHOAL_DROP_IN": "yes"}).succeeded()
+    assert job.out.count("shoal.rpc") == 2 and job.err.startswith(LINE) and job.err.count("\n") == 1
+    job = launchers.run("", "", env={"SHOAL_DROP_IN": "1", "TORCH_DEVICE_BACKEND_AUTOLOAD": "0"}).succeeded()
+    assert job.err.startswith("shoal: SHOAL_DROP_IN has no effect unless") and LINE not in job.err
 
 
 def test_the_launcher_refuses_when_torch_would_not_load_shoal():

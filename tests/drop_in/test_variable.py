@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.drop_in.test_drop_in import LOOPBACK, python
+from tests.drop_in.test_drop_in import LINE, LOOPBACK, python
 
 # It prints the outcome of each way to start what drop-in replaces.
 PROGRAM = """
@@ -35,6 +35,7 @@ for start in group, worker:
 def outcomes(value, first=""):
     done = python("-c", PROGRAM.replace("FIRST", first), SHOAL_DROP_IN=value, TP_SOCKET_IFNAME="lo", **LOOPBACK)
     assert done.returncode == 0, done.stderr
+    assert done.stderr.count(LINE) == ("shoal.rpc" in done.stdout.splitlines())
     return done.stdout.splitlines()
 
 

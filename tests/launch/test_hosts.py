@@ -149,6 +149,29 @@ def test_a_range_of_hosts_starts_with_the_fewest_and_grows_without_using_a_resta
     assert second.succeeded().values() == {1: [1, 0, 2, 2, 0]}
 
 
+@pytest.mark.parametrize("number", [signal.SIGUSR1, signal.SIGXCPU], ids=lambda number: number.name)
+def test_a_signal_to_handle_lets_every_rank_of_every_host_save_and_ends_the_job(host, number):
+    source = f"""
+        child = subprocess.Popen(["sleep", "60"])
+        signal.signal({number}, lambda *_: (time.sleep(0.2), print("saved beside", child.poll()), sys.exit()))
+        print("ready")
+        time.sleep(60)
+    """
+    hosts = [host(f"--nnodes 2 --max-restarts 1 --signals-to-handle {number.name}", source) for _ in range(2)]
+    for one in hosts:
+        one.expect("ready")
+    hosts[0].process.send_signal(number)
+    for one in hosts:
+        one.expect("saved beside None").expect(f"got {number.name}")
+    assert hosts[0].code == 128 + number
+
+
+def test_is_host_chooses_host_0_among_those_that_the_address_names(host):
+    guest = host("--nnodes 2 --rdzv-backend c10d --rdzv-conf is_host=false").expect("waiting for host 0")
+    first = host("--nnodes 2 --rdzv-backend c10d --rdzv-conf is_host=1")
+    assert [list(one.succeeded().values()) for one in (first, guest)] == [[0], [1]]
+
+
 def test_ctrl_c_on_one_host_ends_the_job_though_restarts_are_left(host):
     hosts = [host(f"--nnodes 2 --node-rank {index} --max-restarts 3", SLEEP) for index in range(2)]
     for one in hosts:

@@ -6,6 +6,7 @@ import time
 import pytest
 
 from tests.support.hosts import ip, network
+from tests.support.programs import program
 
 ALL_REDUCE = """
     import torch, torch.distributed as dist
@@ -184,3 +185,30 @@ def test_doctor_finds_a_dead_end_a_wrong_secret_a_small_mtu_and_a_missing_peer(l
         add_dead_end(net, 1, "10.66.0.2")
         way_back = doctor("10.55.0.1", SHOAL_INTERFACE="dead0")
         assert all(words in way_back for words in ("10.66.0.2", "10.55.0.1", "SHOAL_INTERFACE"))
+
+
+def test_is_host_makes_a_job_behind_a_service_address_that_no_host_owns(launchers):
+    service = "10.55.0.200"
+    with network(2) as net:
+        rules = "table ip nat { chain out { type nat hook output priority -100; ip daddr %s dnat to %s; }; }"
+        subprocess.run(net.command(1, program("nft"), rules % (service, net.addresses[0])), check=True)
+        flags = "--nnodes 2 --rdzv-backend c10d --rdzv-endpoint trainer --rdzv-conf is_host=%d"
+        names = f"{service} trainer"
+        hosts = [
+            launchers.run(flags % (host == 0), ALL_REDUCE, under=on(net, host, launchers.folder, names), env=SECRET)
+            for host in range(2)
+        ]
+        assert [host.succeeded().values() for host in hosts] == [{0: [3, 3]}, {1: [3, 3]}]
+
+
+def test_local_addr_chooses_the_interface_of_the_ranks(launchers):
+    source = "print(json.dumps([os.getenv(name) for name in ('SHOAL_INTERFACE', 'GLOO_SOCKET_IFNAME')]))"
+    with network(2) as net:
+        add_dead_end(net, 1, "10.66.0.2")
+        flags = f"--nnodes 2 --rdzv-endpoint {net.addresses[0]} --local-addr own"
+        hosts = [
+            launchers.run(flags, source, under=on(net, host, launchers.folder, f"{own} own"), env=SECRET)
+            for host, own in enumerate(["127.0.1.1", "10.66.0.2"])
+        ]
+        assert [host.succeeded().values() for host in hosts] == [{0: [None, "eth0"]}, {1: ["10.66.0.2", "dead0"]}]
+    assert "--local-addr has no effect: 'own' is no outward address" in hosts[0].err

@@ -66,6 +66,20 @@ def test_the_log_dir_keeps_each_ranks_own_bytes_and_traceback(launchers):
     assert "[0]" not in job.out
 
 
+def test_streams_are_redirected_and_matching_lines_copied_under_the_users_prefix(launchers):
+    flags = "-n 2 --role r --redirects 3 --tee 0:1,1:3 --duplicate-stdout-filters a,,b,loss"
+    source = "print('loss 1\\na\\na,b'); print('warning', file=sys.stderr)"
+    template = {"TORCHELASTIC_LOG_LINE_PREFIX_TEMPLATE": "${role_name}${local_rank}/${rank}$other:"}
+    job = launchers.run(flags, source, env=template).succeeded()
+    lines = [f"r{rank}/{rank}$other:{line}" for rank in range(2) for line in ("a", "a,b", "loss 1")]
+    assert sorted(job.out.splitlines()) == lines
+    [logs] = launchers.folder.glob("shoal-logs-*/*/attempt_0")
+    assert str(logs.parents[1]) in job.err.splitlines()[0]
+    assert job.err.splitlines()[1:] == ["r1/1$other:warning"]
+    assert (logs / "0/stderr.log").read_text() == "warning\n"
+    assert sorted((logs / "filtered_stdout.log").read_text().splitlines()) == lines[1:3] + lines[4:]
+
+
 def test_the_job_ends_when_the_reader_of_its_output_does(launchers):
     job = launchers.run("-n 2", "while True: print('more')", stdout=subprocess.PIPE)
     job.process.stdout.readline()

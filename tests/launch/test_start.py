@@ -34,7 +34,7 @@ def test_ranks_get_the_variables_that_torchrun_gives(launchers):
         ours, theirs = (json.loads((launchers.folder / f"{who}{rank}").read_text()) for who in ("ours", "theirs"))
         set_by_torchrun = set(theirs) - set(clean_environment())
         assert {"RANK", "LOCAL_RANK", "MASTER_PORT", "TORCHELASTIC_ERROR_FILE"} <= set_by_torchrun
-        for name in set_by_torchrun - {"TORCHELASTIC_SIGNALS_TO_HANDLE"}:  # which only torchrun itself reads
+        for name in set_by_torchrun:
             if name in ("TORCHELASTIC_ERROR_FILE", "OMP_NUM_THREADS"):
                 assert name in ours
             else:
@@ -75,6 +75,19 @@ def test_any_program_runs_with_no_python(launchers):
 def test_options_take_defaults_from_torchruns_variables(launchers):
     job = launchers.run("", PRINT_VARIABLES, env={"PET_NPROC_PER_NODE": "3", "PET_MAX_RESTARTS": "2"})
     assert [found["TORCHELASTIC_MAX_RESTARTS"] for found in job.succeeded().values().values()] == ["2"] * 3
+
+
+def test_a_virtual_local_rank_sees_one_gpu_and_its_arguments_still_name_the_real_one(launchers):
+    script = launchers.script("print(json.dumps([*map(os.getenv, ['LOCAL_RANK', 'CUDA_VISIBLE_DEVICES']), *sys.argv]))")
+    env = {"PET_VIRTUAL_LOCAL_RANK": "1", "CUDA_VISIBLE_DEVICES": "5, GPU-7"}
+    job = launchers.shoal("run", "-n", 2, script, "--gpu=${local_rank}", env=env).succeeded()
+    assert job.values() == {0: ["0", "5", script, "--gpu=0"], 1: ["0", "GPU-7", script, "--gpu=1"]}
+
+
+def test_a_job_that_is_left_to_its_script_names_the_options_that_then_do_nothing(launchers):
+    job = launchers.run("--drop-in --max-restarts 2 --numa-binding node", "print(rank)").succeeded()
+    assert [line.split()[1] for line in job.err.splitlines()] == ["--max-restarts", "--numa-binding", "drop-in"]
+    assert job.out == "-1\n"
 
 
 def test_the_real_cores_are_shared_among_the_ranks(launchers):

@@ -7,6 +7,7 @@ A *launcher* is one `shoal run`, like torchrun's agent; each host has one. An *a
     attempt.py      when to stop the ranks, and how     guard.py        no process outlives the launcher
     failures.py     which failure came first            environment.py  a rank's variables
     rank.py         one rank's process                  rank_main.py    runs in the rank, around its script
+    options.py      the command line's parser           without_effect.py  torchrun's settings that do nothing here
     binding.py      each rank's CPUs                    devices.py      asks torch about the GPUs
 
     hub.py          the server on the job's port        hub_state.py    who has joined, failed or finished

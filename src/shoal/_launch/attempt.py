@@ -80,7 +80,7 @@ class Attempt:
         if number == signal.SIGINT and (debugged := self._prompts.debugged_rank):
             debugged.signal(number)
             return False
-        if number in guard.STOPPING or number == signal.SIGPIPE:
+        if number in self._spec.stop_signals or number == signal.SIGPIPE:
             self._stop_for(number)
             return True
         for rank in self._running():
@@ -95,7 +95,7 @@ class Attempt:
         self._ranks.append(rank)
         folder = self._folder / name
         folder.mkdir(parents=True)
-        usual = self._variables | environment.rank_variables(self._place, local_rank, folder)
+        usual = self._variables | environment.rank_variables(self._spec, self._place, local_rank, folder)
         rank.start(usual | variables, folder if self._spec.log_dir else None, self._fork_server)
         return rank
 

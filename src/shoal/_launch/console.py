@@ -8,9 +8,8 @@ import time
 from collections.abc import Callable, Iterator
 
 from shoal._launch.line_buffer import LineBuffer
+from shoal._launch.spec import STDERR, STDOUT
 from shoal._launch.writer import Writer
-
-STDOUT, STDERR = 1, 2
 
 _REPAINT_S = 0.05
 _SETTLE_S = 0.3
@@ -18,11 +17,14 @@ _BAR_IN_A_FILE_EVERY_S = 10
 _MAX_HELD_BYTES = 1 << 20
 _ERASE_BELOW, _WRAP_OFF, _WRAP_ON, _NO_COLOUR = b"\r\x1b[J", b"\x1b[?7l", b"\x1b[?7h", b"\x1b[m"
 
+OnLines = Callable[[list[bytes]], None]
+
 
 class Source:
     """What one rank writes to one of the launcher's streams."""
 
-    def __init__(self, prefix: bytes, stream: int) -> None:
+    def __init__(self, prefix: bytes, stream: int, on_lines: OnLines) -> None:
+        self.on_lines = on_lines
         self.prefix = prefix
         self.stream = stream
         self.buffer = LineBuffer()
@@ -46,8 +48,9 @@ class Console:
         self._held: list[tuple[int, bytes]] = []
         self._held_bytes = 0
 
-    def add(self, prefix: bytes, stream: int) -> Source:
-        self._sources.append(Source(prefix, stream))
+    def add(self, prefix: bytes, stream: int, on_lines: OnLines) -> Source:
+        """`on_lines` sees the lines that are printed."""
+        self._sources.append(Source(prefix, stream, on_lines))
         return self._sources[-1]
 
     def feed(self, source: Source, data: bytes) -> None:
@@ -106,6 +109,7 @@ class Console:
 
     def _print(self, source: Source, lines: list[bytes]) -> None:
         if lines:
+            source.on_lines(lines)
             data = source.prefix + (b"\n" + source.prefix).join(lines) + b"\n"
             self._write(source.stream, data, in_focus=source.prefix == self._focus)
 

@@ -27,8 +27,11 @@ def job_variables(spec: Spec, place: Assignment) -> dict[str, str]:
         "TORCHELASTIC_MAX_RESTARTS": spec.max_restarts,
         "TORCHELASTIC_RUN_ID": spec.run_id,
         "TORCHELASTIC_USE_AGENT_STORE": True,
+        "TORCHELASTIC_SIGNALS_TO_HANDLE": ",".join(number.name for number in spec.stop_signals),
     }
     variables["SHOAL_WATCH"] = _settings.watch(default="warn")
+    if spec.interface:
+        variables["SHOAL_INTERFACE"] = spec.interface
     if spec.one_host and not _settings.secret():
         variables["SHOAL_SECRET"] = os.urandom(32).hex()
     if spec.one_host:
@@ -37,15 +40,17 @@ def job_variables(spec: Spec, place: Assignment) -> dict[str, str]:
     return {name: str(value) for name, value in merged.items()}
 
 
-def rank_variables(place: Assignment, local_rank: int, folder: Path) -> dict[str, str]:
+def rank_variables(spec: Spec, place: Assignment, local_rank: int, folder: Path) -> dict[str, str]:
     rank = str(place.first_rank + local_rank)
-    error_file = str(folder / "error.json")
-    return {"RANK": rank, "ROLE_RANK": rank, "LOCAL_RANK": str(local_rank), "TORCHELASTIC_ERROR_FILE": error_file}
+    variables = {"RANK": rank, "ROLE_RANK": rank, "TORCHELASTIC_ERROR_FILE": str(folder / "error.json")}
+    if spec.gpus:
+        return variables | {"LOCAL_RANK": "0", "CUDA_VISIBLE_DEVICES": spec.gpus[local_rank]}
+    return variables | {"LOCAL_RANK": str(local_rank)}
 
 
 def _interfaces(spec: Spec, place: Assignment) -> dict[str, str]:
     """Left to themselves, gloo and torch's RPC listen wherever the host's name resolves to."""
     if spec.one_host and addresses.is_loopback(place.address):
         return dict.fromkeys(("GLOO_SOCKET_IFNAME", "TP_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), "lo")
-    name = addresses.interface_name(_settings.interface() or place.own_address)
+    name = addresses.interface_name(_settings.interface() or spec.interface or place.own_address)
     return dict.fromkeys(("GLOO_SOCKET_IFNAME", "TP_SOCKET_IFNAME"), name) if name else {}

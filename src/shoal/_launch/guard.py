@@ -15,20 +15,20 @@ import sys
 import tempfile
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from shoal._errors import Error
 from shoal._launch.failures import signal_name
 
-STOPPING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
+STOPPING = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
 PASSING = (signal.SIGUSR1, signal.SIGUSR2)
-_RELAYED = (*STOPPING, *PASSING, signal.SIGWINCH, signal.SIGTSTP, signal.SIGCONT)
+_RELAYED = (*PASSING, signal.SIGWINCH, signal.SIGTSTP, signal.SIGCONT)
 _PR_SET_CHILD_SUBREAPER = 36
 _KILL_TIMEOUT_S = 10  # a process that is stuck in the kernel may never end
 
 
-def run_guarded(supervise: Callable[[int, Path], int]) -> int:
+def run_guarded(supervise: Callable[[int, Path], int], stop_signals: Sequence[int]) -> int:
     """Runs `supervise(signal_pipe, scratch_folder)` in the supervisor, and returns its exit code.
 
     The pipe carries a byte for each signal that the launcher gets, and closes when the launcher dies.
@@ -37,7 +37,8 @@ def run_guarded(supervise: Callable[[int, Path], int]) -> int:
     scratch = Path(tempfile.mkdtemp(prefix="shoal-run-"))
     signal_pipe, signals = os.pipe()
     _adopt_orphans()
-    relayed = [number for number in _RELAYED if signal.getsignal(number) != signal.SIG_IGN]  # as under nohup
+    # One that is ignored, as under nohup, stays so.
+    relayed = [number for number in (*stop_signals, *_RELAYED) if signal.getsignal(number) != signal.SIG_IGN]
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, relayed)
     for number in relayed:
         signal.signal(number, lambda *_: None)  # unlike SIG_IGN, the ranks do not inherit this

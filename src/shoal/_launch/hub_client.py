@@ -80,7 +80,7 @@ class HubClient:
         spec = self._spec
         name = addresses.plain(spec.address)
         chosen = spec.one_host or spec.host_index == 0
-        if not chosen and (spec.host_index is not None or not await _names_this_host(name)):
+        if not chosen and (spec.host_index is not None or not spec.may_be_host_0 or not await _names_this_host(name)):
             return None
         address = name if is_loopback(name) or await _resolves_at_once(name) else addresses.LOOPBACK_V4
         try:
@@ -109,8 +109,8 @@ class HubClient:
         text = f"waited {self._spec.join_timeout_s:g} s for {awaited}.\n"
         if awaited.startswith(self._host_0):
             return text + (
-                "Start host 0 with --node-rank 0, set --master-addr to an address of it that this host can "
-                "reach, and check that no firewall closes the port. `shoal doctor` tests the link."
+                "Start host 0 with --node-rank 0 or --rdzv-conf is_host=1, set --master-addr to an address of it "
+                "that this host can reach, and check that no firewall closes the port. `shoal doctor` tests the link."
             )
         return text + "Start `shoal run` on each host with the same address and port, or raise --join-timeout."
 

@@ -24,7 +24,7 @@ def launch(spec: Spec) -> int:
     """Runs the job, and returns the launcher's exit code."""
     _open_standard_streams()
     _allow_open_files()
-    return guard.run_guarded(lambda signal_pipe, scratch: _supervise(spec, signal_pipe, scratch))
+    return guard.run_guarded(lambda signal_pipe, scratch: _supervise(spec, signal_pipe, scratch), spec.stop_signals)
 
 
 def _supervise(spec: Spec, signal_pipe: int, scratch: Path) -> int:
@@ -121,7 +121,7 @@ class _Job:
     def _on_signal(self, number: int) -> None:
         if self._attempt:
             self._signalled |= self._attempt.on_signal(number)
-        elif number in guard.STOPPING:
+        elif number in self._spec.stop_signals:
             self._abandon(128 + number)
 
     def _abandon(self, code: int) -> None:

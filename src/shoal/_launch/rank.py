@@ -6,16 +6,17 @@ import fcntl
 import os
 import signal
 import socket
+import string
 from collections.abc import Callable
 from pathlib import Path
 
 from shoal._errors import Error
 from shoal._launch import guard
-from shoal._launch.console import STDERR, STDOUT, Console
+from shoal._launch.console import Console
 from shoal._launch.failures import Failure, signal_name
 from shoal._launch.fork_server import ForkServer
 from shoal._launch.relay import Relay
-from shoal._launch.spec import Assignment, Spec
+from shoal._launch.spec import STDERR, STDOUT, Assignment, Spec
 from shoal._net import records
 
 _RANK_MAIN = str(Path(__file__).with_name("rank_main.py"))
@@ -42,8 +43,9 @@ class Rank:
         self._spec = spec
         self._console = console
         self._on_event = on_event
-        self.prefix = f"[{self.number}]".ljust(len(f"[{place.world_size - 1}]")).encode() + b" "
-        self._shown = spec.shown_ranks is None or local_rank in spec.shown_ranks
+        self.prefix = _prefix(spec, place, local_rank)
+        self._shown = spec.output.shown[local_rank]
+        self._command = [word.replace("${local_rank}", str(local_rank)) for word in spec.command]
         self._cpus = spec.binding.cpus[local_rank] if spec.binding else None
         self._signals_sent: set[int] = set()
         self._unread = b""
@@ -53,11 +55,11 @@ class Rank:
 
     def start(self, variables: dict[str, str], logs: Path | None, fork_server: ForkServer | None) -> None:
         # One pipe for both streams keeps the order in which the rank wrote to them.
-        names = {STDOUT: "stdout.log", STDERR: "stderr.log"}
         streams = [STDOUT] if self._console.streams_are_one and not logs else [STDOUT, STDERR]
         with contextlib.ExitStack() as theirs:
             for stream in streams:
-                relay = Relay(self._console, self.prefix, stream, logs and logs / names[stream], shown=self._shown)
+                filters = self._spec.output.filters[stream]
+                relay = Relay(self._console, self.prefix, stream, logs, filters, shown=stream in self._shown)
                 self._relays.append(relay)
                 self._files.callback(relay.close)
                 theirs.callback(os.close, relay.rank_end)
@@ -68,7 +70,9 @@ class Rank:
             passed = [kill_pipe]
             theirs.enter_context(events)
             theirs.callback(os.close, kill_pipe)
-            command = self._spec.command
+            command = self._command
+            if command != self._spec.command:  # the fork server has the arguments as they were typed
+                fork_server = None
             if self._spec.python:
                 terminal = os.dup(STDOUT)
                 theirs.callback(os.close, terminal)
@@ -91,8 +95,9 @@ class Rank:
         return f"pid {self.pid}" if self._spec.one_host else f"pid {self.pid} on {socket.gethostname()}"
 
     def signal(self, number: int) -> None:
-        """SIGTERM and SIGUSR go to the script's process alone, which may need its DataLoader workers to save."""
-        alone = self._spec.python and number in (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
+        """A request to save goes to the script's process alone, which may need its DataLoader workers for that."""
+        from_a_terminal = number in (signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
+        alone = self._spec.python and number in (*self._spec.stop_signals, *guard.PASSING) and not from_a_terminal
         if self.running:
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 os.kill(self.pid if alone else -self.pid, number)
@@ -158,8 +163,16 @@ class Rank:
         self.failed = True
         failure.rank, failure.where, failure.late = self.number, self.where, bool(self._signals_sent)
         self._relays[-1].drain()
-        self._relays[-1].log(failure.detail.encode(errors="backslashreplace"))
+        self._relays[-1].log.write(failure.detail.encode(errors="backslashreplace"))
         self._on_event(self, failure)
+
+
+def _prefix(spec: Spec, place: Assignment, local_rank: int) -> bytes:
+    rank = place.first_rank + local_rank
+    if spec.output.prefix is None:
+        return f"[{rank}]".ljust(len(f"[{place.world_size - 1}]")).encode() + b" "
+    fields = {"rank": rank, "local_rank": local_rank, "role_name": spec.role, "hostname": socket.gethostname()}
+    return os.fsencode(string.Template(spec.output.prefix).safe_substitute(fields))
 
 
 def _kill_group_when_closed(pipe: int, group: int) -> None:

@@ -1,15 +1,24 @@
 """The parsed command line, and this host's place in the job."""
 
+import signal
 from pathlib import Path
 
 import msgspec
 
 from shoal._net.records import Message
 
+STDOUT, STDERR = 1, 2
+
 
 class Binding(msgspec.Struct, frozen=True):
     cpus: list[list[int]]  # by local rank
     threads: int  # how many every rank can run without sharing a core
+
+
+class Output(msgspec.Struct, frozen=True):
+    shown: list[set[int]]  # by local rank: the streams that reach the console
+    filters: dict[int, list[str]]  # by stream: a shown line that has one of these texts is also copied to a file
+    prefix: str | None  # a template for the start of each line
 
 
 class Spec(msgspec.Struct, frozen=True):
@@ -19,9 +28,11 @@ class Spec(msgspec.Struct, frozen=True):
     min_hosts: int
     max_hosts: int
     host_index: int | None  # None lets the hub number this host
+    may_be_host_0: bool  # whether a host with no number opens the hub if the address is its own
     address: str  # of the hub
     port: int  # 0 for any
     port_may_change: bool  # on one host, another port will do if this one is taken
+    interface: str | None  # the ranks' SHOAL_INTERFACE, from --local-addr
     run_id: str | None
     role: str
     max_restarts: int
@@ -29,10 +40,12 @@ class Spec(msgspec.Struct, frozen=True):
     join_timeout_s: float
     last_call_s: float  # how long `min_hosts` hosts wait for more
     shutdown_timeout_s: float
+    stop_signals: list[signal.Signals]
     log_dir: Path | None
-    shown_ranks: frozenset[int] | None  # the local ranks whose output is shown; None for all
+    output: Output
     summary: bool
     binding: Binding | None
+    gpus: list[str] | None  # by local rank, under --virtual-local-rank
 
     @property
     def one_host(self) -> bool:
