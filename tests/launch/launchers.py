@@ -25,6 +25,14 @@ def clean_environment(**variables):
     return {name: value for name, value in os.environ.items() if not name.startswith(_SETTINGS)} | variables
 
 
+def on(net, host, folder, names=""):
+    """The words before a command that runs on `host`, whose name is node<host> and which knows `names`."""
+    hosts_file = folder / f"hosts{host}"
+    hosts_file.write_text(f"127.0.0.1 localhost\n{names}\n")
+    setup = f'echo node{host} > /proc/sys/kernel/hostname && mount --bind "$0" /etc/hosts && exec "$@"'
+    return net.command(host, "unshare", "--uts", "--mount", "sh", "-ec", setup, hosts_file)
+
+
 def is_alive(pid):
     try:
         return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE

@@ -166,6 +166,13 @@ def test_a_signal_to_handle_lets_every_rank_of_every_host_save_and_ends_the_job(
     assert hosts[0].code == 128 + number
 
 
+def test_each_role_numbers_its_own_ranks(host):
+    source = "print([int(os.environ[name]) for name in ('ROLE_RANK', 'ROLE_WORLD_SIZE')])"
+    flags = ["--role trainer -n 2", "--role reader", "--role trainer"]
+    hosts = [host(f"--nnodes 3 --node-rank {index} {own}", source) for index, own in enumerate(flags)]
+    assert [one.succeeded().values() for one in hosts] == [{0: [0, 3], 1: [1, 3]}, {2: [0, 1]}, {3: [2, 3]}]
+
+
 def test_is_host_chooses_host_0_among_those_that_the_address_names(host):
     guest = host("--nnodes 2 --rdzv-backend c10d --rdzv-conf is_host=false").expect("waiting for host 0")
     first = host("--nnodes 2 --rdzv-backend c10d --rdzv-conf is_host=1")

@@ -5,6 +5,7 @@ import time
 
 import pytest
 
+from tests.launch.launchers import on
 from tests.support.hosts import ip, network
 from tests.support.programs import program
 
@@ -20,14 +21,6 @@ ALL_REDUCE = """
     dist.destroy_process_group()
 """
 SECRET = {"SHOAL_SECRET": "for the tests"}
-
-
-def on(net, host, folder, names=""):
-    """The words before a command that runs on `host`, whose name is node<host> and which knows `names`."""
-    hosts_file = folder / f"hosts{host}"
-    hosts_file.write_text(f"127.0.0.1 localhost\n{names}\n")
-    setup = f'echo node{host} > /proc/sys/kernel/hostname && mount --bind "$0" /etc/hosts && exec "$@"'
-    return net.command(host, "unshare", "--uts", "--mount", "sh", "-ec", setup, hosts_file)
 
 
 def add_dead_end(net, host, address):

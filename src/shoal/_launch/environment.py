@@ -20,7 +20,7 @@ def job_variables(spec: Spec, place: Assignment) -> dict[str, str]:
         "GROUP_RANK": place.host_index,
         "GROUP_WORLD_SIZE": place.hosts,
         "ROLE_NAME": spec.role,
-        "ROLE_WORLD_SIZE": place.world_size,
+        "ROLE_WORLD_SIZE": place.world_size - place.other_roles[1],
         "MASTER_ADDR": place.address,
         "MASTER_PORT": place.port,
         "TORCHELASTIC_RESTART_COUNT": place.restarts,
@@ -41,8 +41,12 @@ def job_variables(spec: Spec, place: Assignment) -> dict[str, str]:
 
 
 def rank_variables(spec: Spec, place: Assignment, local_rank: int, folder: Path) -> dict[str, str]:
-    rank = str(place.first_rank + local_rank)
-    variables = {"RANK": rank, "ROLE_RANK": rank, "TORCHELASTIC_ERROR_FILE": str(folder / "error.json")}
+    rank = place.first_rank + local_rank
+    variables = {
+        "RANK": str(rank),
+        "ROLE_RANK": str(rank - place.other_roles[0]),
+        "TORCHELASTIC_ERROR_FILE": str(folder / "error.json"),
+    }
     if spec.gpus:
         return variables | {"LOCAL_RANK": "0", "CUDA_VISIBLE_DEVICES": spec.gpus[local_rank]}
     return variables | {"LOCAL_RANK": str(local_rank)}

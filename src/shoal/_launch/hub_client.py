@@ -59,7 +59,7 @@ class HubClient:
         if not self._hub:
             await control.introduce()
         index = 0 if self._hub else self._spec.host_index
-        control.send(Join(socket.gethostname(), index, self._spec.ranks, restarts, terms(self._spec)))
+        control.send(Join(socket.gethostname(), index, self._spec.ranks, restarts, terms(self._spec), self._spec.role))
         while isinstance(answer := await control.receive(Waiting | Rejected | Assignment), Waiting):
             notice.update(answer.text)
         if isinstance(answer, Rejected):

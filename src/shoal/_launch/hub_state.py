@@ -86,6 +86,8 @@ class HubState:
         for index, host in enumerate(self.hosts):
             host.index = index
             place = Assignment(index, len(self.hosts), first_rank, size, restarts, public, self._port, public)
+            others = [other.request.ranks * (other.request.role != host.request.role) for other in self.hosts]
+            place.other_roles = sum(others[:index]), sum(others)
             host.control.send(place)
             first_rank += host.request.ranks
 

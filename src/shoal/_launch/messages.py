@@ -16,6 +16,7 @@ class Join(Message):
     ranks: int
     restarts: int
     terms: dict[str, str]  # the options that must be the same on every host
+    role: str = "default"
 
 
 class Waiting(Message):

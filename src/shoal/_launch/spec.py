@@ -63,3 +63,5 @@ class Assignment(Message):
     address: str  # the hub's numeric address, as this host reaches it
     port: int
     own_address: str  # this host's end of the route to the other hosts
+    # The ranks whose --role differs from this host's: on the hosts before it, and in all.
+    other_roles: tuple[int, int] = (0, 0)
