@@ -41,9 +41,10 @@ def on_torch_import() -> None:
                 skip_name_lookup(port)
             if _settings.membership_file():
                 from shoal._mesh.membership_file import place_of_replacement
-                from shoal._torch.regroup import bypass_init_methods
+                from shoal._torch.regroup import bypass_init_methods, intercept_new_groups
 
                 bypass_init_methods(place_of_replacement)
+                intercept_new_groups(_make_elastic_group)
     except Exception as error:
         import logging  # not `warnings`, which -W error turns into an exception
 
@@ -90,6 +91,12 @@ def _create_group(options: Any, backend_options: Any) -> Any:
     from shoal._backend.create import create_group
 
     return create_group(options)
+
+
+def _make_elastic_group(request: Any) -> Any:
+    from shoal._regroup.worlds import make_group
+
+    return make_group(request)
 
 
 def _watch_group(name: str, group: Any) -> None:

@@ -78,11 +78,15 @@ class Fault:
         return _KINDS[self.kind](self.text, self.ranks) if self.kind in _KINDS else Error(self.text)
 
 
-def with_culprits(error: BaseException | None) -> Iterator[RankError]:
-    """Those of an exception and its causes that name ranks."""
+def chain(error: BaseException | None) -> Iterator[BaseException]:
+    """An exception and its causes."""
     seen = set()
     while error and id(error) not in seen:
-        if isinstance(error, RankError) and error.ranks:
-            yield error
+        yield error
         seen.add(id(error))
         error = error.__cause__ or error.__context__
+
+
+def with_culprits(error: BaseException | None) -> Iterator[RankError]:
+    """Those of an exception and its causes that name ranks."""
+    return (each for each in chain(error) if isinstance(each, RankError) and each.ranks)

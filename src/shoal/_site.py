@@ -76,6 +76,10 @@ def is_plumbing(file: str) -> bool:
     return _package(file) in (_STANDARD, "shoal")
 
 
+def is_shoals(file: str) -> bool:
+    return _package(file) == "shoal"
+
+
 def is_torchs(file: str) -> bool:
     return _package(file) == "torch"
 

@@ -171,8 +171,7 @@ def test_errors_keep_their_types(mixed):
         with pytest.raises(shoal.Mismatch) as raised:
             dist.all_reduce(torch.ones(2 + (rank == 1)), group=dist.new_group())
         assert list(raised.value.ranks) == [1]
-        with pytest.raises(shoal.Error, match="cannot regroup the other backend"):
-            shoal.regroup()
+        assert shoal.regroup(if_needed=True) is None
         if rank == 0:
             dist.set_timeout(timedelta(seconds=0.2), group := dist.new_group())
             with pytest.raises(shoal.Timeout):

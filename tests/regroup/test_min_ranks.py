@@ -18,13 +18,15 @@ from tests.support.ranks import free_port, wait_until
 COUNTER = """
     import torch, torch.distributed as dist, shoal
     replaces = os.environ["SHOAL_RUN_SEAT"].endswith("replacement")
-    dist.init_process_group("shoal", init_method=os.environ.get("INIT"))
+    dist.init_process_group(backend := os.environ.get("BACKEND", "shoal"), init_method=os.environ.get("INIT"))
+    dist.new_group(backend="gloo")  # which a replacement must not wait in
     step, size = 0, None
     while True:
         try:
             if shoal.regroup(if_needed=True) or size is None:
                 dist.all_reduce(newest := torch.tensor(step), dist.ReduceOp.MAX)
                 step, size = int(newest), dist.get_world_size()
+                assert dist.get_backend() == dist.group.WORLD.name() == backend
                 print(f"rank {dist.get_rank()} of {size} is pid {os.getpid()}.")
             dist.all_reduce(end := torch.tensor(int(Path("end").exists())))
             if end:
@@ -53,9 +55,11 @@ def pid_of(launcher, rank, size):
     return int(launcher.expect(text).out.rpartition(text)[2].partition(".")[0])
 
 
-def test_killed_and_frozen_ranks_are_replaced_and_the_job_succeeds(launchers):
-    variables = {"SHOAL_PEER_TIMEOUT": "2", "INIT": "shoal://"}
+@pytest.mark.parametrize(("backend", "init"), [("shoal", "shoal://"), ("gloo", "env://")])
+def test_killed_and_frozen_ranks_are_replaced_and_the_job_succeeds(launchers, backend, init):
+    variables = {"SHOAL_PEER_TIMEOUT": "2", "INIT": init, "BACKEND": backend}
     job = launchers.run(f"-n 3 --min-ranks 2 --log-dir {launchers.folder}/logs", COUNTER, env=variables)
+    job.expect(" of 3 is", 3)
     os.kill(pid_of(job, 0, 3), signal.SIGKILL)
     job.expect(" of 3 is", 6)
     os.kill(frozen := pid_of(job, 0, 3), signal.SIGSTOP)

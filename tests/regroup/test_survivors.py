@@ -395,7 +395,7 @@ def test_regroup_says_what_it_needs():
         with pytest.raises(shoal.Error, match="no default group"):
             shoal.regroup()
         dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
-        with pytest.raises(shoal.Error, match='"gloo", which cannot regroup'):
+        with pytest.raises(shoal.Error, match=r"not ready to regroup.*if_needed=True"):
             shoal.regroup()
         dist.destroy_process_group()
         dist.init_process_group("shoal", store=dist.HashStore(), rank=0, world_size=1)

@@ -23,7 +23,7 @@ def create_group(options: Any) -> ShoalGroup | ShoalBackend:
     if getattr(options, "enable_reconfigure", False) and not request.is_mixed:  # torch cannot reconfigure a mixed one
         return _to_be_reconfigured(options, request)
     if request.backend is None:  # torch asks once for each device of a mixed group
-        request.backend = ShoalBackend(_open(options, request.is_mixed), request.asked_for, options.group_id)
+        request.backend = ShoalBackend(_open(options), request.asked_for, options.group_id)
     if request.is_mixed:
         shared_groups.adapt()
         return request.backend
@@ -38,11 +38,9 @@ def _to_be_reconfigured(options: Any, request: registration.Request) -> ShoalGro
     return group
 
 
-def _open(options: Any, is_mixed: bool) -> Group:
+def _open(options: Any) -> Group:
     store, rank, size, ranks = options.store, options.group_rank, options.group_size, options.global_ranks_in_group
     timeout_s, world = arguments.group_timeout_s(options.timeout), dist.group.WORLD
-    if world is None and is_mixed:  # it cannot regroup
-        return join_group(store, rank, size, timeout_s, "world", range(size))
     if world is None:
         return default_group.open(store, rank, size, timeout_s)
     if ranks and (parent := private.backend_of(world)) and parent.size() == world.size():  # not a placeholder

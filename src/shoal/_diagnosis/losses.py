@@ -8,7 +8,7 @@ from shoal._lifecycle import exits
 from shoal._mesh import shortage
 from shoal._mesh.liveness import Liveness
 
-_CURES = {
+CURES = {
     "died": "Read its output, and look for the out-of-memory killer in that host's log (dmesg).",
     "silent": "If such pauses are expected, raise SHOAL_PEER_TIMEOUT.",
     "unreachable": "`shoal doctor` can test the link.",
@@ -71,19 +71,19 @@ def explain(group: TrackedGroup, rank: int) -> Fault:
         return Fault("PeerLost", cause.ranks, add_line(cause.text, f"that made rank {culprits[0]} leave too"))
     if leave and leave.in_handler and not has_failed(group, rank):
         what = f'raised {leave.exception}\n  and destroyed group "{log.name}" {_when(leave)}, while handling that'
-        cure = f"If the exception ended it, read its traceback. If not: {_CURES['exited']}"
+        cure = f"If the exception ended it, read its traceback. If not: {CURES['exited']}"
     elif leave and leave.exception:
-        what, cure = f"raised {leave.exception}", _CURES["raised"]
+        what, cure = f"raised {leave.exception}", CURES["raised"]
     elif leave and leave.aborted:
         what, cure = f'aborted group "{log.name}"', "Destroy the group, and make a new one."
     elif leave:
-        what, cure = f'finished {_when(leave)} of group "{log.name}", and the others need it', _CURES["exited"]
+        what, cure = f'finished {_when(leave)} of group "{log.name}", and the others need it', CURES["exited"]
     elif peer.forgone_for:
         what, cure = f"{peer.forgone_for} as it linked to rank {culprits[0]}", shortage.CURE
         peer, culprits = log.members[log.rank], [log.ranks[log.rank]]
     else:
         assert peer.departure is not None
-        what, cure = peer.departure.describe(), _CURES[peer.departure.kind]
+        what, cure = peer.departure.describe(), CURES[peer.departure.kind]
     return Fault("PeerLost", culprits, f"rank {culprits[0]} ({peer.info.process}) {what}\n{cure}")
 
 
@@ -91,7 +91,7 @@ def explain_own_error(log: OpLog, error: BaseException) -> Fault:
     """For the others to hear, where no error of theirs will say so."""
     rank, peer = log.ranks[log.rank], log.members[log.rank]
     return Fault(
-        "PeerLost", [rank], f"rank {rank} ({peer.info.process}) raised {exits.quote(error)}\n{_CURES['raised']}"
+        "PeerLost", [rank], f"rank {rank} ({peer.info.process}) raised {exits.quote(error)}\n{CURES['raised']}"
     )
 
 

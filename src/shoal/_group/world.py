@@ -1,7 +1,7 @@
 """Makes the default group, and keeps what must outlive it so that its ranks can regroup."""
 
 import secrets
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import msgspec
@@ -26,9 +26,14 @@ class DefaultGroupState:
         self.membership_file: MembershipFile | None = None
         self.agreed: Formed | None = None  # set by a regroup while it has torch make the next default group
         self.store: Any = None  # the one that the last regroup made
+        self.opened: Group | None = None  # set while torch makes a default group whose ranks have met already
+        self.is_guarded = False  # the world's gloo and NCCL groups raise PeerLost, and the program may regroup
+        self.before_stopping: list[Callable[[], None]] = []  # called when shoal is about to fail those groups
         self._generation = 0  # how often the program itself has made a default group
 
     def open(self, store: Any, rank: int, size: int, timeout_s: float) -> Group:
+        if self.opened:
+            return self.opened
         with announcing_shortage(store, JOIN_NAME, rank), Runtime.acquire() as runtime:
             node = runtime.node
             if self.agreed:

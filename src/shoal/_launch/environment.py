@@ -14,6 +14,8 @@ def job_variables(spec: Spec, place: Assignment) -> dict[str, str]:
     if spec.binding:
         threads = min(threads, spec.binding.threads)
     defaults = {"OMP_NUM_THREADS": threads, "TORCH_NCCL_ASYNC_ERROR_HANDLING": 1}
+    if spec.min_ranks:  # or torch would end a rank at NCCL's first error, before it can regroup
+        defaults["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = 0
     variables = {
         "WORLD_SIZE": place.world_size,
         "LOCAL_WORLD_SIZE": spec.ranks,

@@ -4,7 +4,7 @@ import asyncio
 import logging
 import time
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import msgspec
@@ -57,6 +57,7 @@ class Membership:
         self.job = 0  # the token of the first world, which marks the messages of all that follow from it
         self.secret: bytes | None = None
         self.agreement = Agreement(node.me.id, None)
+        self.on_interruption: Callable[[_errors.Fault], None] = lambda fault: None  # for groups that are not shoal's
         self._monitor = Monitor.of(node)
         self._early: deque[tuple[Peer, RegroupMessage]] = deque(maxlen=4096)  # of a job yet to begin here
         self._applicants: list[Peer] = []
@@ -252,7 +253,8 @@ class Membership:
             lost = [peer for peer in self.peers(world.members) if peer.departure]
             if lost or time.monotonic() > until:
                 fault = errors.interruption(lost, self.peers(list(self.agreement.votes)[:1]))
+                self.on_interruption(fault)
                 for group in list(self._monitor.groups.open.values()):
-                    if group.log.job == token:
+                    if group.log.job == token and not group.log.foreign:
                         self._monitor.notices.fail(group.log, fault)
             await asyncio.sleep(_TICK_S)

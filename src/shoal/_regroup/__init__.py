@@ -1,4 +1,9 @@
-"""`shoal.regroup`: the survivors of a fault form a new default group. `shoal._membership` has their protocol."""
+"""`shoal.regroup`: the survivors of a fault form a new default group. `shoal._membership` has their protocol.
+
+worlds.py  makes a default group ready to regroup     guard.py    fails its gloo and NCCL groups after a fault
+swap.py    replaces it with the next one              calls.py    puts their calls under that guard
+                                                      threads.py  where those calls wait
+"""
 
 import math
 import numbers
@@ -11,15 +16,15 @@ import torch.distributed as dist
 
 from shoal import _errors
 from shoal._backend.process_group import ShoalGroup
-from shoal._group.group import Group
 from shoal._group.world import default_group
+from shoal._regroup import guard, worlds
 from shoal._regroup.swap import replace_default_group
+from shoal._regroup.worlds import World
 from shoal._torch.backend import backend_of
 
-__all__ = ["Regrouped", "regroup"]
+__all__ = ["Regrouped", "World", "is_broken", "newcomer_waits", "peer_fault", "prepare", "raised", "regroup"]
 
 _lock = threading.Lock()
-_unconditional_token: int | None = None  # of the world that the last call made, if it had no `if_needed`
 _last_failure: _errors.Fault | None = None  # why the last regroup left this process with no default group
 
 
@@ -41,28 +46,31 @@ def regroup(*, if_needed: bool = False, timeout: timedelta | float | None = None
     With `if_needed` it is a small collective, for the boundary between two steps: it returns None unless a
     rank has been lost or a replacement waits. Ranks that have not called within `timeout`, by default the
     group's, are left out. Raises `shoal.PeerLost` if this rank is out of the job, or too few are left.
+
+    With gloo or NCCL, and without `shoal run --min-ranks`, all ranks must have called it with `if_needed` before
+    the first fault.
     """
-    global _last_failure, _unconditional_token
+    global _last_failure
     timeout_s = _seconds(timeout)
     if not _lock.acquire(blocking=False):
         raise _errors.Error("another thread is in shoal.regroup(). Call it from one thread of each rank.")
     try:
-        world = _current_world()
+        world = _current_world(may_meet=if_needed)
         if if_needed:
             # After one fault, some ranks regroup in their `except` and then come to the top of the loop, while
             # others regroup right there, with `if_needed`. The first must not make a collective more.
-            is_repeat = _unconditional_token == world.id and not world.log.counts()[0]
-            _unconditional_token = None
-            if is_repeat or not _is_needed():
+            is_repeat = world.is_from_plain_regroup and not (world.group.log.counts()[0] or world.guard.has_calls)
+            world.is_from_plain_regroup = False
+            if is_repeat or not _is_needed(world):
                 return None
-        old, is_new = world.log, not default_group.membership.has_joined
+        old = world.group.log
         try:
-            formed = replace_default_group(timeout_s or old.timeout_s, old.timeout_s)
+            formed = replace_default_group(world, timeout_s or old.timeout_s)
         except _errors.RankError as error:
             _last_failure = _errors.Fault.of(error)
             raise error.with_traceback(None)  # noqa: B904 (it came from the mesh's thread, by frames of no interest)
-        _unconditional_token = None if if_needed else formed.token
-        if is_new:
+        worlds.ready(may_meet=False).is_from_plain_regroup = not if_needed
+        if not world.has_joined:
             return Regrouped([], None, dist.get_rank())
         lost = [rank for rank, peer in enumerate(old.members) if peer not in formed.peers]
         return Regrouped(lost, old.rank, dist.get_rank())
@@ -70,16 +78,59 @@ def regroup(*, if_needed: bool = False, timeout: timedelta | float | None = None
         _lock.release()
 
 
-def _is_needed() -> bool:
-    flag = torch.tensor([default_group.membership.newcomer() is not None], dtype=torch.uint8, device="cpu")
+def prepare() -> World:
+    """The present world, ready to regroup. For gloo or NCCL the first call may be a collective.
+
+    For a loop that calls it on all ranks after each regroup, so that no `if_needed` needs to be passed over.
+    """
+    world = _current_world(may_meet=True)
+    world.is_from_plain_regroup = False
+    return world
+
+
+def peer_fault(error: BaseException) -> _errors.Error | None:
+    """The `PeerLost` behind an error, if that follows from a lost rank or from another rank's regroup."""
+    world = worlds.current()
+    for each in _errors.chain(error):
+        if isinstance(each, _errors.RankError) and each._overcome:
+            break
+        if isinstance(each, _errors.PeerLost):
+            return each
+        is_backends = isinstance(each, dist.DistError) or not isinstance(each, _errors.Error)
+        if world and is_backends and (lost := world.guard.explain(each)):
+            return lost
+    return None
+
+
+def newcomer_waits() -> bool:
+    """Ranks learn of it at different times."""
+    return default_group.membership.newcomer() is not None
+
+
+def is_broken() -> bool:
+    """Whether the present world has lost a rank, or a regroup has interrupted it."""
+    world = worlds.current()
+    return bool(world and world.guard.fault)
+
+
+def raised() -> dict[int, str]:
+    """The exception of each rank of the present world that has ended with one."""
+    world = worlds.current()
+    return guard.raisers(world.group.log.members) if world else {}
+
+
+def _is_needed(world: World) -> bool:
+    flag = torch.tensor([newcomer_waits()], dtype=torch.uint8, device="cpu")
     try:
-        dist.all_reduce(flag, dist.ReduceOp.MAX)
+        world.backend.allreduce([flag], dist.ReduceOp.MAX).wait()
+        if flag:
+            world.await_gpu()  # the regroup would cut the calls that it has yet to run
     except _errors.PeerLost:
         return True
     return bool(flag)
 
 
-def _current_world() -> Group:
+def _current_world(may_meet: bool) -> World:
     global _last_failure
     world = dist.group.WORLD
     if world is None and _last_failure:
@@ -90,22 +141,15 @@ def _current_world() -> Group:
             "there is no default group to regroup. Call shoal.regroup() after init_process_group, and do not "
             "destroy the group first: that tells the other ranks that this one has left."
         )
-    if not isinstance(world, ShoalGroup) and backend_of(world):
-        raise _errors.Error(
-            f'the default group is "{dist.get_backend()}", and shoal cannot regroup the other backend in it. '
-            'Use the backend "shoal" alone, and make the other one\'s group with new_group after each regroup.'
-        )
-    if not isinstance(world, ShoalGroup):
-        raise _errors.Error(
-            f'the default group is "{dist.get_backend()}", which cannot regroup. Use the backend "shoal".'
-        )
-    if world.is_reconfigured:
+    if isinstance(world, ShoalGroup) and world.is_reconfigured:
         raise _errors.Error("the default group gets its members from reconfigure, so it cannot regroup. Use only one.")
-    if world.impl.node.inherited:
+    ready, backend = worlds.current(), backend_of(world)
+    node = ready.group.node if ready else backend and backend.impl.node
+    if node and node.inherited:
         raise _errors.Error("this process is a fork of a rank. Call shoal.regroup() in the rank itself.")
-    if world.impl.node.closed:
+    if node and node.closed:
         raise _errors.Error("the default group was aborted, so this rank has left the job and cannot regroup.")
-    return world.impl
+    return worlds.ready(may_meet)
 
 
 def _seconds(timeout: timedelta | float | None) -> float | None:

@@ -13,7 +13,7 @@ from shoal._diagnosis.totals import Tally
 from shoal._signature import fingerprint
 from shoal._torch import watch as private
 from shoal._watch.log import Source, WatchedLog
-from shoal._watch.meeting import Meeting
+from shoal._watch.meeting import Meeting, Met
 from shoal._watch.recorder import Recorder
 from shoal._watch.totals import Counter
 
@@ -23,7 +23,7 @@ _TIMING_SETTINGS = ("TORCH_NCCL_ENABLE_TIMING", "NCCL_ENABLE_TIMING")
 class WatchedGroup:
     """It does not keep torch's group alive. Its calls are hooked at once; its logs open once the ranks have met."""
 
-    meeting: Meeting
+    meeting: Meeting | Met
 
     def __init__(
         self,

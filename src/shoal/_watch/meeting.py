@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
+from shoal._group.group import Group
 from shoal._mesh.join.attempt import host_of
 from shoal._mesh.join.fixed_size import Roster, join
 from shoal._mesh.node import Node
@@ -46,6 +47,20 @@ class _LentStore:
             if (store := self._store) is None:
                 raise _Abandoned
             return getattr(store, method)(*args)
+
+
+class Met:
+    """Stands for the meeting of a default group whose ranks have joined the mesh in order to regroup."""
+
+    def __init__(self, group: Group) -> None:
+        self.roster = Roster(group.node, group.log.job, list(group.log.members), [])
+        self.subgroups: Counter[str] = Counter()
+
+    def wait(self) -> None:
+        pass
+
+    def close(self) -> None:
+        pass
 
 
 class Meeting:

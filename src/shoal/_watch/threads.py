@@ -1,6 +1,7 @@
 """Tells whether a thread is blocked in an op where no hook sees its wait: in DDP's reducer, or in CUDA."""
 
 import contextlib
+import itertools
 import sys
 import threading
 import time
@@ -63,7 +64,10 @@ class Threads:
             return None
         share = self._still[thread.ident]
         stack = tuple((at.f_code.co_filename, line, at.f_code.co_name) for at, line in traceback.walk_stack(frame))
-        if share < _IDLE_SHARE and _site.is_torchs(stack[0][0]):
+        # Under a regroup's guard the thread sleeps in shoal, where torch has called that.
+        inner = itertools.takewhile(_site.is_plumbing, (file for file, _, _ in stack))
+        stack = stack[max((depth + 1 for depth, file in enumerate(inner) if _site.is_shoals(file)), default=0) :]
+        if share < _IDLE_SHARE and stack and _site.is_torchs(stack[0][0]):
             return Waiter(thread.native_id, stack == entry.stack[-len(stack) :] and not on_gpu)
         return Waiter(thread.native_id, False) if on_gpu and share > _SPINNING_SHARE else None  # CUDA spins to wait
 

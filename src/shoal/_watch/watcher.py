@@ -20,6 +20,7 @@ from shoal._core import hooks
 from shoal._diagnosis.monitor import Monitor
 from shoal._diagnosis.oplog import OpRecord
 from shoal._errors import Fault
+from shoal._group.world import default_group
 from shoal._lifecycle import exits, forks
 from shoal._mesh.node import Node
 from shoal._mesh.peer import Peer
@@ -30,7 +31,7 @@ from shoal._watch.comparison import Comparison
 from shoal._watch.groups import WatchedGroup
 from shoal._watch.leaving import Leaving
 from shoal._watch.log import Clock, WatchedLog
-from shoal._watch.meeting import Meeting
+from shoal._watch.meeting import Meeting, Met
 from shoal._watch.recorder import Recorder
 from shoal._watch.threads import Threads
 from shoal._watch.verdicts import Verdicts
@@ -60,7 +61,7 @@ class Watcher:
         self._node = node = Node.acquire()
         self._monitor = Monitor.of(node)
         self._groups: dict[int, WatchedGroup] = {}  # by the id of torch's
-        self._world: Meeting | None = None
+        self._world: Meeting | Met | None = None
         self._last_log: WatchedLog | None = None  # a world's, if there has been one
         self._recorders: dict[str, Recorder] = {}
         self._unsent: dict[hooks.Backend, bytes] = {}
@@ -79,6 +80,7 @@ class Watcher:
         self._abort_fd = hooks.listen_for_abort()
         node.loop.on_readable(self._abort_fd, self._on_abort)
         node.loop.spawn(self._run())
+        default_group.before_stopping.append(self._drop_all)
         exits.at_exit(exits.Stage.CALLS, _on_exit)
         exits.also_at_os_exit()
 
@@ -89,6 +91,9 @@ class Watcher:
         self._monitor.reporter.watched_threads.add(threading.get_native_id())
         if self._world and not watched.is_world:
             watched.meeting = self._world
+        elif watched.is_world and default_group.opened:
+            self._world = watched.meeting = Met(default_group.opened)
+            watched.has_own_meeting = True
         else:
             store, timeout_s = private.store_of(group), max(backend.timeout_s for backend in backends)
             watched.meeting = Meeting(self._node, store, watched.rank, timeout_s, watched.ranks, self._on_met)
@@ -124,8 +129,7 @@ class Watcher:
             self._wait_for(self._leave_all(error))
         self._is_off = True
         hooks.allow_abort()
-        for watched in list(self._groups.values()):
-            self._drop(watched)
+        self._drop_all()
 
     def give_up(self, why: str) -> None:
         """From any thread."""
@@ -165,6 +169,10 @@ class Watcher:
         if watched.is_world and watched.meeting is self._world:
             self._world = None
         watched.unhook()
+
+    def _drop_all(self) -> None:
+        for watched in list(self._groups.values()):
+            self._drop(watched)
 
     def _on_freed(self, watched: WatchedGroup) -> None:
         """torch's group has gone with no shutdown, and its address may soon be another's."""
@@ -262,7 +270,8 @@ class Watcher:
             self._monitor.close(log)
 
     def _announce(self, log: WatchedLog, fault: Fault) -> None:
-        if not self._is_off:
+        is_raised = default_group.is_guarded and fault.kind == "PeerLost"  # and the program may get over it
+        if not self._is_off and not is_raised:
             self._verdicts.announce(log, fault)
 
     def _find_collective(self, group_id: int, number: int) -> OpRecord | None:
