@@ -10,7 +10,7 @@ from torch.nn import functional
 VOCABULARY = 128  # a token is an ASCII character
 CONTEXT = 64
 SEQUENCES = 4  # for each rank and step
-_LAYERS = _HEADS = 4
+_LAYERS = HEADS = 4
 
 
 class Block(nn.Module):
@@ -24,7 +24,7 @@ class Block(nn.Module):
         )
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        projected = self.attention_in(self.attention_norm(x)).unflatten(-1, (3, _HEADS, -1))
+        projected = self.attention_in(self.attention_norm(x)).unflatten(-1, (3, HEADS, -1))
         query, key, value = projected.permute(2, 0, 3, 1, 4)
         attended = functional.scaled_dot_product_attention(query, key, value, is_causal=True)
         x = x + self.attention_out(attended.transpose(1, 2).flatten(2))

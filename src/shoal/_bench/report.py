@@ -1,4 +1,4 @@
-"""Shows a benchmark's rows: as text, as JSON and as a plot."""
+"""Shows a benchmark's rows: as text, as Markdown and as JSON."""
 
 import importlib.metadata
 import json
@@ -14,8 +14,6 @@ from shoal._version import __version__
 
 FORMAT_VERSION = 1
 _CASE_WIDTH = 52
-_PLOTTED = "2 ranks, all_reduce "
-_COLOURS = {"shoal": "#0b6e99", "Open MPI": "#e0a030", "gloo": "#9a9a9a"}
 
 
 def machine() -> str:
@@ -67,30 +65,3 @@ def write_json(path: Path, suites: Mapping[str, Sequence[Row]], options: Options
         "suites": {suite: [fields(row) for row in rows] for suite, rows in suites.items()},
     }
     path.write_text(json.dumps(record, indent=1) + "\n")
-
-
-def write_plot(path: Path, rows: Sequence[Row]) -> None:
-    """The two-rank all_reduce if it was measured, and otherwise every row that has a peer."""
-    from matplotlib.figure import Figure
-
-    headline = [row for row in rows if row.case.startswith(_PLOTTED)]
-    shown = headline or [row for row in rows if row.seconds and row.peers]
-    figure = Figure(figsize=(8, 1.2 + 0.62 * len(shown)), layout="constrained")
-    axes = figure.subplots()
-    bars = {}
-    for place, row in enumerate(shown):
-        times = {"shoal": row.seconds, **dict(sorted(row.peers.items(), key=lambda peer: peer[1]))}
-        height = 0.84 / len(times)
-        for turn, (name, seconds) in enumerate(times.items()):
-            at = place - 0.42 + (turn + 0.5) * height
-            bars[name] = axes.barh(at, seconds, height, color=_COLOURS.get(name, "#b05050"))
-            ratio = f"  ({seconds / row.seconds:.1f}x)" if turn else ""
-            axes.annotate(f" {duration(seconds)}{ratio}", (seconds, at), va="center", fontsize=8)
-    axes.set_yticks(range(len(shown)), [row.case.removeprefix(_PLOTTED) for row in shown])
-    axes.set(xscale="log", xlabel="seconds a call (log scale; shorter is faster)")
-    axes.set_xlim(right=axes.get_xlim()[1] * 6)
-    axes.set_title(f"{'all_reduce of float32 on two ranks' if headline else 'shoal bench'}\n{machine()}", fontsize=9)
-    axes.invert_yaxis()
-    axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(bars.values(), bars.keys(), frameon=False)
-    figure.savefig(path, dpi=110)

@@ -67,7 +67,8 @@ def _timed(name: str) -> Callable[..., dist.Work]:
     def call(self: Stopwatch, *args: Any, **kwargs: Any) -> dist.Work:
         start = time.monotonic()
         work = getattr(self.inner, name)(*args, **kwargs)
-        work.wait()
+        if work is not None:
+            work.wait()
         self.spans.append((start, time.monotonic()))
         return work
 

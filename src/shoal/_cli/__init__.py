@@ -21,7 +21,7 @@ _COMMANDS = {
     "ckpt": "inspect, verify and convert checkpoints",
     "bench": "measure shoal beside its peers",
     "doctor": "check this host, and the link to another",
-    "demo": "train a small GPT on shoal and on gloo, and compare the two",
+    "demo": "train and run a small GPT on shoal and on gloo, and compare the two",
 }
 
 

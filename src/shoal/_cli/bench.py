@@ -48,6 +48,7 @@ def main(args: argparse.Namespace) -> int:
     _check(names, args)
     options = _options(args)
     print(f"{report.machine()}\nEach line: shoal's time, then each peer's, and how many times faster shoal is.")
+    print("A net time is without torch's wrapper. Where a line has one, the MPIs are compared with that.")
     suites: dict[str, list[Row]] = {}
     for name in names:
         print(name, flush=True)
@@ -60,11 +61,12 @@ def main(args: argparse.Namespace) -> int:
             print(f"\n{tables}\n", flush=True)
         if args.json:
             report.write_json(args.json, suites, options)
-    rows = [row for found in suites.values() for row in found]
-    if not rows:
+    if not any(suites.values()):
         raise ValueError(f"no case has {args.only!r} in its name. `shoal bench --quick` shows the names.")
     if args.plot:
-        report.write_plot(args.plot, rows)
+        from shoal._bench import plot
+
+        plot.write(args.plot, suites)
     return 0
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--steps", type=int, default=160, help="train up to this step (default: %(default)s)")
+    parser.add_argument("--steps", type=int, default=160, help="train under DDP up to this step (default: %(default)s)")
     parser.add_argument("--checkpoints", type=Path, metavar="FOLDER", help="save here, and resume from here")
 
 

@@ -1,1 +1,1 @@
-"""`shoal demo`: a small GPT, trained with DDP on shoal and on gloo."""
+"""`shoal demo`: a small GPT on shoal and on gloo, trained under DDP and FSDP2, and run under tensor parallelism."""
