@@ -1,13 +1,16 @@
 """A cell's tensors on one rank, its call through torch.distributed, and the check of its result."""
 
+import copy
 import time
 from collections.abc import Callable
 from functools import partial
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
 
 from shoal._bench.ranks import largest
+from shoal._errors import Error
 
 Call = Callable[[], object]
 
@@ -34,6 +37,12 @@ class Operands:
         }
         tensors = [torch.zeros(count * self._length, dtype=dtype) for count in blocks.get(call, (1,))]
         self.input, self.output = tensors[0], tensors[-1]
+
+    def out_of_place(self) -> "Operands":
+        """The same input, and an output of its own."""
+        other = copy.copy(self)
+        other.output = torch.zeros_like(self.output)
+        return other
 
     def rewrite(self) -> None:
         self.input.fill_(self.rank + 1)
@@ -103,3 +112,14 @@ class Operands:
 
     def _blocks(self, tensor: torch.Tensor) -> list[torch.Tensor]:
         return list(tensor.split(self._length)) if len(tensor) else []
+
+
+class Form(NamedTuple):
+    """One way to make a cell's call."""
+
+    operands: Operands
+    call: Call
+
+    def check(self, who: str) -> None:
+        if not self.operands.is_right(self.call):
+            raise Error(f"{who} gave a wrong result")

@@ -1,21 +1,19 @@
 """What the ranks of the collectives, sweep and network suites run."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 
 from shoal._bench import MIB, WRAPPER, Cell
-from shoal._bench.calls import Call, Operands
+from shoal._bench.calls import Form, Operands
 from shoal._bench.ranks import peak_growth_mib
 from shoal._bench.stopwatch import COLLECTIVES
 from shoal._bench.turns import Contender, Meeting, take_turns
-from shoal._errors import Error
 from shoal._torch.process_group import PythonGroup
 
 _NET_BELOW = MIB
-_IDLE, _EMPTY = "idle group", "empty function"
 
 
 def _nothing(*args: object, **named: object) -> None:
@@ -39,34 +37,46 @@ for _name in COLLECTIVES:
     setattr(IdleGroup, _name, _nothing)
 
 
-def time_cells(
-    cells: Sequence[Cell], budget_s: float, mpi: Callable[[Operands], dict[str, Call]] | None = None
-) -> list[dict[str, float]]:
+class Rival(NamedTuple):
+    """An MPI."""
+
+    name: str
+    forms: Callable[[Operands], list[Form]]
+
+
+def time_cells(cells: Sequence[Cell], budget_s: float, mpi: Rival | None = None) -> list[dict[str, float]]:
     """The seconds of shoal and gloo in each cell. With an MPI, also its own and those of torch's wrapper."""
-    groups = {backend: dist.new_group(backend=backend) for backend in ("shoal", "gloo")}
+    dist.Backend.register_backend("idle", IdleGroup, extended_api=True, devices=["cpu"])
+    groups = {backend: dist.new_group(backend=backend) for backend in ("shoal", "gloo", "idle")}
+    meeting = Meeting()
+    return [_time_cell(cell, groups, mpi, meeting, budget_s) for cell in cells]
+
+
+def _time_cell(
+    cell: Cell, groups: dict[str, dist.ProcessGroup], mpi: Rival | None, meeting: Meeting, budget_s: float
+) -> dict[str, float]:
+    operands = Operands(cell.call, cell.nbytes)
+    forms = {backend: Form(operands, operands.through_torch(groups[backend])) for backend in ("shoal", "gloo")}
+    of_mpi = {f"{mpi.name}, form {number}": form for number, form in enumerate(mpi.forms(operands))} if mpi else {}
+    forms |= of_mpi
+    calls = {name: form.call for name, form in forms.items()}
+    if is_net := mpi and cell.nbytes < _NET_BELOW:
+        empty = operands.ping_pong(_nothing, _nothing) if cell.call == "ping-pong" else _nothing
+        calls |= {"idle": operands.through_torch(groups["idle"]), "empty": empty}
+
+    # Open MPI and Intel MPI bind their ranks by default, so shoal is bound beside an MPI. That would slow gloo down.
+    contenders = {name: Contender(call, operands.rewrite, bool(mpi) and name != "gloo") for name, call in calls.items()}
+    seconds = take_turns(contenders, meeting, budget_s)
+    for name, form in forms.items():
+        form.check(f"{name} ({cell.name})")
+
+    result = {backend: seconds[backend] for backend in ("shoal", "gloo")}
     if mpi:
-        dist.Backend.register_backend("idle", IdleGroup, extended_api=True, devices=["cpu"])
-        idle = dist.new_group(backend="idle")
-    meeting, results = Meeting(), []
-    for cell in cells:
-        operands = Operands(cell.call, cell.nbytes)
-        real = {name: operands.through_torch(group) for name, group in groups.items()} | (mpi(operands) if mpi else {})
-        baselines = {}
-        if mpi and cell.nbytes < _NET_BELOW:
-            baselines = {_IDLE: operands.through_torch(idle), _EMPTY: _empty_calls(operands)}
-        # Open MPI and Intel MPI bind their ranks by default, so their rivals are bound too. That would slow gloo down.
-        contenders = {
-            name: Contender(call, operands.rewrite, is_bound=bool(mpi) and name != "gloo")
-            for name, call in (real | baselines).items()
-        }
-        seconds = take_turns(contenders, meeting, budget_s)
-        for name, call in real.items():
-            _check(operands, call, f"{name} ({cell.name})")
-        # The clock, and the idle group's own Python frame, are not the wrapper's. Noise can drown a short run.
-        if baselines and 0 < (wrapper := seconds.pop(_IDLE) - seconds.pop(_EMPTY)) < seconds["shoal"]:
-            seconds[WRAPPER] = wrapper
-        results.append(seconds)
-    return results
+        result[mpi.name] = min(seconds[name] for name in of_mpi)
+    # The clock, and the idle group's own Python frame, are not the wrapper's. Noise can drown a short run.
+    if is_net and 0 < (wrapper := seconds["idle"] - seconds["empty"]) < seconds["shoal"]:
+        result[WRAPPER] = wrapper
+    return result
 
 
 def time_bfloat16(nbytes: int, budget_s: float) -> dict[str, float]:
@@ -75,7 +85,7 @@ def time_bfloat16(nbytes: int, budget_s: float) -> dict[str, float]:
     contenders = {name: Contender(each.through_torch(group), each.rewrite) for name, each in operands.items()}
     seconds = take_turns(contenders, Meeting(), budget_s)
     for name, contender in contenders.items():
-        _check(operands[name], contender.call, f"shoal (all_reduce of {name})")
+        Form(operands[name], contender.call).check(f"shoal (all_reduce of {name})")
     return seconds
 
 
@@ -99,12 +109,3 @@ def buffer_mib(nbytes: int, groups: int) -> float:
             pending.wait()
 
     return peak_growth_mib(work)
-
-
-def _empty_calls(operands: Operands) -> Call:
-    return operands.ping_pong(_nothing, _nothing) if operands.call == "ping-pong" else _nothing
-
-
-def _check(operands: Operands, call: Call, who: str) -> None:
-    if not operands.is_right(call):
-        raise Error(f"{who} gave a wrong result")

@@ -33,12 +33,13 @@ def _ratios(rows: Mapping[Cell, Row]) -> Figure:
     ratios = [ratio for row in rows.values() for ratio in _ratios_of(row).values()]
 
     figure = Figure(figsize=(10, 1 + 2.4 * len(lines)), layout="constrained")
-    for place, line in zip(figure.add_gridspec(len(lines)), lines, strict=True):
-        grid = place.subgridspec(1, len(line), width_ratios=[len(panels[title]) for title in line])
+    page = figure.add_gridspec(len(lines), hspace=0.1)
+    for place, line in enumerate(lines):
+        grid = page[place].subgridspec(1, len(line), width_ratios=[len(panels[title]) for title in line])
         for column, title in enumerate(line):
             axes = figure.add_subplot(grid[column])
             axes.set(yscale="log", ylim=(min(1, *ratios) / 2.5, max(1, *ratios) * 2.5), yticks=[])
-            axes.set_title(title, fontsize=10)
+            axes.set_title(title, fontsize=10, fontweight="bold")
             _draw_panel(axes, panels[title])
     peers = dict.fromkeys(peer for row in rows.values() for peer in _ratios_of(row))
     legend = [Patch(color=_COLOURS[peer], label=f"than {peer}") for peer in peers]
@@ -64,7 +65,9 @@ def _draw_panel(axes: Axes, rows: Mapping[Cell, Row]) -> None:
         for turn, (peer, ratio) in enumerate(ratios.items()):
             at = place - 0.42 + (turn + 0.5) * width
             bars = axes.bar(at, ratio - 1, width, bottom=1, color=_COLOURS[peer])
-            label = f"{min(ratio, 0.99):.2f}" if ratio < 1 else f"{ratio:.{1 if ratio < 10 else 0}f}"
+            label = (
+                f"{min(ratio, 0.99):.2f}" if ratio < 1 else f"{ratio:.{2 if ratio < 2 else 1 if ratio < 10 else 0}f}"
+            )
             axes.bar_label(bars, [label], fontsize=8, padding=1)
     axes.axhline(1, color="black", linewidth=0.8)
     axes.set_xticks(range(len(rows)), [size_name(cell.nbytes) if cell.nbytes else "" for cell in rows], fontsize=8)

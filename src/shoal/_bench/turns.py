@@ -16,11 +16,10 @@ import torch.distributed as dist
 
 from shoal import _host
 
-_TURN_S = 0.004
+_TURN_S = 0.01
 _FEWEST_ROUNDS = 3
 _STRIDE = 16  # counters: each rank's is 128 bytes from the next
-_POLLS = 1000  # before a rank that has a core sleeps
-_FIRST_PAUSE_S, _LONGEST_PAUSE_S = 1e-4, 4e-3
+_AWAKE_S, _LONGEST_PAUSE_S = 1e-4, 4e-3
 
 
 class Contender(NamedTuple):
@@ -43,27 +42,27 @@ class Meeting:
             dist.barrier()
         self._own = rank * _STRIDE
         self._others = [other * _STRIDE for other in range(size) if other != rank]
-        self._is_crowded = size > _host.cores()
         self._count = 0
 
-    def before_call(self) -> None:
-        """Never sleeps, so that the ranks leave together."""
-        counters, is_crowded = self._counters, self._is_crowded
+    def before_call(self, is_bound: bool) -> None:
+        """Never sleeps, so that the ranks leave together. An unbound rank yields, or it could starve gloo's threads."""
+        counters = self._counters
         count = counters[self._own] = self._count = self._count + 1
         for other in self._others:
             while counters[other] < count:
-                if is_crowded:
+                if not is_bound:
                     os.sched_yield()
 
-    def after_call(self) -> None:
-        """Leaves the cores and the memory bus to the ranks that are still being timed."""
-        polls, pause_s = 0 if self._is_crowded else _POLLS, _FIRST_PAUSE_S
+    def after_call(self, is_bound: bool) -> None:
+        """Soon sleeps, to leave the cores and the memory bus to the ranks that are still being timed."""
+        arrived = time.perf_counter()
         self._counters[self._own] = self._count = self._count + 1
         for other in self._others:
             while self._counters[other] < self._count:
-                if (polls := polls - 1) < 0:
-                    time.sleep(pause_s)
-                    pause_s = min(2 * pause_s, _LONGEST_PAUSE_S)
+                if (waited_s := time.perf_counter() - arrived) > _AWAKE_S:
+                    time.sleep(min(waited_s, _LONGEST_PAUSE_S))
+                elif not is_bound:
+                    os.sched_yield()
 
 
 def take_turns(contenders: Mapping[str, Contender], meeting: Meeting, budget_s: float) -> dict[str, float]:
@@ -72,7 +71,7 @@ def take_turns(contenders: Mapping[str, Contender], meeting: Meeting, budget_s: 
     counts = dict.fromkeys(contenders, 1)
     rounds, spent_s = 0, 0.0
     while rounds < _FEWEST_ROUNDS or spent_s < budget_s:
-        for name in list(contenders)[:: -1 if rounds % 2 else 1]:
+        for name in list(contenders)[:: -1 if rounds % 2 else 1]:  # so the first and the last follow the same one
             measured = torch.tensor(_turn(contenders[name], counts[name], meeting), dtype=torch.float64)
             dist.all_reduce(measured, dist.ReduceOp.MAX)  # so all ranks also agree on what follows
             calls, laps = measured.tolist()
@@ -92,11 +91,11 @@ def _turn(contender: Contender, count: int, meeting: Meeting) -> tuple[list[floa
     for _ in range(count):
         began = clock()
         rewrite()
-        meeting.before_call()
+        meeting.before_call(is_bound)
         start = clock()
         call()
         end = clock()
-        meeting.after_call()
+        meeting.after_call(is_bound)
         calls.append(end - start)
         laps.append(clock() - began)
     os.sched_setaffinity(0, cpus)
