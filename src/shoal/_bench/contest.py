@@ -14,6 +14,7 @@ from shoal._bench.turns import Contender, Meeting, take_turns
 from shoal._torch.process_group import PythonGroup
 
 _NET_BELOW = MIB
+_GLOO_TURN_S = 0.06  # its first few calls after a pause stall for milliseconds, and must not decide its median
 
 
 def _nothing(*args: object, **named: object) -> None:
@@ -65,7 +66,8 @@ def _time_cell(
         calls |= {"idle": operands.through_torch(groups["idle"]), "empty": empty}
 
     # Open MPI and Intel MPI bind their ranks by default, so shoal is bound beside an MPI. That would slow gloo down.
-    contenders = {name: Contender(call, operands.rewrite, bool(mpi) and name != "gloo") for name, call in calls.items()}
+    contenders = {name: Contender(call, operands.rewrite, is_bound=bool(mpi)) for name, call in calls.items()}
+    contenders["gloo"] = Contender(calls["gloo"], operands.rewrite, turn_s=_GLOO_TURN_S)
     seconds = take_turns(contenders, meeting, budget_s)
     for name, form in forms.items():
         form.check(f"{name} ({cell.name})")

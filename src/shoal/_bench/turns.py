@@ -18,6 +18,7 @@ from shoal import _host
 
 _TURN_S = 0.01
 _FEWEST_ROUNDS = 3
+_MOST_SHARE = 2.5  # a contender sits out while it has had more than this many times another's time
 _STRIDE = 16  # counters: each rank's is 128 bytes from the next
 _AWAKE_S, _LONGEST_PAUSE_S = 1e-4, 4e-3
 
@@ -26,6 +27,7 @@ class Contender(NamedTuple):
     call: Callable[[], object]
     rewrite: Callable[[], object]  # writes the input afresh
     is_bound: bool = False  # during its turns, each rank's calling thread has a CPU of its own
+    turn_s: float = _TURN_S
 
 
 class Meeting:
@@ -69,22 +71,24 @@ def take_turns(contenders: Mapping[str, Contender], meeting: Meeting, budget_s: 
     """Each contender's median call, in seconds. A call takes as long as it does on its slowest rank."""
     samples: dict[str, list[float]] = {name: [] for name in contenders}
     counts = dict.fromkeys(contenders, 1)
-    rounds, spent_s = 0, 0.0
-    while rounds < _FEWEST_ROUNDS or spent_s < budget_s:
-        for name in list(contenders)[:: -1 if rounds % 2 else 1]:  # so the first and the last follow the same one
+    spent_s, rounds = dict.fromkeys(contenders, 0.0), 0
+    while rounds < _FEWEST_ROUNDS or sum(spent_s.values()) < budget_s:
+        for name in list(contenders)[:: -1 if rounds % 2 else 1]:  # so that none always follows the same one
+            if rounds >= _FEWEST_ROUNDS and spent_s[name] > _MOST_SHARE * min(spent_s.values()):
+                continue
             measured = torch.tensor(_turn(contenders[name], counts[name], meeting), dtype=torch.float64)
             dist.all_reduce(measured, dist.ReduceOp.MAX)  # so all ranks also agree on what follows
             calls, laps = measured.tolist()
             samples[name] += calls
-            counts[name] = max(1, round(_TURN_S / statistics.median(laps)))
-            spent_s += sum(laps)
+            counts[name] = max(1, round(contenders[name].turn_s / statistics.median(laps)))
+            spent_s[name] += sum(laps)
         rounds += 1
     return {name: statistics.median(seconds) for name, seconds in samples.items()}
 
 
 def _turn(contender: Contender, count: int, meeting: Meeting) -> tuple[list[float], list[float]]:
     """The seconds of each call, and of each lap: the call with all that is untimed around it."""
-    call, rewrite, is_bound = contender
+    call, rewrite, is_bound, _ = contender
     clock, calls, laps, cpus = time.perf_counter, [], [], _host.cpus()
     if is_bound:
         os.sched_setaffinity(0, [sorted(cpus, key=_distinct_cores_first)[dist.get_rank() % len(cpus)]])
