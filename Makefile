@@ -9,7 +9,7 @@ BUILD_INPUTS := pyproject.toml constraints.txt CMakeLists.txt $(wildcard csrc/*/
 
 .PHONY: demo test lint servers bench mpis long chaos sanitize torch-suites torch-versions gpu-wheels gpu-test release-check clean
 
-demo: $(VENV)/installed  ## train a small GPT on shoal and on gloo
+demo: $(VENV)/installed  ## train and run a small GPT on shoal and on gloo
 	$(BIN)/shoal demo
 
 test: lint servers  ## all that CI checks
@@ -24,7 +24,7 @@ servers:  ## the programs that tests start, as far as this machine can get them
 	tests/get-servers
 
 bench: $(VENV)/installed-for-tests servers mpis  ## every benchmark, and the README's plot
-	$(BIN)/shoal bench all --plot docs/all_reduce.png
+	$(BIN)/shoal bench all --plot docs/collectives.png
 
 mpis: $(MPIS:%=$(VENV)/mpi/%/bin/mpiexec)  ## the MPIs that `shoal bench` compares with
 

@@ -8,9 +8,10 @@ import pytest
 import torch.distributed as dist
 
 import shoal
-from shoal._bench import KIB, MIB, WRAPPER, Cell, Options, Row, cells, collectives, mpi, sweep
+from shoal._bench import KIB, MIB, WRAPPER, Cell, Options, Row, cells, collectives, mpi, plot, sweep
 from shoal._bench.calls import Operands
 from shoal._bench.turns import Contender, Meeting, take_turns
+from tests.support.docs import examples
 from tests.support.programs import program, run_shoal
 from tests.support.ranks import run_ranks
 
@@ -119,6 +120,22 @@ def test_the_sweeps_table_marks_the_cells_that_are_behind():
     assert table.endswith("| gather | 3.00 (1 ms) | **0.99** (1 ms) |\n| barrier | 12 (1 ms) |  |")
 
 
+@pytest.mark.parametrize("case", ["6 ranks, barrier", "2 ranks over TCP, all_reduce 4 B"])
+def test_only_still_finds_the_cases_beyond_two_ranks_in_shared_memory(case):
+    (row,) = collectives.run(Options(quick=True, only=case, mpis=("none",)))
+    assert (row.case, list(row.peers)) == (case, ["gloo"])
+
+
+def test_a_size_that_cannot_fit_in_memory_is_refused():
+    with pytest.raises(shoal.Error, match="Choose less with --sizes"):
+        next(sweep.run(Options(sizes=(MIB * MIB,))))
+
+
+def test_suites_without_cells_are_plotted_too(tmp_path):
+    plot.write(tmp_path / "out.svg", {"store": [Row("small get", 1e-5, {"TCPStore": 3e-5}), Row("a note", 0, {})]})
+    assert "30 µs  (3.0x)" in (tmp_path / "out.svg").read_text()
+
+
 def shape(node):
     """A JSON value with the kind of each leaf in its place."""
     if isinstance(node, dict):
@@ -163,3 +180,12 @@ def test_every_suite_runs():
     done = run_shoal("bench", "all", "--quick")
     assert done.returncode == 0, done.stderr
     assert "not measured" not in done.stdout and "target" not in done.stdout
+
+
+@pytest.mark.long
+def test_the_manuals_commands_run():
+    if not (mpi.HOME / "impi-rt").exists():
+        pytest.skip("Intel MPI is not installed; `make mpis` gets it")
+    for command in examples("docs/benchmarks.md", "sh")[0].splitlines():
+        done = run_shoal(*command.split()[1:], "--quick")
+        assert done.returncode == 0 and "| --- |" in done.stdout, done.stderr

@@ -14,7 +14,9 @@ _CELL_S = 0.8
 
 def run(options: Options) -> Iterator[Row]:
     budget_s, mpis = cells.budget_s(options, _CELL_S), mpi.find(options.mpis)
-    for chosen in cells.by_setting(options, _CALLS, [2], ["shm"]):
+    usual = list(cells.by_setting(options, _CALLS, [2], ["shm"]))
+    # Scripts pick these with --only "6 ranks" or --only "over TCP".
+    for chosen in usual or cells.by_setting(options, ["all_reduce", "barrier"], [2, 6], list(cells.TRANSPORTS)):
         if options.mpis and not mpis:
             yield from sweep.beside_gloo(chosen, budget_s)
         elif obstacle := _obstacle(chosen[0], mpis):

@@ -30,7 +30,7 @@ class IdleGroup(PythonGroup):
     def send(self, *args: object) -> Any:  # type: ignore[override]
         return self
 
-    recv = send  # type: ignore[assignment]
+    recv = send
     wait = _nothing
 
 

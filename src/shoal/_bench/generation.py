@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -35,7 +36,8 @@ class Model(NamedTuple):
     gelu: str  # its approximation
 
 
-class Workload(NamedTuple):
+@dataclass(frozen=True)
+class Workload:
     """A step generates a token, which must be the one that a single process gives."""
 
     load: Callable[[], Model]
@@ -65,10 +67,10 @@ def with_distilgpt2(tokens: int) -> Workload:
 
 
 @torch.no_grad()
-def with_gpt(model: gpt.GPT, prompt: bytes) -> Workload:
-    """Fills the model's context. The tokens to match come from its own `forward`."""
+def with_gpt(model: gpt.GPT, prompt: bytes, most_tokens: int) -> Workload:
+    """Stops at the end of the model's context. The tokens to match come from its own `forward`."""
     tokens = list(prompt)
-    while len(tokens) < gpt.CONTEXT:
+    while len(tokens) < min(len(prompt) + most_tokens, gpt.CONTEXT):
         tokens.append(int(model(torch.tensor([tokens]))[0, -1].argmax()))
     return Workload(partial(_convert, model), list(prompt), tokens[len(prompt) :])
 

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.layout_engine import ConstrainedLayoutEngine
 from matplotlib.patches import Patch
 
 from shoal._bench import WRAPPER, Cell, Row, size_name
@@ -32,14 +33,14 @@ def _ratios(rows: Mapping[Cell, Row]) -> Figure:
     lines = [titles[max(0, end - _PANELS_ACROSS) : end] for end in range(len(titles), 0, -_PANELS_ACROSS)][::-1]
     ratios = [ratio for row in rows.values() for ratio in _ratios_of(row).values()]
 
-    figure = Figure(figsize=(10, 1 + 2.4 * len(lines)), layout="constrained")
-    page = figure.add_gridspec(len(lines), hspace=0.1)
+    figure = Figure(figsize=(10, 1 + 2.6 * len(lines)), layout=ConstrainedLayoutEngine(h_pad=0.1))
+    page = figure.add_gridspec(len(lines))
     for place, line in enumerate(lines):
         grid = page[place].subgridspec(1, len(line), width_ratios=[len(panels[title]) for title in line])
         for column, title in enumerate(line):
             axes = figure.add_subplot(grid[column])
-            axes.set(yscale="log", ylim=(min(1, *ratios) / 2.5, max(1, *ratios) * 2.5), yticks=[])
-            axes.set_title(title, fontsize=10, fontweight="bold")
+            axes.set(yscale="log", ylim=(min(1, *ratios) / 2.5, max(1, *ratios) * 4), yticks=[])
+            axes.set_title(title, fontsize=10, fontweight="bold", y=0.93)
             _draw_panel(axes, panels[title])
     peers = dict.fromkeys(peer for row in rows.values() for peer in _ratios_of(row))
     legend = [Patch(color=_COLOURS[peer], label=f"than {peer}") for peer in peers]

@@ -65,7 +65,7 @@ def train(steps: int, folder: Path | None) -> bool:
     _show("whole step", Comparison(seconds, time_in_communication(ddp, groups, min(steps, _STOPWATCH_STEPS))))
 
     _train_sharded(min(steps, _FSDP_STEPS))
-    _generate(models["shoal"].module)
+    _generate(models["shoal"].module, steps)
     return agree
 
 
@@ -76,9 +76,9 @@ def _train_sharded(steps: int) -> None:
     _show("whole step", comparison)
 
 
-def _generate(model: GPT) -> None:
+def _generate(model: GPT, steps: int) -> None:
     _say("\n3. The model that DDP trained generates text, under tensor parallelism")
-    workload = generation.with_gpt(model, _PROMPT)
+    workload = generation.with_gpt(model, _PROMPT, WARM_UP_STEPS + steps)
     comparison = compare(workload, len(workload.expected) - WARM_UP_STEPS)
     _say(f"Both give the text of one process: {bytes(workload.prompt + workload.expected).decode()!r}")
     _show("whole token", comparison)
