@@ -79,6 +79,11 @@ def test_large_data_enters_or_leaves_each_numa_node_once(nodes, kind, data):
     assert crossing == directions * (len(set(nodes)) - 1) * call.nbytes
 
 
+def test_of_16_bit_floats_half_of_each_input_crosses_between_sockets_and_the_result_once():
+    call = call_of("all_reduce", 16, 8 * MIB, "bfloat16")
+    assert host_costs.count(two_sockets(16), call).crossing_bytes == (16 // 2 + 1) * call.nbytes
+
+
 @pytest.mark.parametrize("kind", ["all_reduce", *WITH_BLOCKS])
 @pytest.mark.parametrize("sizes", [(8, 8, 1), (1, 16), (8, 7, 3), (1, 8, 1, 1, 8), (*[4] * 9, 1)], ids=str)
 def test_on_uneven_hosts_the_ranks_of_a_host_share_its_network_traffic(kind, sizes):

@@ -19,6 +19,7 @@ from shoal._collectives.topology import PASS_BYTES, Topology, form_teams
 from shoal._collectives.tree import add_barrier as add_barrier
 
 _Slices = Sequence[tuple[range, int]]  # consecutive bytes of a stride, and the owner of each
+_Step = tuple[int, Sequence[int], range, int]  # the target's rank, the sources' ranks, the bytes and the divisor
 _IN_DOMAIN, _IN_HOST, _BETWEEN_HOSTS = range(3)
 _UP, _TOP, _DOWN = range(3)
 
@@ -34,7 +35,7 @@ def all_reduce(topology: Topology, rank: int, nbytes: int, divisor: int = 1, rou
     most = min(chunk * (1 if topology.size == 2 else topology.size), PASS_BYTES)
     stride = -(-nbytes // (64 * -(-nbytes // most))) * 64
     reduction = _Reduction(rank, divisor)
-    reduction.add(topology.without_domains if rounds_once else topology, range(stride))
+    reduction.add(topology, range(stride), rounds_once)
     for _, steps in sorted(reduction.stages.items()):
         for target, sources, part, step_divisor in steps:
             for at in part[::chunk]:
@@ -64,18 +65,12 @@ class _Reduction:
 
     def __init__(self, rank: int, divisor: int) -> None:
         self._rank, self._divisor = rank, divisor
-        # Each step is the target's rank, the sources' ranks, the bytes and the divisor.
-        self.stages: defaultdict[tuple[int, int], list[tuple[int, Sequence[int], range, int]]] = defaultdict(list)
+        self.stages: defaultdict[tuple[int, int], list[_Step]] = defaultdict(list)
 
-    def add(self, topology: Topology, whole: range) -> None:
+    def add(self, topology: Topology, whole: range, rounds_once: bool) -> None:
         index = topology.host_index(self._rank)
-        domains, one_host = topology.domains[index], len(topology.hosts) == 1
-        domain = next(domain for domain in domains if self._rank in domain)
-        self._in_team(_IN_DOMAIN, domain, whole, domain, is_top=one_host and len(domains) == 1)
-        for part, owners in _overlaps([_slices(whole, domain) for domain in domains]) if len(domains) > 1 else ():
-            if self._rank in owners:
-                self._in_team(_IN_HOST, owners, part, owners, is_top=one_host)
-        if one_host:
+        self._in_host(topology.domains[index], whole, rounds_once, is_top=len(topology.hosts) == 1)
+        if len(topology.hosts) == 1:
             return
         shapes = [tuple(map(len, host)) for host in topology.domains]
         distinct = list(dict.fromkeys(shapes))
@@ -84,6 +79,20 @@ class _Reduction:
             if topology.host_branches[index][offset[shapes[index]]] == topology.positions[self._rank]:
                 hosts = zip(topology.host_branches, shapes, strict=True)
                 self._between_hosts(_BETWEEN_HOSTS, [topology.order[host[offset[s]]] for host, s in hosts], part)
+
+    def _in_host(self, domains: Sequence[Sequence[int]], whole: range, rounds_once: bool, *, is_top: bool) -> None:
+        domain = next(domain for domain in domains if self._rank in domain)
+        self._in_team(_IN_DOMAIN, domain, whole, domain, is_top=is_top and len(domains) == 1)
+        if len(domains) == 1:
+            return
+        for part, owners in _overlaps([_slices(whole, domain) for domain in domains]):
+            if self._rank in owners:
+                self._in_team(_IN_HOST, owners, part, owners, is_top=is_top and not rounds_once)
+        if rounds_once:  # the inputs go straight to their last owners, and only the results pass through the domains
+            ranks = list(itertools.chain(*domains))
+            slices = [(piece, ranks[at]) for piece, at in _slices_of_host(whole, tuple(map(len, domains)))]
+            self.stages[_UP, _IN_DOMAIN] = []
+            self.stages[_UP, _IN_HOST] = self._reduce_onto(slices, sorted(ranks), self._divisor if is_top else 1)
 
     def _between_hosts(self, level: int, owners: Sequence[int], part: range) -> None:
         """Teams differ in size by one at most. The last member of a larger one owns nothing."""
@@ -104,12 +113,13 @@ class _Reduction:
             self.stages[_TOP, 0].append((rank, team, part, divisor))
             return
         slices = _slices(part, owners) if others else ()
-        theirs = [(piece, owner) for piece, owner in slices if owner != rank]
-        up += [(owner, [rank], piece, 1) for piece, owner in theirs]
-        for own in (piece for piece, owner in slices if owner == rank):
-            up.append((rank, team, own, divisor))
-            down += [(other, [rank], own, 1) for other in others]
-        down += [(rank, [owner], piece, 1) for piece, owner in theirs]
+        up += self._reduce_onto(slices, team, divisor)
+        down += [(other, [rank], piece, 1) for piece, owner in slices if owner == rank for other in others]
+        down += [(rank, [owner], piece, 1) for piece, owner in slices if owner != rank]
+
+    def _reduce_onto(self, slices: _Slices, team: Sequence[int], divisor: int) -> list[_Step]:
+        sends: list[_Step] = [(owner, [self._rank], piece, 1) for piece, owner in slices if owner != self._rank]
+        return [*sends, *((owner, team, piece, divisor) for piece, owner in slices if owner == self._rank)]
 
 
 def _place(holder: int, rank: int, offset: int) -> Place:
