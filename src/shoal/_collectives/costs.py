@@ -36,7 +36,7 @@ def estimate(topology: Topology, call: Signature) -> Cost:
     sample = _Sample(topology, call)
     hosts = [*topology.hosts[:2], topology.hosts[-1]]
     # With a block for each rank, plans are large, and all much alike.
-    for rank in {hosts[-1][-1], *(host[0] for host in (hosts[:1] if len(call.counts) > 1 else hosts))}:
+    for rank in {hosts[-1][-1], *(host[0] for host in hosts if len(call.counts) <= 1)}:
         sample.cost(rank)
     return worst([sample.cost(rank) for rank in list(sample.ranks)])
 
@@ -86,6 +86,10 @@ class _Sample:
         self.ranks: dict[int, _Traffic] = {}
         self._rounds = functools.cache(self._count_rounds)
 
+    @functools.cached_property
+    def _barrier(self) -> "_Sample":
+        return _Sample(self._topology, Signature("barrier"))
+
     def cost(self, rank: int) -> Cost:
         traffic = self._traffic(rank)
         rounds = self._rounds(rank, len(traffic.awaited))
@@ -101,6 +105,8 @@ class _Sample:
         if not stages:
             return 0
         traffic = self._traffic(rank)
+        if stages == traffic.opening_stages:  # a barrier's plans say the same, and are small
+            return self._barrier.cost(rank).rounds
         chains = [self._rounds(rank, stages - 1), *map(self._request, traffic.asking[stages - 1])]
         for (_, sender, label), paced in traffic.awaited[stages - 1]:
             stage = self._traffic(sender).sending_stage[Place(PEER, rank, label)]
