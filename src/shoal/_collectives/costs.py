@@ -105,7 +105,7 @@ class _Sample:
         if not stages:
             return 0
         traffic = self._traffic(rank)
-        if stages == traffic.opening_stages:  # a barrier's plans say the same, and are small
+        if stages == traffic.opening_stages and len(self._call.counts) > 1:  # a barrier's plans are much smaller
             return self._barrier.cost(rank).rounds
         chains = [self._rounds(rank, stages - 1), *map(self._request, traffic.asking[stages - 1])]
         for (_, sender, label), paced in traffic.awaited[stages - 1]:
