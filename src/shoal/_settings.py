@@ -36,6 +36,11 @@ def secret() -> bytes | None:
     return os.environb.get(b"SHOAL_SECRET", b"").strip() or None
 
 
+def etcd_password() -> str:
+    """SHOAL_ETCD_PASSWORD: that of the user in an etcd:// URL."""
+    return _text("SHOAL_ETCD_PASSWORD") or ""
+
+
 def peer_timeout_s() -> float:
     """SHOAL_PEER_TIMEOUT: how long a peer may be silent before it counts as lost."""
     text = _text("SHOAL_PEER_TIMEOUT") or "60"

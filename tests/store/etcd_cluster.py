@@ -13,7 +13,7 @@ class EtcdCluster:
         while len(ports) < 2 * size:
             ports.add(free_port())
         self.ports, self._peer_ports = sorted(ports)[:size], sorted(ports)[size:]
-        self._folder, self._flags, self._scheme = folder, flags, scheme
+        self.folder, self._flags, self._scheme = folder, flags, scheme
         self.processes = {}
         self.address = ",".join(f"127.0.0.1:{port}" for port in self.ports)
 
@@ -32,7 +32,7 @@ class EtcdCluster:
         command = [
             program("etcd"),
             f"--name=m{member}",
-            f"--data-dir={self._folder}/m{member}",
+            f"--data-dir={self.folder}/m{member}",
             f"--listen-client-urls={clients}",
             f"--advertise-client-urls={clients}",
             f"--listen-peer-urls={peers[member]}",
@@ -42,7 +42,7 @@ class EtcdCluster:
             "--election-timeout=500",
             *self._flags,
         ]
-        with open(self._folder / f"m{member}.log", "ab") as log:
+        with open(self.folder / f"m{member}.log", "ab") as log:
             self.processes[member] = subprocess.Popen(command, stdout=log, stderr=log)
 
     def kill(self, member):
@@ -51,7 +51,7 @@ class EtcdCluster:
         process.wait()
 
     def etcdctl(self, *words):
-        living = ",".join(f"127.0.0.1:{self.ports[member]}" for member in self.processes)
+        living = ",".join(f"{self._scheme}://127.0.0.1:{self.ports[member]}" for member in self.processes)
         command = [program("etcdctl"), f"--endpoints={living}", *words]
         return subprocess.run(command, capture_output=True, text=True).stdout
 

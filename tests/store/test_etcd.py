@@ -1,13 +1,14 @@
-"""What is particular to etcd://. Its leader's death is in test_linearizability.py."""
+"""What is particular to etcd://. See also test_linearizability.py and test_etcd_access.py."""
 
-import subprocess
+import contextlib
+import json
+import time
 
 import pytest
 import torch.distributed as dist
 
 import shoal
-from tests.store.etcd_cluster import EtcdCluster
-from tests.support.programs import program
+from tests.store.proxy import Proxy
 from tests.support.ranks import free_port
 
 
@@ -45,21 +46,60 @@ def test_more_than_fits_in_one_of_etcds_messages_arrives_whole(etcd):
             assert [next(watch) for _ in keys] == list(zip(keys, values, strict=True))
 
 
-def test_it_speaks_tls_with_a_client_certificate(tmp_path):
-    def certificate(name):
-        files = tmp_path / f"{name}.pem", tmp_path / f"{name}.key"
-        options = ["-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:P-256", "-nodes", "-subj", f"/O={name}"]
-        options += ["-addext", "subjectAltName=IP:127.0.0.1", "-out", files[0], "-keyout", files[1]]
-        subprocess.run([program("openssl"), "req", "-x509", *options], check=True, capture_output=True)
-        return files
+@pytest.fixture
+def cut_off(etcd, request):
+    """A client, and a context in which a watch of "w/" is disconnected, and at whose end etcd is compacted."""
+    name = request.node.name
+    with (
+        Proxy(etcd.ports[0]) as proxy,
+        shoal.open_store(f"etcd://{etcd.address}/{name}", 60) as store,
+        shoal.open_store(f"etcd://127.0.0.1:{proxy.port}/{name}", 60) as far,
+    ):
+        store.multi_set(["w/a", "w/b"], ["1", "2"])
+        watch = far.watch("w/", timeout=60)
+        store.delete_key("w/b")
+        assert [next(watch) for _ in range(3)] == [("w/a", b"1"), ("w/b", b"2"), ("w/b", None)]
 
-    (cert, key), (other, _) = certificate("ours"), certificate("other")
-    flags = [f"--cert-file={cert}", f"--key-file={key}", f"--trusted-ca-file={cert}", "--client-cert-auth"]
-    with EtcdCluster(tmp_path, 1, flags, "https") as cluster:
-        with shoal.open_store(f"etcd://{cluster.address}?cacert={cert}&cert={cert}&key={key}", 30) as store:
-            watch = store.watch(timeout=20)
-            for value in (b"first", bytes(100_000)):
-                store.set("k", value)
-                assert next(watch) == ("k", value)
-        with pytest.raises(dist.DistNetworkError, match="Cannot trust etcd"):
-            shoal.open_store(f"etcd://{cluster.address}?cacert={other}", 5)
+        @contextlib.contextmanager
+        def outage():
+            proxy.cut_all()
+            yield watch
+            compact(etcd, store)
+
+        yield store, outage
+
+
+def compact(etcd, store):
+    store.set("elsewhere", "")
+    store.set("elsewhere", "")
+    revision = json.loads(etcd.etcdctl("get", "any", "--write-out=json"))["header"]["revision"]
+    assert "compacted" in etcd.etcdctl("compact", str(revision))
+
+
+def test_a_quiet_watch_survives_compactions_and_reconnects(cut_off, caplog):
+    store, outage = cut_off
+    for turn in (b"first", b"second"):
+        with outage() as watch:
+            store.queue_push("w/queue", "is not watched")
+        store.set("w/c", turn)
+        store.delete_key("w/c")
+        assert [next(watch), next(watch)] == [("w/c", turn), ("w/c", None)]
+    assert caplog.text.count("goes on after a compaction") == 2
+
+
+@pytest.mark.parametrize("change", [("set", "w/a", "1"), ("set", "w/new", ""), ("delete_key", "w/a")], ids=" ".join)
+def test_a_watch_whose_changes_were_compacted_says_that_it_missed_them(cut_off, change):
+    store, outage = cut_off
+    with outage() as watch:
+        getattr(store, change[0])(*change[1:])
+    with pytest.raises(dist.DistStoreError, match="missed changes"):
+        next(watch)
+
+
+def test_a_watch_that_has_not_been_read_yet_loses_nothing_to_a_compaction(etcd):
+    with shoal.open_store(f"etcd://{etcd.address}/unread") as store, store.watch("w/", timeout=60) as watch:
+        time.sleep(0.3)  # etcd sends what lies in the past only every 0.1 s
+        store.set("w/brief", "")
+        store.delete_key("w/brief")
+        compact(etcd, store)
+        assert [next(watch), next(watch)] == [("w/brief", b""), ("w/brief", None)]

@@ -56,7 +56,7 @@ def _open_or_host(url: str, place: Placement, timeout_s: float) -> Client:
     _, authority, path, _ = urls.split(url)
     host, port = urls.host_and_port(authority, url)
     if path.strip("/"):
-        raise ValueError(f"{url!r} has a path. Write shoal://host:port.")
+        raise ValueError(f"{urls.shown(url)} has a path. Write shoal://host:port.")
     # A job on one host needs neither the network nor a name lookup.
     nearby = addresses.LOOPBACK if place.on_one_host else []
     listen_host = "localhost" if place.on_one_host and not addresses.is_loopback(host) else host

@@ -1,10 +1,14 @@
 """Opens a store by its URL, without torch."""
 
+import re
 from urllib.parse import parse_qsl, unquote, urlsplit
 
+from shoal import _settings
 from shoal._store.base import DEFAULT_TIMEOUT_S, Duration, Store, seconds
 
 _FORMS = "shoal://host:port, etcd://host:port/name, file:///path or memory://"
+_PASSWORD = re.compile(r"(?s)^((?:[^:/]*://)?+[^:/]*:).*(?:@|%40)")  # up to the last @, which torch may have escaped
+_ESCAPING = " In a password write / as %2F, ? as %3F and # as %23, or put it in SHOAL_ETCD_PASSWORD."
 
 
 def open_url(url: str, timeout_s: Duration = DEFAULT_TIMEOUT_S, *, guest: bool = False) -> Store:
@@ -19,12 +23,7 @@ def open_url(url: str, timeout_s: Duration = DEFAULT_TIMEOUT_S, *, guest: bool =
             check_options(url, options)
             return Client(*host_and_port(authority, url), timeout_s, guest=guest)
         case "etcd":
-            from shoal._store.etcd.store import EtcdStore
-
-            check_options(url, options, "ttl", "cacert", "cert", "key")
-            members = [host_and_port(member, url, 2379) for member in authority.split(",")]
-            ttl_s = _positive(url, options, "ttl") or 10
-            return EtcdStore(members, path.strip("/"), timeout_s, ttl_s, options)
+            return _open_etcd(url, timeout_s)
         case "file" if path and authority in ("", "localhost"):
             from shoal._store.file import FileJournal
             from shoal._store.local import LocalStore
@@ -38,7 +37,33 @@ def open_url(url: str, timeout_s: Duration = DEFAULT_TIMEOUT_S, *, guest: bool =
 
             check_options(url, options)
             return LocalStore(url, timeout_s, MemoryJournal(authority + path))
-    raise ValueError(f"{url!r} is not the URL of a store. Write {_FORMS}.")
+    raise ValueError(f"{shown(url)} is not the URL of a store. Write {_FORMS}.")
+
+
+def _open_etcd(url: str, timeout_s: Duration) -> Store:
+    from shoal._store.etcd.cluster import Cluster, Login
+    from shoal._store.etcd.store import EtcdStore
+
+    _, authority, path, options = split(url)
+    account, has_account, hosts = authority.rpartition("@")
+    try:
+        members = [host_and_port(member, url, 2379) for member in hosts.split(",")]
+    except ValueError as error:
+        raise ValueError(f"{error}{_ESCAPING if _PASSWORD.search(url) else ''}") from None
+    check_options(url, options, "ttl", "cacert", "cert", "key")
+    login = None
+    if has_account:
+        user, _, password = map(unquote, account.partition(":"))
+        login = Login(user, password or _settings.etcd_password())
+        if not login.user or not login.password:
+            raise ValueError(f"{shown(url)} needs a user before the @, and a password: set SHOAL_ETCD_PASSWORD.")
+    ttl_s = _positive(url, options, "ttl") or 10
+    return EtcdStore(Cluster(members, options, login), path.strip("/"), timeout_s, ttl_s)
+
+
+def shown(url: str) -> str:
+    """The URL as a message quotes it: without what may be a password, however badly the URL is written."""
+    return repr(re.sub(r"(?is)\b(pass\w*=).*", r"\1***", _PASSWORD.sub(r"\1***@", url)))
 
 
 def split(url: str) -> tuple[str, str, str, dict[str, str]]:
@@ -57,19 +82,20 @@ def host_and_port(authority: str, url: str, default_port: int | None = None) -> 
     except ValueError:
         host = port = None
     if not host or not port or "@" in authority:
-        raise ValueError(f"{url!r} needs a host and a port from 1 to 65535, as in node0:29500 or [fd00::1]:29500.")
+        raise ValueError(f"{shown(url)} needs a host and a port from 1 to 65535, as in node0:29500 or [fd00::1]:29500.")
     return host, port
 
 
 def check_options(url: str, options: dict[str, str], *known: str) -> None:
     for name in options:
         if name not in known:
-            raise ValueError(f"{url!r} has the option {name!r}. This kind of store takes {', '.join(known) or 'none'}.")
+            which = f"the option {name!r}" if name in shown(url) else "an unknown option"
+            raise ValueError(f"{shown(url)} has {which}. This kind of store takes {', '.join(known) or 'none'}.")
 
 
 def _positive(url: str, options: dict[str, str], name: str) -> int | None:
     if name not in options:
         return None
     if not options[name].isdecimal() or not 0 < int(options[name]) < 1 << 31:
-        raise ValueError(f"In {url!r}, {name} must be a whole number, 1 or more.")
+        raise ValueError(f"In {shown(url)}, {name} must be a whole number, 1 or more.")
     return int(options[name])

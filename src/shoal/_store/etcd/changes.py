@@ -5,18 +5,16 @@ import time
 from shoal._net import sockets
 from shoal._store import errors, process
 from shoal._store.etcd import messages
-from shoal._store.etcd.cluster import Cluster, Json, Stream
+from shoal._store.etcd.cluster import Cluster, Compacted, Json, Stream
 
 _SILENCE_S = 2.0  # after which the member must show that it still works
 
 
-class Compacted(errors.StoreError):
-    pass
-
-
 class Changes:
+    """All changes up to `revision` have been returned."""
+
     def __init__(self, cluster: Cluster, start: bytes, end: bytes, after_revision: int) -> None:
-        self._cluster, self._start, self._end, self._revision = cluster, start, end, after_revision
+        self._cluster, self._start, self._end, self.revision = cluster, start, end, after_revision
         self._stream: Stream | None = None
         self._fragments: list[Json] = []
         self._heard = time.monotonic()
@@ -54,21 +52,23 @@ class Changes:
         elif stream := self._stream:
             sockets.hang_up(stream.socket)
 
-    def _poll(self, timeout_s: float) -> list[tuple[bytes, bytes | None]]:
+    def open(self) -> Stream:
+        """From now on etcd sends the changes, and a compaction cannot take them back. Raises OSError."""
         if self._stream is None:
-            request = messages.span(
-                self._start,
-                self._end,
-                start_revision=str(self._revision + 1),
-                progress_notify=True,
-                fragment=True,
-            )
+            options = {"start_revision": str(self.revision + 1), "progress_notify": True, "fragment": True}
+            request = messages.span(self._start, self._end, **options)
             self._stream = Stream(self._cluster, "watch", {"create_request": request})
-        if (reply := self._stream.next(timeout_s)) is None:
+        return self._stream
+
+    def _poll(self, timeout_s: float) -> list[tuple[bytes, bytes | None]]:
+        if (reply := self.open().next(timeout_s)) is None:
             return []
         self._heard = time.monotonic()
         if reply.get("compact_revision"):
-            raise Compacted
+            self._drop()
+            gap = Compacted()
+            gap.revision = int(reply["compact_revision"])
+            raise gap
         if reply.get("canceled"):
             raise ConnectionResetError(reply.get("cancel_reason", "etcd cancelled the watch"))
         # A fragment may end within a revision, and a new stream can only start at one.
@@ -78,10 +78,10 @@ class Changes:
         whole, self._fragments = self._fragments, []
         events: list[tuple[bytes, bytes | None]] = []
         for event in whole:
-            key, value, self._revision, _ = messages.entry(event["kv"])
+            key, value, self.revision, _ = messages.entry(event["kv"])
             events.append((key, None if event.get("type") == "DELETE" else value))
         if not events and not reply.get("created"):  # a progress report
-            self._revision = max(self._revision, messages.revision(reply))
+            self.revision = max(self.revision, messages.revision(reply))
         return events
 
     def _check_member(self, timeout_s: float) -> None:

@@ -26,10 +26,12 @@ def each(cluster: Cluster, reads: list[Json], timeout_s: float) -> tuple[list[Js
     return replies, revision
 
 
-def scan(cluster: Cluster, start: bytes, end: bytes, keys_only: bool, timeout_s: float) -> tuple[list[Entry], int]:
-    """All entries of a range, and their revision."""
+def scan(
+    cluster: Cluster, start: bytes, end: bytes, keys_only: bool, timeout_s: float, revision: int = 0
+) -> tuple[list[Entry], int]:
+    """All entries of a range, and their revision, which is the newest unless one is given."""
     entries: list[Entry] = []
-    revision, size = 0, _PAGE
+    size = _PAGE
     while True:
         page = messages.span(start, end, keys_only=keys_only, limit=str(size), revision=str(revision))
         try:

@@ -5,17 +5,18 @@ the byte 0xFF, which no key has, and a random name; a queue's order is that of i
 """
 
 import contextlib
+import logging
 import os
 import random
 import time
 from collections.abc import Callable, Iterator
 
-from shoal._store import errors
+from shoal._store import errors, process
 from shoal._store.base import MAX_CALL_BYTES, Duration, Store
 from shoal._store.counts import number, total
 from shoal._store.etcd import messages, reads
-from shoal._store.etcd.changes import Changes, Compacted
-from shoal._store.etcd.cluster import Cluster, Json
+from shoal._store.etcd.changes import Changes
+from shoal._store.etcd.cluster import Cluster, Compacted, Json
 from shoal._store.etcd.messages import Entry
 from shoal._store.etcd.writer import Writer
 from shoal._store.watch import Watch
@@ -28,12 +29,10 @@ _BATCH_BYTES = 1200 << 10  # etcd's default allows a request 1.5 MiB
 class EtcdStore(Store):
     max_value_bytes = 1 << 20
 
-    def __init__(
-        self, members: list[tuple[str, int]], name: str, timeout_s: Duration, ttl_s: int, tls: dict[str, str]
-    ) -> None:
+    def __init__(self, cluster: Cluster, name: str, timeout_s: Duration, ttl_s: int) -> None:
         if "//" in name:
             raise ValueError(f"The name of an etcd store cannot hold '//', as {name!r} does.")
-        self._cluster = Cluster(members, tls)
+        self._cluster = cluster
         super().__init__(f"etcd://{self._cluster.name}/{name}", timeout_s)
         root = f"/shoal/v1/{name}//".encode()
         self._root = root + b"keys/"
@@ -169,9 +168,9 @@ class EtcdStore(Store):
     def _read(self, requests: list[Json]) -> tuple[list[Json], int]:
         return reads.each(self._cluster, requests, self.timeout_s)
 
-    def _scan(self, prefix: bytes, keys_only: bool) -> tuple[list[Entry], int]:
+    def _scan(self, prefix: bytes, keys_only: bool, revision: int = 0) -> tuple[list[Entry], int]:
         start = self._root + prefix
-        return reads.scan(self._cluster, start, start + _PAST_ALL, keys_only, self.timeout_s)
+        return reads.scan(self._cluster, start, start + _PAST_ALL, keys_only, self.timeout_s, revision)
 
     def _missing(self, keys: list[bytes]) -> tuple[list[bytes], int]:
         """Those that have neither a value nor an item, and the revision at which that was so."""
@@ -237,7 +236,12 @@ class _EtcdWatch(Watch):
         entries, revision = store._scan(prefix, keys_only=False)
         self._existing: list[tuple[bytes, bytes | None]] = [entry[:2] for entry in entries]
         self._changes = Changes(store._cluster, start, end, revision)
+        self._present: set[bytes] = set()  # the keys that exist, by the events so far
         super().__init__(prefix)
+        try:
+            self._changes.open()
+        except OSError as error:  # the first read tries again
+            process.raise_if_from_signal_handler(error)
 
     def _fetch(self, timeout_s: float) -> list[tuple[bytes, bytes | None]]:
         deadline = time.monotonic() + timeout_s
@@ -245,11 +249,33 @@ class _EtcdWatch(Watch):
         while not (visible := [event for event in events if _ITEM not in event[0]]):
             try:
                 events = self._changes.next(deadline - time.monotonic(), self._store.timeout_s)
-            except Compacted:
-                raise errors.watch_lost(self._prefix) from None
+            except Compacted as gap:
+                self._pass_over(gap.revision)
+                continue
             if not events:
                 break
+        for key, value in visible:
+            (self._present.discard if value is None else self._present.add)(key)
         return [(key.removeprefix(self._store._root), value) for key, value in visible]
+
+    def _pass_over(self, compacted: int) -> None:
+        """Goes on from the oldest revision that etcd still has, if the keys were then as this watch last saw them.
+
+        A quiet watch's revision stands still while the cluster's moves on, so any reconnect may find it compacted.
+        """
+        try:
+            entries, _ = self._store._scan(self._prefix, keys_only=True, revision=compacted)
+        except Compacted:  # once more, and the next stream says how far
+            return
+        revisions = {entry.key: entry.revision for entry in entries if _ITEM not in entry.key}
+        if revisions.keys() != self._present or max(revisions.values(), default=0) > self._changes.revision:
+            raise errors.watch_lost(self._prefix) from None
+        self._changes.revision = compacted
+        logging.getLogger("shoal").warning(
+            "shoal: the watch of %r goes on after a compaction of etcd. Its keys are unchanged, but it cannot report "
+            "one that was both made and deleted while it was disconnected.",
+            self._prefix.decode(),
+        )
 
     def _release(self) -> None:
         self._changes.close()
