@@ -27,10 +27,10 @@ class IdleGroup(PythonGroup):
     def __init__(self, options: Any, _: object) -> None:
         super().__init__(options.store, options.group_rank, options.group_size, "idle", options.group_id)
 
-    def send(self, *args: object) -> Any:  # type: ignore[override]
+    def send(self, *args: object) -> Any:
         return self
 
-    recv = send
+    recv = send  # type: ignore[assignment]
     wait = _nothing
 
 
