@@ -13,6 +13,7 @@ from shoal._bench.report import duration, machine
 
 _COLOURS = {"shoal": "#0b6e99", "the fastest MPI": "#e0a030", "gloo": "#9a9a9a"}
 _PANELS_ACROSS = 4
+_MARGIN = 0.3  # at each side of a panel, in cells: a barrier's title needs the room
 
 
 def write(path: Path, suites: Mapping[str, Sequence[Row]]) -> None:
@@ -28,7 +29,7 @@ def _ratios(rows: Mapping[Cell, Row]) -> Figure:
     settings = list(dict.fromkeys(cell.setting for cell in rows))
     panels: dict[str, dict[Cell, Row]] = {}
     for cell, row in rows.items():
-        panels.setdefault(cell.call if len(settings) == 1 else f"{cell.setting}, {cell.call}", {})[cell] = row
+        panels.setdefault(cell.call if len(settings) == 1 else f"{cell.call}\n{cell.setting}", {})[cell] = row
     titles = list(panels)
     lines = [titles[max(0, end - _PANELS_ACROSS) : end] for end in range(len(titles), 0, -_PANELS_ACROSS)][::-1]
     ratios = [ratio for row in rows.values() for ratio in _ratios_of(row).values()]
@@ -36,7 +37,7 @@ def _ratios(rows: Mapping[Cell, Row]) -> Figure:
     figure = Figure(figsize=(10, 1 + 2.6 * len(lines)), layout=ConstrainedLayoutEngine(h_pad=0.1))
     page = figure.add_gridspec(len(lines))
     for place, line in enumerate(lines):
-        grid = page[place].subgridspec(1, len(line), width_ratios=[len(panels[title]) for title in line])
+        grid = page[place].subgridspec(1, len(line), width_ratios=[len(panels[title]) + 2 * _MARGIN for title in line])
         for column, title in enumerate(line):
             axes = figure.add_subplot(grid[column])
             axes.set(yscale="log", ylim=(min(1, *ratios) / 2.5, max(1, *ratios) * 4), yticks=[])
@@ -72,6 +73,7 @@ def _draw_panel(axes: Axes, rows: Mapping[Cell, Row]) -> None:
             axes.bar_label(bars, [label], fontsize=8, padding=1)
     axes.axhline(1, color="black", linewidth=0.8)
     axes.set_xticks(range(len(rows)), [size_name(cell.nbytes) if cell.nbytes else "" for cell in rows], fontsize=8)
+    axes.set_xlim(-0.5 - _MARGIN, len(rows) - 0.5 + _MARGIN)
     axes.minorticks_off()
     axes.tick_params(length=0)
     axes.spines[:].set_visible(False)
