@@ -32,9 +32,11 @@ long: $(VENV)/installed-for-tests  ## the tests that are too slow for CI
 	tests/get-servers --long
 	$(BIN)/pytest -m long --timeout 1800
 
-chaos: $(VENV)/installed-for-tests  ## seeded faults in real jobs: 500 on shoal, and 200 on watched gloo
+chaos: $(VENV)/installed-for-tests  ## seeded faults in real jobs: 500 on shoal, 200 on watched gloo, and 60 kills in elastic training
 	$(BIN)/python -m tests.chaos --faults 500 --seed 1
 	$(BIN)/python -m tests.chaos --faults 200 --seed 1 --watched
+	$(BIN)/python -m tests.chaos --faults 30 --seed 1 --elastic shoal
+	$(BIN)/python -m tests.chaos --faults 30 --seed 2 --elastic gloo
 
 sanitize: $(VENV)/installed-for-tests  ## the core under ThreadSanitizer and AddressSanitizer
 	$(BIN)/python -m tests.sanitize

@@ -6,8 +6,11 @@ import random
 import signal
 import statistics
 import sys
+import tempfile
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
+from tests.elastic.proof import prove
 from tests.faults.scenarios import FAULTS, Scenario, play
 from tests.faults.trials import LARGE
 from tests.faults.workloads import WORKLOADS
@@ -40,8 +43,14 @@ def main(argv=None):
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--jobs", type=int, default=6, help="how many run at once")
     parser.add_argument("--watched", action="store_true", help="gloo jobs that shoal watches")
+    parser.add_argument("--elastic", metavar="BACKEND", help="kill ranks of one FSDP2 job under shoal.elastic")
     args = parser.parse_args(argv)
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that jobs and namespaces are cleaned up
+    if args.elastic:
+        with tempfile.TemporaryDirectory() as folder:
+            facts = prove(Path(folder), args.faults, args.seed, args.elastic)
+        print(f"seed {args.seed}: all ranks end with the weights of one undisturbed process\n{facts}")
+        return 0
     faults, play_one = (watched.FAULTS, watched.play) if args.watched else (FAULTS, play)
     scenarios, verdicts = list(draw(args.faults, args.seed, faults)), []
     with ThreadPoolExecutor(args.jobs) as pool:

@@ -1,6 +1,7 @@
 """What `shoal.elastic` reads at every step, to tell cheaply whether a state has changed."""
 
 import contextlib
+import operator
 from collections.abc import Iterable
 from typing import Any
 
@@ -10,17 +11,15 @@ from torch.distributed import distributed_c10d as c10d
 from torch.optim import Optimizer
 
 
-def named_tensors(module: nn.Module) -> list[tuple[str, Any]]:
-    """The parameters and persistent buffers of a module and all below it, each with its last name alone."""
-    found: list[tuple[str, Any]] = []
-    modules: list[Any] = [module]
-    for part in modules:
-        if part is not None:
-            found += part._parameters.items()
-            if part._buffers:
-                found += [pair for pair in part._buffers.items() if pair[0] not in part._non_persistent_buffers_set]
-            modules += part._modules.values()
-    return found
+def tables_of(module: nn.Module) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
+    """The dicts of a module and all below it: those with what `state_dict` shows, and those with other buffers alone."""
+    saved: list[dict[str, Any]] = []
+    unsaved: list[dict[str, Any]] = []
+    for part in module.modules():
+        saved += part._parameters, part._modules
+        is_unsaved = part._buffers and part._buffers.keys() <= part._non_persistent_buffers_set
+        (unsaved if is_unsaved else saved).append(part._buffers)
+    return saved, unsaved
 
 
 def saves_own_state(optimizer: Optimizer) -> bool:
@@ -33,7 +32,7 @@ def saves_own_state(optimizer: Optimizer) -> bool:
 
 def write_count(tensors: Iterable[torch.Tensor]) -> int:
     """Grows with each write in place. Writes through `.data` and those of fused optimizers may not count."""
-    return sum([tensor._version for tensor in tensors])
+    return sum(map(operator.attrgetter("_version"), tensors))
 
 
 def collective_count() -> int:

@@ -16,7 +16,7 @@ from shoal._torch import checkpoint as internals
 from shoal.checkpoint import _classes, _values, _wrappers
 from shoal.checkpoint._boxes import Box
 from shoal.checkpoint._manifest import Path, inner_step, join, step_text
-from shoal.checkpoint._stateful import StateDicts, is_stateful, loads_in_place, too_deep, unwrap
+from shoal.checkpoint._stateful import SCALARS, StateDicts, is_stateful, loads_in_place, too_deep, unwrap
 from shoal.checkpoint._tensors import Held, Locator, is_storable
 
 Keys = str | Iterable[str]
@@ -83,6 +83,9 @@ class _Flattener:
         if len(path) > _MAX_DEPTH:
             raise too_deep()
         per_rank = per_rank or bool(self._per_rank and key is not None and self._per_rank.fullmatch(key))
+        if key is not None and type(node) in SCALARS:
+            self._add(Leaf(key, path, per_rank, value=_values.encode(node)))
+            return False
         if isinstance(node, torch.Generator):
             node = node.get_state()
         first = len(self._added)
@@ -199,4 +202,5 @@ def _step(name: Any, key: str | None) -> Any:
 
 
 def _lists_a_dict(node: Any) -> bool:
-    return isinstance(node, list) and any(isinstance(item, Mapping) or _lists_a_dict(item) for item in node)
+    items = [item for item in node if type(item) not in SCALARS] if isinstance(node, list) else ()
+    return any(isinstance(item, Mapping) or _lists_a_dict(item) for item in items)

@@ -11,7 +11,7 @@ from shoal._torch import checkpoint as internals
 from shoal.checkpoint._manifest import join
 from shoal.checkpoint._tensors import is_storable
 
-_SCALARS = frozenset({int, float, str, bool, bytes, type(None)})
+SCALARS = frozenset({int, float, str, bool, bytes, type(None)})
 
 
 def is_stateful(value: Any) -> bool:
@@ -29,7 +29,7 @@ def loads_in_place(value: Any) -> bool:
     if is_storable(value) or is_stateful(value) or isinstance(value, torch.Generator):
         return True
     items = value.values() if isinstance(value, Mapping) else value if isinstance(value, list | tuple) else ()
-    return any(loads_in_place(item) for item in items if type(item) not in _SCALARS)
+    return any(loads_in_place(item) for item in items if type(item) not in SCALARS)
 
 
 def unwrap(module: nn.Module) -> tuple[nn.Module, DistributedDataParallel | None]:
@@ -78,7 +78,7 @@ class StateDicts:
         children = [
             (join(key, str(name)), child)
             for name, child in items
-            if type(child) not in _SCALARS and not isinstance(child, torch.Tensor)
+            if type(child) not in SCALARS and not isinstance(child, torch.Tensor)
         ]
         for child_key, child in sorted(children, key=lambda pair: pair[0]):
             if self._wanted is None or self._wanted(child_key):

@@ -14,7 +14,7 @@ from shoal._backend.process_group import ShoalGroup
 from shoal._errors import Error, Mismatch
 from shoal.checkpoint._flatten import Keys, key_list
 from shoal.checkpoint._manager import Manager, with_per_rank
-from shoal.checkpoint._saved import OnResize
+from shoal.checkpoint._saved import OnResize, children_of
 from shoal.checkpoint._stateful import check_state
 from shoal.checkpoint._team import Team
 from shoal.elastic import _world as _regroup
@@ -119,6 +119,8 @@ class Job:
             )
         if step is None and decision.loss:
             raise Error(f"the job cannot go on: {decision.loss}, and the Manager has no checkpoint.")
+        if step is not None:
+            _drop_gradients(state)
         if step is not None and self._team.rank == 0:
             _log.warning("shoal: training goes on at step %d on %d ranks, from %s", step, self._team.size, origin)
         self._step = self._history.step = step or 0
@@ -252,6 +254,14 @@ class Job:
         if confirm:
             self._copier.confirm()
             self._history.is_untouched = False
+
+
+def _drop_gradients(node: Any) -> None:
+    """A model that was built outside `train` still has those of the step that was cut."""
+    if isinstance(node, torch.nn.Module | torch.optim.Optimizer):
+        node.zero_grad()
+    for child in children_of(node).values():
+        _drop_gradients(child)
 
 
 @contextlib.contextmanager

@@ -5,8 +5,9 @@ is added or replaced. All else is *changing*, and is flattened each time. The *b
 optimizer updates, which a step leaves alone until then.
 """
 
-import ctypes
-from collections.abc import Mapping
+from collections import OrderedDict
+from collections.abc import Iterable, Mapping
+from itertools import chain
 from typing import Any, NamedTuple
 
 import torch
@@ -20,10 +21,9 @@ from shoal.checkpoint._flatten import flatten
 from shoal.checkpoint._pieces import cut
 from shoal.checkpoint._plan import Holdings
 from shoal.checkpoint._stateful import is_stateful, unwrap
-from shoal.checkpoint._tensors import is_dense_in_memory, local_of
+from shoal.checkpoint._tensors import bytes_of, is_dense_in_memory, is_storable, local_of
 
 _PLAIN = (torch.Tensor, nn.Parameter)
-_OTHER = -1  # in place of the address of anything but a plain tensor
 _SAMPLE_BYTES = 64
 
 
@@ -46,17 +46,18 @@ class Tracker:
         self._modules: dict[Any, nn.Module] = {}
         self._optimizers: dict[Any, Optimizer] = {}
         self._hooks: list[Any] = []
-        self._marks: list[Any] | None = None
+        self._watch: _Watch | None = None
+        self._packed: dict[Any, list[list[int]]] = {}  # for each optimizer, the numbers of its groups' parameters
         self._outline: object = None
         self._updates = 0
         self._updates_at_start = -1
         self._collectives_at_update = 0
         self._bulk_tensors: list[torch.Tensor] = []
-        self._samples: list[tuple[int, int]] = []
+        self._samples: list[memoryview] = []
 
     def look(self) -> bool:
         """Returns whether keys, shapes or dtypes differ from those of the last look."""
-        if self._marks != self._current_marks():
+        if not (self._watch and self._watch.finds_no_change(self._top())):
             self._split()
         self.changing = self._section(self._changing_state(), len(self.steady.tensors))
         items = self.changing.holdings.items
@@ -81,8 +82,7 @@ class Tracker:
 
     def bulk_version(self) -> object:
         """Differs once the bulk has been written to. The first bytes of each parameter show writes through `.data`."""
-        samples = [ctypes.string_at(*sample) for sample in self._samples]
-        return self._updates, private.write_count(self._bulk_tensors), samples
+        return self._updates, private.write_count(self._bulk_tensors), b"".join(self._samples)
 
     def close(self) -> None:
         while self._hooks:
@@ -96,19 +96,15 @@ class Tracker:
     def _top(self) -> Mapping[Any, Any]:
         return {} if is_stateful(self.state) else self.state
 
-    def _current_marks(self) -> list[Any]:
-        """The steady section holds on to its tensors, so no new one can have the address of an old one."""
-        objects = [(key, id(value)) for key, value in self._top().items() if isinstance(value, nn.Module | Optimizer)]
-        return [objects, *map(_module_marks, self._modules.values()), *map(_optimizer_marks, self._optimizers.values())]
-
     def _split(self) -> None:
         top, known = self._top(), self._optimizers
         self._modules = {key: value for key, value in top.items() if _is_plain_module(value)}
         self._optimizers = {key: value for key, value in top.items() if _is_plain_optimizer(value)}
-        states = {key: {"state": optimizer.state_dict()["state"]} for key, optimizer in self._optimizers.items()}
-        holdings, tensors = self._section(self._modules | states, 0)
+        saved = {key: optimizer.state_dict() for key, optimizer in self._optimizers.items()}
+        self._packed = {key: [group["params"] for group in each["param_groups"]] for key, each in saved.items()}
+        holdings, tensors = self._section(self._modules | {key: {"state": saved[key]["state"]} for key in saved}, 0)
         self.steady = Section(holdings, [tensor.detach() for tensor in tensors])
-        self._marks = self._current_marks()  # only now, as FSDP2's `state_dict` may have resharded
+        self._watch = _Watch(top, self._modules.values(), self._optimizers.values())  # after FSDP2 has resharded
         self._find_bulk()
         self.close()
         self._hooks = [optimizer.register_step_pre_hook(self._on_update) for optimizer in self._optimizers.values()]
@@ -123,7 +119,7 @@ class Tracker:
         self.bulk = {number for number, storage in enumerate(storages) if storage in parameters or storage in states}
         self._bulk_tensors = [self.steady.tensors[number] for number in self.bulk]
         self._samples = [
-            (tensor.data_ptr(), min(tensor.nbytes, _SAMPLE_BYTES))
+            bytes_of(tensor)[:_SAMPLE_BYTES]
             for tensor, storage in zip(self.steady.tensors, storages, strict=True)
             if storage in parameters and is_dense_in_memory(tensor)
         ]
@@ -131,11 +127,11 @@ class Tracker:
     def _changing_state(self) -> Any:
         if not self._top():
             return self.state
-        return {
-            key: {"param_groups": value.state_dict()["param_groups"]} if key in self._optimizers else value
-            for key, value in self.state.items()
-            if key not in self._modules
-        }
+        state = {key: value for key, value in self.state.items() if key not in self._modules}
+        for key, optimizer in self._optimizers.items():
+            pairs = zip(optimizer.param_groups, self._packed[key], strict=True)
+            state[key] = {"param_groups": [{**group, "params": numbers} for group, numbers in pairs]}
+        return state
 
     def _section(self, state: Any, first_number: int) -> Section:
         flat = flatten(state, self._per_rank)
@@ -143,36 +139,62 @@ class Tracker:
         return Section(Holdings(items, flat.container_keys, {}), [piece.tensor for piece in pieces])
 
 
+class _Watch:
+    """Notices when an item of these modules or optimizers is added, removed or replaced, or a tensor moves.
+
+    It holds on to all that it has seen, as the steady section does to their memory, so no id or address is used again.
+    Its loops all run in C, as the interpreter is out of the CPU's cache after a step.
+    """
+
+    def __init__(self, top: Mapping[Any, Any], modules: Iterable[nn.Module], optimizers: Iterable[Optimizer]) -> None:
+        self._optimizers = list(optimizers)
+        self._tables: list[dict[Any, Any]] = []
+        self._by_names_alone: list[dict[Any, Any]] = []
+        for saved, unsaved in map(private.tables_of, modules):
+            self._tables += saved
+            self._by_names_alone += unsaved
+        for optimizer in self._optimizers:
+            self._tables += optimizer.state, *optimizer.state.values()
+        self._seen = self._items(top)
+        tensors = [item for item in self._seen if _is_plain(item)]
+        self._plain = [tensor for tensor in tensors if type(tensor) is not DTensor]
+        self._distributed = [tensor for tensor in tensors if type(tensor) is DTensor]
+        self._marks = self._marks_of(top, self._seen)
+
+    def finds_no_change(self, top: Mapping[Any, Any]) -> bool:
+        return self._marks_of(top, self._items(top)) == self._marks
+
+    def _items(self, top: Mapping[Any, Any]) -> list[Any]:
+        items: list[Any] = [value for value in top.values() if isinstance(value, nn.Module | Optimizer)]
+        for optimizer in self._optimizers:
+            items.append(optimizer.state)
+            for group in optimizer.param_groups:
+                items += None, *group["params"]
+        return [*items, *chain.from_iterable(map(dict.values, self._tables))]
+
+    def _marks_of(self, top: Mapping[Any, Any], items: list[Any]) -> object:
+        names = [*top, *map(len, self._tables), *chain.from_iterable(self._by_names_alone)]
+        tensors = chain(self._plain, map(internals.local_tensor, self._distributed))
+        return names, list(map(id, items)), list(map(torch.Tensor.data_ptr, tensors))
+
+
 def _is_plain_module(value: Any) -> bool:
     if not isinstance(value, nn.Module) or not internals.loads_by_copy_alone(unwrap(value)[0]):
         return False
-    return all(address != _OTHER for _, address in _module_marks(value))
+    is_scripted = any(type(table) not in (dict, OrderedDict) for table in private.tables_of(value)[0])
+    return not is_scripted and all(map(_is_plain, chain(value.parameters(), value.buffers())))
 
 
 def _is_plain_optimizer(value: Any) -> bool:
-    if not isinstance(value, Optimizer) or not private.saves_own_state(value):
+    if not isinstance(value, Optimizer) or not private.saves_own_state(value) or not isinstance(value.state, dict):
         return False
-    return all(address != _OTHER for _, address in _optimizer_marks(value))
+    states = value.state.values()
+    return all(type(state) is dict and all(_is_plain(v) for v in state.values() if v is not None) for state in states)
 
 
-def _module_marks(module: nn.Module) -> list[tuple[Any, int]]:
-    return [(name, _address(tensor)) for name, tensor in private.named_tensors(module)]
-
-
-def _optimizer_marks(optimizer: Optimizer) -> list[tuple[Any, int]]:
-    marks: list[tuple[Any, int]] = [(None, id(p)) for group in optimizer.param_groups for p in group["params"]]
-    for state in optimizer.state.values():
-        marks += [(name, _address(value)) for name, value in state.items()] if type(state) is dict else [(None, _OTHER)]
-    return marks
-
-
-def _address(value: Any) -> int:
-    if type(value) is DTensor:
-        value = internals.local_tensor(value)
-    if type(value) not in _PLAIN:
-        return 0 if value is None else _OTHER
-    return value.data_ptr() if value.layout is torch.strided and not value.is_quantized else _OTHER
+def _is_plain(value: Any) -> bool:
+    return type(local := local_of(value)) in _PLAIN and is_storable(local)
 
 
 def _storage(value: Any) -> int | None:
-    return local_of(value).untyped_storage().data_ptr() if _address(value) > 0 else None
+    return local_of(value).untyped_storage().data_ptr() if _is_plain(value) else None
