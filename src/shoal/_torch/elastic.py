@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 
 
 def tables_of(module: nn.Module) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
-    """The dicts of a module and all below it: those with what `state_dict` shows, and those with other buffers alone."""
+    """The dicts of a module and all below it: those that `state_dict` reads, and those of unsaved buffers alone."""
     saved: list[dict[str, Any]] = []
     unsaved: list[dict[str, Any]] = []
     for part in module.modules():

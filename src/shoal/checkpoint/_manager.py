@@ -23,7 +23,7 @@ from shoal.checkpoint._save import Save
 from shoal.checkpoint._saved import OnResize, check_on_resize
 from shoal.checkpoint._steps import Mode, step_folder
 from shoal.checkpoint._storage import Folder, Location, open_folder
-from shoal.checkpoint._team import team_of
+from shoal.checkpoint._team import Ranks, team_of
 
 _log = logging.getLogger("shoal")
 
@@ -60,7 +60,7 @@ class Manager:
         self._per_rank = key_list(per_rank, "per_rank")
         self._on_resize = on_resize
         self._allow_pickle = allow_pickle
-        self._group = None if process_group is dist.group.WORLD else process_group  # it may be replaced
+        self._group: Ranks = None if process_group is dist.group.WORLD else process_group  # it may be replaced
         self._damaged: set[int] = set()
         self._cleared = False  # whether the root is known to hold nothing from a crashed save
 
@@ -177,10 +177,10 @@ def follows_default_group(manager: Manager) -> bool:
     return manager._group is None
 
 
-def with_per_rank(manager: Manager, keys: list[str], on_resize: OnResize) -> tuple[Manager, list[str]]:
+def adapted(manager: Manager, ranks: Ranks, keys: list[str], on_resize: OnResize) -> tuple[Manager, list[str]]:
     """A Manager of the same series that keeps these keys per rank besides its own, and all those keys."""
     other = copy.copy(manager)
-    other._per_rank, other._on_resize = manager._per_rank + keys, on_resize
+    other._group, other._per_rank, other._on_resize = ranks, manager._per_rank + keys, on_resize
     return other, other._per_rank
 
 

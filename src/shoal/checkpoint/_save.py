@@ -16,7 +16,7 @@ from shoal.checkpoint._flatten import FlatState, Keys, flatten
 from shoal.checkpoint._pieces import LocalPiece, cut, write_pieces
 from shoal.checkpoint._plan import Holdings, WritePlan, make_plan
 from shoal.checkpoint._storage import Folder, Location
-from shoal.checkpoint._team import Team, private_team, saving_team
+from shoal.checkpoint._team import Ranks, Team, private_team, saving_team
 
 
 def save(
@@ -77,13 +77,13 @@ class Save:
     def after(self) -> None:
         """Runs on the leader once the checkpoint is whole. It must not raise."""
 
-    def now(self, state: Any, group: dist.ProcessGroup | None, alone: bool = False) -> None:
+    def now(self, state: Any, group: Ranks, alone: bool = False) -> None:
         with signals.deferred():
             _background.wait()
             with saving_team(group, alone) as team:
                 self._run(team, lambda: flatten(state, self._per_rank))
 
-    def in_background(self, state: Any, group: dist.ProcessGroup | None, alone: bool = False) -> Future[None]:
+    def in_background(self, state: Any, group: Ranks, alone: bool = False) -> Future[None]:
         with signals.deferred():
             _background.wait()
             team = private_team(group, alone)

@@ -29,6 +29,9 @@ from shoal.checkpoint._tensors import bytes_of
 
 _JOIN_TIMEOUT = timedelta(minutes=2)  # among ranks that have all just answered
 
+# The ranks of a team: a group, None for the default group, or a function that makes a private group of all ranks.
+Ranks = dist.ProcessGroup | Callable[[], ShoalGroup] | None
+
 _default_group: Callable[[], dist.ProcessGroup | None] = type(None)  # at the last save or load; a weak reference
 
 
@@ -118,21 +121,25 @@ class Team:
 
 
 @contextlib.contextmanager
-def team_of(group: dist.ProcessGroup | None, alone: bool = False) -> Iterator[Team]:
+def team_of(group: Ranks, alone: bool = False) -> Iterator[Team]:
     """A team on `group` itself, if that carries CPU tensors. Signal handlers wait until the block has ended."""
     _note_default_group()
+    if callable(group):
+        with signals.deferred(), private_team(group) as team:
+            yield team
+        return
     with signals.deferred(), contextlib.nullcontext() if alone else cpu_group(group) as cpu:
         yield Team() if cpu is None else Team(cpu, dist.get_process_group_ranks(cpu))
 
 
 @contextlib.contextmanager
-def saving_team(group: dist.ProcessGroup | None, alone: bool = False) -> Iterator[Team]:
+def saving_team(group: Ranks, alone: bool = False) -> Iterator[Team]:
     """A team for a blocking save. It has a private group where that costs nothing.
 
     A signal may find one rank inside a collective of `group` that another has yet to start. On `group` itself, the
     saves that their handlers make would then be out of step.
     """
-    parent = None if alone else resolve(group)
+    parent = None if alone or callable(group) else resolve(group)
     if isinstance(parent, ShoalGroup) and isinstance(dist.group.WORLD, ShoalGroup):
         with private_team(parent) as team:
             if not parent.impl.log.fault:  # a regroup fails only the groups that exist when it begins
@@ -142,9 +149,12 @@ def saving_team(group: dist.ProcessGroup | None, alone: bool = False) -> Iterato
         yield team
 
 
-def private_team(group: dist.ProcessGroup | None, alone: bool = False) -> AbstractContextManager[Team]:
+def private_team(group: Ranks, alone: bool = False) -> AbstractContextManager[Team]:
     """A team with a new group, which any thread may enter. torch does not know of it, so cannot destroy it early."""
     _note_default_group()
+    if callable(group):
+        made = group()
+        return _team_in(lambda: made, range(made.size()))
     parent = None if alone else resolve(group)
     if parent is None or parent.size() == 1:
         return contextlib.nullcontext(Team())

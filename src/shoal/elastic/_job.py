@@ -2,22 +2,22 @@
 
 import contextlib
 import logging
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
 import torch
 import torch.distributed as dist
 
+from shoal import _regroup
 from shoal._backend.cpu_group import resolve
 from shoal._backend.process_group import ShoalGroup
 from shoal._errors import Error, Mismatch
 from shoal.checkpoint._flatten import Keys, key_list
-from shoal.checkpoint._manager import Manager, with_per_rank
+from shoal.checkpoint._manager import Manager, adapted
 from shoal.checkpoint._saved import OnResize, children_of
 from shoal.checkpoint._stateful import check_state
 from shoal.checkpoint._team import Team
-from shoal.elastic import _world as _regroup
 from shoal.elastic._batches import Batches, Order
 from shoal.elastic._copies import Copier, Copies
 from shoal.elastic._disk import Disk, Sigterm, Terminated
@@ -61,9 +61,9 @@ class _Votes(NamedTuple):
 class Job:
     """`shoal.elastic.run` makes one for each call of `train`."""
 
-    def __init__(self, setting: Setting, decision: Decision, group: ShoalGroup, hosts: Sequence[str]) -> None:
+    def __init__(self, setting: Setting, decision: Decision, world: _regroup.World, group: ShoalGroup) -> None:
         self._setting, self._decision, self._history = setting, decision, decision.history
-        self._group, self._team, self._hosts = group, Team(group, range(group.size())), hosts
+        self._world, self._group, self._team = world, group, Team(group, range(group.size()))
         self._step: int | None = None
         self._tracker: Tracker | None = None
         self._disk: Disk | None = None
@@ -103,10 +103,10 @@ class Job:
         setting, decision, keys = self._setting, self._decision, key_list(per_rank, "per_rank")
         check_state(state)
         if setting.manager:
-            manager, keys = with_per_rank(setting.manager, keys, on_resize)
+            manager, keys = adapted(setting.manager, lambda: self._world.new_cpu_group("checkpoint"), keys, on_resize)
             self._disk = Disk(manager, setting.save_every, state, self._history)
         self._tracker = Tracker(state, keys)
-        self._copier = Copier(setting.copies, self._tracker, self._group, self._team, self._hosts)
+        self._copier = Copier(setting.copies, self._tracker, self._group, self._team, self._world.hosts)
         self._team.everyone(lambda: None)  # a replacement gets no further until it has joined
         step, origin = None, "memory"
         if decision.stamp:
@@ -233,8 +233,8 @@ class Job:
         assert self._tracker
         changed, length = self._copier.prepare() if is_due else (False, 0)
         is_midway = not (is_edge or self._tracker.end_step())
-        if is_due and torch.cuda.is_initialized():
-            torch.cuda.synchronize()
+        if is_due:
+            self._world.await_gpu()
         self._ballot_array[:] = _regroup.newcomer_waits(), self._setting.sigterm.has_come, is_midway, changed, length
         try:
             self._group.allreduce([self._ballot], self._largest).wait()

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from shoal import _wording
+from shoal import _regroup, _wording
 from shoal._backend.process_group import ShoalGroup
 from shoal._errors import Error, PeerLost
 from shoal._lifecycle import exits
@@ -19,7 +19,6 @@ from shoal.checkpoint import _background
 from shoal.checkpoint._manager import Manager, follows_default_group
 from shoal.checkpoint._team import Team
 from shoal.elastic import _roll_call
-from shoal.elastic import _world as _regroup
 from shoal.elastic._copies import Copies
 from shoal.elastic._disk import Sigterm
 from shoal.elastic._job import Job, NewcomerWaits, Setting
@@ -81,7 +80,7 @@ class _Run(Generic[T]):
             is_first_world = False
 
     def _call_train(self, decision: Decision, group: ShoalGroup) -> T:
-        job = Job(self._setting, decision, group, self._world.hosts)
+        job = Job(self._setting, decision, self._world, group)
         self._reset_random_state()
         try:
             result = self._train(job)
