@@ -38,7 +38,7 @@ IN_A_RECOVERY = [
     (_copies.Copier, "confirm", 1, False),
 ]
 MOMENTS = IN_A_COPY + IN_A_RECOVERY
-_PATIENCE_S = 240
+_PATIENCE_S = 600
 
 
 def prove(folder, kills, seed, backend="shoal", hosts=2, ranks_on_each=3):

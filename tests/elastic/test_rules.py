@@ -114,6 +114,10 @@ def test_the_newest_whole_step_is_restored_and_the_confirmed_one_is_kept_in_rese
     assert decide([survivor(1, old, (5, True, False)), survivor(2, (4, True, False))]).stamp.step == 4
 
 
+def test_a_replacement_from_another_call_of_run_is_found_out():
+    assert [decide([Report(History(), run=1), Report(History(), run=n)]).is_of_several_runs for n in (0, 1)] == [1, 0]
+
+
 def test_training_starts_afresh_only_if_a_rank_knows_that_it_never_began():
     def loss(*knowledge):
         return decide([Report(History(each)) for each in knowledge]).loss

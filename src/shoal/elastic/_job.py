@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import time
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
@@ -72,6 +73,7 @@ class Job:
         self._knows_of_weight = False
         self._checks_left = 0 if decision.stamp else _CHECKED_COPIES
         self._copied_step = 0
+        self._began, self._setup_s = time.monotonic(), 0.0  # until the end of the first step
         self._ballot = torch.zeros(len(_Votes._fields), dtype=torch.int64, device="cpu")
         self._ballot_array = self._ballot.numpy()
         self._largest = dist.AllreduceOptions()
@@ -183,6 +185,7 @@ class Job:
         while item is not _END:
             self._tracker.begin_step()
             yield item
+            self._setup_s = self._setup_s or time.monotonic() - self._began
             self._warn_of_weight()
             self._step = self._history.step = self.step + 1
             self._between_steps()

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from shoal import _wording
@@ -41,13 +41,15 @@ class Report:
     is_excused: bool = False  # a rank was lost or SIGTERM came, which may be the cause of any error
     was_interrupted: bool = False  # by an exception, and not for a replacement
     newcomer_waits: bool = False
+    run: int = 0  # how often this process had called `run` before
 
 
 @dataclass(frozen=True)
 class Decision:
     history: History
-    errors: dict[int, str]  # by rank. Any ends the job
-    newcomer_waits: bool
+    errors: dict[int, str] = field(default_factory=dict)  # by rank. Any ends the job
+    newcomer_waits: bool = False
+    is_of_several_runs: bool = False
     stamp: Stamp | None = None  # of the generation to restore
     survivors: frozenset[int] = frozenset()  # the ranks of its world whose own copy is left
     reserve: Stamp | None = None  # the generation to keep until the new world has one: it has the most copies
@@ -64,6 +66,7 @@ def decide(reports: Sequence[Report]) -> Decision:
     is_excused = any(report.is_excused for report in reports)
     errors = {rank: report.error for rank, report in enumerate(reports) if report.error and not is_excused}
     waits = any(report.newcomer_waits for report in reports)
+    decision = Decision(history, errors, waits, len({report.run for report in reports}) > 1)
     generations: dict[Stamp, list[Holding]] = {}
     for holding in sorted((holding for report in reports for holding in report.holdings), key=lambda h: h.stamp):
         generations.setdefault(holding.stamp, []).append(holding)
@@ -71,14 +74,14 @@ def decide(reports: Sequence[Report]) -> Decision:
     if whole := [stamp for stamp in generations if not missing[stamp]]:
         confirmed = [stamp for stamp in whole if any(holding.is_confirmed for holding in generations[stamp])]
         survivors = frozenset(holding.own for holding in generations[whole[-1]])
-        return Decision(history, errors, waits, whole[-1], survivors, (confirmed or whole)[-1])
+        return replace(decision, stamp=whole[-1], survivors=survivors, reserve=(confirmed or whole)[-1])
     if history.is_untouched:
-        return Decision(history, errors, waits)
+        return decision
     loss = "all the ranks that had the state are lost"
     if missing:
         ranks = _wording.ranks(min(missing.values(), key=len))
         loss = f"the part of the state that was on {ranks} is lost, and so is its copy in a peer's memory"
-    return Decision(history, errors, waits, loss=loss)
+    return replace(decision, loss=loss)
 
 
 def _missing(holdings: list[Holding]) -> set[int]:

@@ -2,9 +2,11 @@
 
 import contextlib
 import gc
+import itertools
 import logging
 import random
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterator
 from typing import Generic, TypeVar
 
 import numpy as np
@@ -14,7 +16,9 @@ import torch.distributed as dist
 from shoal import _regroup, _wording
 from shoal._backend.process_group import ShoalGroup
 from shoal._errors import Error, PeerLost
+from shoal._group.world import default_group
 from shoal._lifecycle import exits
+from shoal._torch.preload import preload
 from shoal.checkpoint import _background
 from shoal.checkpoint._manager import Manager, follows_default_group
 from shoal.checkpoint._team import Team
@@ -26,6 +30,10 @@ from shoal.elastic._roll_call import Decision, History, Holding, Report
 
 T = TypeVar("T")
 
+_MOST_PATIENCE_S = 5.0
+_LOOK_EVERY_S = 0.005
+
+_runs = itertools.count()
 _log = logging.getLogger("shoal")
 
 
@@ -45,7 +53,7 @@ def run(train: Callable[[Job], T], *, manager: Manager | None = None, save_every
     if manager and not follows_default_group(manager):
         raise ValueError("the Manager has a process group, which a regroup would destroy. Leave process_group out.")
     sigterm = Sigterm()
-    with sigterm.held_back() if manager else contextlib.nullcontext():
+    with sigterm.held_back() if manager else contextlib.nullcontext(), _heap_frozen():
         return _Run(train, Setting(Copies(), copy_every, manager, save_every, sigterm)).to_the_end()
 
 
@@ -54,6 +62,9 @@ class _Run(Generic[T]):
         self._train, self._setting = train, setting
         self._world = _regroup.prepare()
         self._report = Report(History(is_untouched=self._world.has_joined or None))
+        self._number = next(_runs)
+        self._setup_s = 0.0  # from a call of `train` to the end of its first step
+        self._awaited = 0, 0.0  # the size that the world had, and until when to wait for replacements
         self._own_error: Exception | None = None
         self._reset_random_state = _random_state_now()
 
@@ -62,7 +73,7 @@ class _Run(Generic[T]):
         while True:
             group = self._world.new_cpu_group("elastic")
             try:
-                decision = Decision(self._report.history, {}, False) if is_first_world else self._call_the_roll(group)
+                decision = Decision(self._report.history) if is_first_world else self._call_the_roll(group)
                 if not (ending := self._ending(decision)):
                     if decision.newcomer_waits:
                         raise NewcomerWaits
@@ -86,6 +97,7 @@ class _Run(Generic[T]):
             result = self._train(job)
         finally:
             job._close()
+            self._setup_s = job._setup_s or self._setup_s
         _background.wait()
         Team(group, range(group.size())).everyone(lambda: None)  # a rank that is still in `train` may need all others
         return result
@@ -110,8 +122,18 @@ class _Run(Generic[T]):
     def _regroup(self) -> None:
         self._setting.copies.settle()
         regrouped = _regroup.regroup()
-        self._report.is_excused |= bool(regrouped and regrouped.lost)
+        if regrouped and regrouped.lost:
+            self._report.is_excused = True
+            if default_group.membership_file:
+                self._awaited = len(self._world.ids), time.monotonic() + min(self._setup_s, _MOST_PATIENCE_S)
         self._world = _regroup.prepare()
+
+    def _await_a_replacement(self) -> bool:
+        """Its joining would make all ranks set up once more, so it is worth a wait as long as a setup."""
+        size, deadline = self._awaited
+        while len(self._world.ids) < size and time.monotonic() < deadline and not _regroup.newcomer_waits():
+            time.sleep(_LOOK_EVERY_S)
+        return _regroup.newcomer_waits()
 
     def _call_the_roll(self, group: ShoalGroup) -> Decision:
         _background.wait()  # a save of the old world fails, and the next one excuses that
@@ -121,7 +143,7 @@ class _Run(Generic[T]):
             for each in copies
         ]
         report.is_excused |= self._setting.sigterm.has_come
-        report.newcomer_waits = _regroup.newcomer_waits()
+        report.newcomer_waits, report.run = self._await_a_replacement(), self._number
         decision = team.round(lambda: report, lambda reports: [_roll_call.decide(reports)] * team.size)
         self._report = Report(decision.history)
         copies.keep(decision.reserve, decision.stamp)
@@ -134,6 +156,11 @@ class _Run(Generic[T]):
         if errors := decision.errors:
             text = f"the job ends, as {_wording.ranks([min(errors)])} raised {errors[min(errors)]}"
             return self._own_error or PeerLost(text, errors)
+        if decision.is_of_several_runs:
+            return Error(
+                "the job ends, as a replacement has come from an earlier call of shoal.elastic.run than the one "
+                "that the others are in. It starts the script from the top, so call run only once."
+            )
         if decision.is_hopeless:
             return Error(
                 f"the job ends, as {_roll_call.MOST_FAULTS_AT_A_STEP} faults have struck at step "
@@ -145,6 +172,19 @@ class _Run(Generic[T]):
                 "manager=shoal.checkpoint.Manager(folder) to shoal.elastic.run."
             )
         return None
+
+
+@contextlib.contextmanager
+def _heap_frozen() -> Iterator[None]:
+    """Each recovery collects garbage. Going through all that torch has imported would be a third of its time."""
+    preload()
+    was_frozen = gc.get_freeze_count()
+    gc.freeze()
+    try:
+        yield
+    finally:
+        if not was_frozen:
+            gc.unfreeze()
 
 
 def _random_state_now() -> Callable[[], None]:
