@@ -220,6 +220,7 @@ bool Engine::poll_link(int index) {
 
 Destination Engine::FromPeer::destination(const Frame& frame) {
   if (frame.kind == Kind::kChunk) return engine.destination_of_chunk(peer, frame);
+  if (frame.kind == Kind::kEager) return engine.destination_of_eager(peer, frame);
   return frame.kind == Kind::kStream ? engine.destination_of_piece(peer, frame) : Destination();
 }
 
@@ -291,8 +292,7 @@ bool Engine::write(int index, const Frame& frame, const std::byte* payload, cons
 
 // For an op that fails, and whose buffers may be gone in a moment.
 void Engine::take_buffers_from_links(const Op& op) {
-  if (tcp_links_)
-    for (int index : linked_) peers_[index].link->forget(op);
+  for (int index : linked_) peers_[index].link->forget(op);
 }
 
 // Whether the link's first `written` bytes no longer depend on this process. If they do, epoll reports their leaving.

@@ -168,6 +168,7 @@ class Engine {
   void start_recv(const OpPtr& op, ReceivedPtr send);
   ReceivedPtr take_send(Channel& channel, const Op& recv);
   void on_transfer_frame(ReceivedPtr received);
+  Destination destination_of_eager(int peer, const Frame& frame);
   Destination destination_of_piece(int peer, const Frame& frame);
   void match(const OpPtr& recv, ReceivedPtr send);
   void credit(int peer, const Frame& send);

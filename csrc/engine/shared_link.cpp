@@ -4,6 +4,9 @@
 // reduces straight out of it. The receiver then keeps the slot for its own next frame: its cache lines are already on
 // that core, whereas a ring's would first have to be fetched back from the other one. Empty slots are returned only
 // when traffic is one-way. A payload that other peers get too lies on the sender's board instead (board.h).
+//
+// A slot is filled in pieces. A receiver that is waiting for the frame copies each piece to its destination while the
+// sender writes the next.
 #include <fcntl.h>
 #include <sys/eventfd.h>
 #include <sys/socket.h>
@@ -18,6 +21,7 @@ namespace {
 
 constexpr size_t kRingBytes = 64 << 10;
 constexpr size_t kMaxInlineBytes = 4 << 10;
+constexpr uint32_t kPieceBytes = 16 << 10;
 constexpr uint64_t kFirstBoardSlot = 64;  // as frames number them
 constexpr Kind kWrap = static_cast<Kind>(0xff);  // the next frame is at the start of the ring
 
@@ -37,6 +41,9 @@ constexpr size_t kMaxRanksWithManySlots = 16;
 struct Ring {
   // Stored by the sender, loaded by the receiver: the frames below it, and their slots, are complete.
   alignas(128) std::atomic<uint64_t> written;
+  // Stored by the sender, with release: the header at `written` is complete, and so many bytes of its slot. It is zero
+  // again before `written` moves on.
+  std::atomic<uint32_t> begun;
   // Stored by the receiver, loaded by the sender: the bytes below it may be written again.
   alignas(128) std::atomic<uint64_t> freed;
   // A bit for each slot that the receiver has given back, and reads no more. The sender takes them all at once.
@@ -101,7 +108,7 @@ class SharedLink final : public Link {
     if (needs_slot(frame)) {
       header.slot_or_ticket = free_slots_.back();
       free_slots_.pop_back();
-      std::memcpy(shared_.slots[header.slot_or_ticket], payload, frame.bytes);
+      fill_slot(header, place, payload);
     } else if (frame.bytes) {
       std::memcpy(place + sizeof header, payload, frame.bytes);
     }
@@ -141,7 +148,7 @@ class SharedLink final : public Link {
     const uint64_t written = in_.written.load();
     if (written == read_) {
       if (hung_up_ && !std::exchange(ended_, true)) read_last_words(receiver);
-      return copy_out;
+      return read_begun_frame(receiver) || copy_out;
     }
     if (written - read_ > kRingBytes || written % 64) throw ProtocolError("a ring position out of range");
     while (read_ < written) read_frame(receiver);
@@ -150,6 +157,10 @@ class SharedLink final : public Link {
       wake_starved_peer();
     }
     return true;
+  }
+
+  void forget(const Op& op) override {
+    if (filling_.op == &op) filling_ = {};
   }
 
   void copy_out_of_slots(Receiver& receiver) override {
@@ -196,9 +207,19 @@ class SharedLink final : public Link {
     if (!has_room(skipped + footprint(frame), with_slot)) return nullptr;
     if (skipped) {
       std::memcpy(out_.bytes + written_ % kRingBytes, &kWrap, sizeof kWrap);
-      written_ += skipped;
+      out_.written.store(written_ += skipped);
     }
     return out_.bytes + written_ % kRingBytes;
+  }
+
+  void fill_slot(const Frame& frame, std::byte* place, const std::byte* payload) {
+    std::byte* slot = shared_.slots[frame.slot_or_ticket];
+    std::memcpy(place, &frame, sizeof frame);
+    uint32_t filled = 0;
+    for (; frame.bytes - filled >= 2 * kPieceBytes; out_.begun.store(filled += kPieceBytes, std::memory_order_release))
+      std::memcpy(slot + filled, payload + filled, kPieceBytes);
+    std::memcpy(slot + filled, payload + filled, frame.bytes - filled);
+    out_.begun.store(0, std::memory_order_release);
   }
 
   void publish(const Frame& frame, std::byte* place) {
@@ -233,28 +254,56 @@ class SharedLink final : public Link {
     board_->release(slots);
   }
 
-  void read_frame(Receiver& receiver) {
-    const std::byte* place = in_.bytes + read_ % kRingBytes;
-    const size_t until_end = kRingBytes - read_ % kRingBytes;
+  // The header at `read_`, checked.
+  Frame next_frame() const {
     Frame frame;
-    std::memcpy(&frame, place, sizeof frame);
-    if (frame.kind == kWrap) {
-      read_ += until_end;
-      return;
-    }
+    std::memcpy(&frame, in_.bytes + read_ % kRingBytes, sizeof frame);
+    if (frame.kind == kWrap) return frame;
     validate(frame);
     const uint64_t slot = frame.slot_or_ticket;
-    if (footprint(frame) > until_end || frame.bytes > kSharedPayloadBytes ||
+    if (footprint(frame) > kRingBytes - read_ % kRingBytes || frame.bytes > kSharedPayloadBytes ||
         (needs_slot(frame) && slot >= limits_.all && slot - kFirstBoardSlot >= kBoardSlots))
       throw ProtocolError("a frame that lies outside the shared memory");
-    read_ += footprint(frame);
+    return frame;
+  }
+
+  // Copies the new pieces of the frame that the peer is writing, if it has a destination. True if there were any.
+  bool read_begun_frame(Receiver& receiver) {
+    const uint32_t begun = in_.begun.load(std::memory_order_acquire);
+    if (!begun || in_.written.load() != read_) return false;
+    if (!filling_.op) {
+      begun_frame_ = next_frame();
+      if (begun_frame_.kind == kWrap || begun_frame_.slot_or_ticket >= limits_.all) throw ProtocolError("a stray piece");
+      filling_ = receiver.destination(begun_frame_);
+      filled_ = 0;
+    }
+    return filling_.op && copy_begun_frame(std::min(begun, begun_frame_.bytes));
+  }
+
+  bool copy_begun_frame(uint32_t until) {
+    if (until <= filled_) return false;
+    std::memcpy(filling_.data + filled_, shared_.slots[begun_frame_.slot_or_ticket] + filled_, until - filled_);
+    filled_ = until;
+    return true;
+  }
+
+  void read_frame(Receiver& receiver) {
+    const std::byte* place = in_.bytes + read_ % kRingBytes;
+    const Frame frame = filling_.op ? begun_frame_ : next_frame();
+    read_ += frame.kind == kWrap ? kRingBytes - read_ % kRingBytes : footprint(frame);
+    if (frame.kind == kWrap) return;
+    if (filling_.op) copy_begun_frame(frame.bytes);
+    std::byte* const destination = std::exchange(filling_, {}).data;
     ReceivedPtr received;
     try {
-      received = needs_slot(frame) ? in_slot(frame) : Received::with_room(frame, place + sizeof frame);
+      received = destination         ? std::make_unique<Received>(frame, destination)
+                 : needs_slot(frame) ? in_slot(frame)
+                                     : Received::with_room(frame, place + sizeof frame);
     } catch (const std::bad_alloc&) {
-      if (needs_slot(frame)) give_back(slot);
+      if (needs_slot(frame)) give_back(frame.slot_or_ticket);
       return receiver.on_frame_lost(frame);
     }
+    if (destination) give_back(frame.slot_or_ticket);
     receiver.on_frame(std::move(received));
   }
 
@@ -319,6 +368,9 @@ class SharedLink final : public Link {
   std::vector<Received*> on_board_;   // or on the peer's board
   Board* board_ = nullptr;            // this process's
   uint32_t posted_ = 0;               // a bit for each of its slots that the peer may be reading
+  Destination filling_;               // of the frame that the peer is writing,
+  Frame begun_frame_{};
+  uint32_t filled_ = 0;               // and the bytes of it that are there
   bool hung_up_ = false;
   bool ended_ = false;
 };

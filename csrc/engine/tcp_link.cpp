@@ -200,7 +200,9 @@ class TcpLink final : public Link {
       std::memcpy(&frame, rest.data(), sizeof frame);
       validate(frame);
       rest = rest.subspan(sizeof frame);
-      const Destination destination = frame.bytes > rest.size() ? receiver.destination(frame) : Destination();
+      // An eager send must outlive a recv that fails, and here there would be no other copy of it.
+      const bool direct = frame.bytes > rest.size() && frame.kind != Kind::kEager;
+      const Destination destination = direct ? receiver.destination(frame) : Destination();
       filling_ = destination.op;
       try {
         incomplete_ = filling_ ? std::make_unique<Received>(frame, destination.data) : Received::with_room(frame);

@@ -18,6 +18,10 @@ int peer_of(const Channel& channel, const Op& op) {
 
 UnmatchedRecvs::Key key_of(const Op& recv) { return {recv.tag, peer_of(*recv.channel, recv), recv.id}; }
 
+void copy_payload(const Received& received, std::byte* to) {
+  if (received.frame.bytes && received.data != to) std::memcpy(to, received.data, received.frame.bytes);
+}
+
 }  // namespace
 
 void Engine::start_send(const OpPtr& op) {
@@ -51,12 +55,20 @@ void Engine::match(const OpPtr& recv, ReceivedPtr send) {
   Totals::on_heard(*recv);
   if (!recv->fits(frame)) return report_mismatch(*recv, send->from, frame.number);
   if (frame.kind == Kind::kEager) {
-    if (frame.bytes) std::memcpy(recv->data, send->data, frame.bytes);
+    copy_payload(*send, recv->data);
     return finish(recv, Op::kSucceeded);
   }
   if (peers_[send->from].gone) return;
   peers_[send->from].accepted[recv->send_id = frame.number] = recv;
   write_header(send->from, {.kind = Kind::kAccept, .number = frame.number});
+}
+
+// Another peer's send could take a recv from any rank while this one is still arriving.
+Destination Engine::destination_of_eager(int index, const Frame& frame) {
+  const auto channel = channels_.find(frame.channel);
+  if (channel == channels_.end()) return {};
+  const Op* recv = channel->second.unmatched_recvs.peek(static_cast<int64_t>(frame.signature), index);
+  return recv && recv->rank != Op::kAnyRank && recv->fits(frame) ? Destination{recv, recv->data} : Destination();
 }
 
 Destination Engine::destination_of_piece(int index, const Frame& frame) {
@@ -98,8 +110,7 @@ void Engine::on_transfer_frame(ReceivedPtr received) {
     if (found == peer.accepted.end()) return;  // the recv has failed
     Op& recv = *found->second;
     if (frame.total != recv.total || frame.offset != recv.moved_bytes) throw ProtocolError("a piece out of order");
-    if (frame.bytes && received->data != recv.data + frame.offset)
-      std::memcpy(recv.data + frame.offset, received->data, frame.bytes);
+    copy_payload(*received, recv.data + frame.offset);
     recv.moved = true;
     recv.moved_bytes += frame.bytes;
     if (recv.moved_bytes < recv.total) return;

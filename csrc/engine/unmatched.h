@@ -63,7 +63,20 @@ class UnmatchedRecvs {
   void remove(const Key& key) { recvs_.erase(key); }
 
   // The oldest that takes this tag from this peer. Null if there is none.
+  const Op* peek(int64_t tag, int peer) {
+    const auto found = find(tag, peer);
+    return found == recvs_.end() ? nullptr : found->second.get();
+  }
+
   std::shared_ptr<Op> take(int64_t tag, int peer) {
+    const auto found = find(tag, peer);
+    return found == recvs_.end() ? nullptr : std::move(recvs_.extract(found).mapped());
+  }
+
+ private:
+  using Recvs = std::map<Key, std::shared_ptr<Op>>;
+
+  Recvs::iterator find(int64_t tag, int peer) {
     auto oldest = recvs_.end();
     for (int source : {peer, kAnyPeer}) {
       const auto found = recvs_.lower_bound({tag, source, 0});
@@ -71,11 +84,10 @@ class UnmatchedRecvs {
       if (oldest == recvs_.end() || std::get<uint64_t>(found->first) < std::get<uint64_t>(oldest->first))
         oldest = found;
     }
-    return oldest == recvs_.end() ? nullptr : std::move(recvs_.extract(oldest).mapped());
+    return oldest;
   }
 
- private:
-  std::map<Key, std::shared_ptr<Op>> recvs_;
+  Recvs recvs_;
 };
 
 }  // namespace shoal

@@ -83,6 +83,5 @@ def _plan(topology: Topology, rank: int, moves: Sequence[_Move], sizes: tuple[in
     chunk = topology.chunk_bytes(1) if large else SMALL_BYTES
     for target, sources, nbytes, divisor in moves:
         builder.step(target, sources, nbytes, chunk, divisor)
-    # In an even exchange neither rank can run ahead. A paced plan has twice the lanes, to hide its requests' latency.
-    paced = large and sent != received
-    return builder.plan(chunk, topology.lanes * (2 if paced else 1), paced=paced)
+    # In an even exchange neither rank can run ahead, so there is nothing to pace.
+    return builder.plan(chunk, topology.lanes, paced=large and sent != received)
