@@ -23,6 +23,8 @@ TREE_FAN = 4  # the size of a team in a host's tree. A rank handles a message in
 _TEAM_HOSTS = 8
 PASS_BYTES = 4 << 20
 _MIN_CHUNK_BYTES = 4 << 10
+_TCP_CHUNK_BYTES = 512 << 10  # each costs system calls, and need not fit a slot
+_FEW_RANKS = 16  # up to here, links have the slots for more lanes
 
 
 @dataclass(frozen=True)
@@ -69,14 +71,19 @@ class Topology:
 
     @property
     def lanes(self) -> int:
-        """A network has more latency to hide than shared memory."""
-        return 2 if len(self.hosts) == 1 else 4
+        """A rank that shares its core moves more in each of its turns. A network has more latency to hide."""
+        return 4 if self._takes_turns or 1 < len(self.hosts) < self.size else 2
+
+    @property
+    def _takes_turns(self) -> bool:
+        return bool(self.crowded) and 2 < self.largest_host <= _FEW_RANKS
 
     def chunk_bytes(self, chunks_per_pass: int) -> int:
         """Chunks are small enough to stay in cache, and a pass small enough to hold in memory."""
-        per_host = self.largest_host
-        # Over TCP alone a chunk need not fit a shared-memory slot. With many ranks on a host, a pass has many chunks.
-        most = SHARED_CHUNK_BYTES * (4 if per_host == 1 else 2 if per_host <= 4 else 1) // 2
+        if self.largest_host == 1:
+            most = _TCP_CHUNK_BYTES
+        else:  # with many ranks on a host, a pass has many chunks
+            most = SHARED_CHUNK_BYTES // (1 if self.largest_host <= 4 or self._takes_turns else 2)
         return max(_MIN_CHUNK_BYTES, min(most, PASS_BYTES // chunks_per_pass // 64 * 64))
 
     def host_index(self, rank: int) -> int:
