@@ -6,6 +6,8 @@
 #include <unordered_map>
 #include <utility>
 
+#include "../common/hash.h"
+
 namespace nb = nanobind;
 
 namespace shoal {
@@ -31,8 +33,6 @@ bool is_users(const nb::object& code) {
   cache.codes.try_emplace(code.ptr(), Code{code, users});
   return users;
 }
-
-uint64_t mix(uint64_t hash, uint64_t value) { return std::rotl((hash ^ value) * 0x9e3779b97f4a7c15, 29); }
 
 }  // namespace
 

@@ -83,14 +83,24 @@ void Engine::close() {
   presence_page_.close();
 }
 
-Engine::Lock Engine::lock() {
+// Makes sure that the calling thread may use the engine.
+void Engine::check_thread() const {
   if (inherited())
     throw std::runtime_error(
         "this process is a fork of the one that joined the job, and has none of its links. "
         "Communicate from the parent, or have the child join a job of its own.");
   // A thread's exception state is allocated at its first use, and glibc aborts if that fails. So use it ahead of need.
   [[maybe_unused]] volatile int unwinding = std::uncaught_exceptions();
+}
+
+Engine::Lock Engine::lock() {
+  check_thread();
   return Lock(mutex_);
+}
+
+Engine::Lock Engine::try_lock() {
+  check_thread();
+  return mutex_.try_lock_briefly() ? Lock(mutex_, std::adopt_lock) : Lock();
 }
 
 int Engine::add_peer() {
@@ -187,7 +197,7 @@ bool Engine::progress(const Op* awaited) {
 // A thread that spins for the only pending op polls the links that this op names, and the others now and then.
 bool Engine::poll_links(const Op* awaited) {
   bool moved = false;
-  const bool alone = awaited && awaited->channel && pending_.size() == 1 && !callers_.first()->next;
+  const bool alone = awaited && awaited->channel && pending_.size() == 1 && !callers_.has_several();
   if (!alone || (!awaited->run && awaited->rank == Op::kAnyRank) || ++rounds_ % kRoundsPerFullPoll == 0) {
     for (size_t i = linked_.size(); i-- > 0;) moved |= poll_link(linked_[i]);
     return moved;

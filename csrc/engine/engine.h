@@ -23,6 +23,7 @@ std::string last_words(std::string_view message);
 
 class Engine {
  public:
+  using Lock = std::unique_lock<Mutex>;
   static constexpr int kSelf = 0;
 
   Engine();
@@ -31,6 +32,9 @@ class Engine {
   void close();
   // A forked child has neither the thread nor the descriptors, and must leave the engine alone.
   bool inherited() const { return generation_ != fork_generation(); }
+  // Methods take the mutex themselves, except those that are given it.
+  Lock lock();
+  Lock try_lock();  // gives up after a few microseconds
 
   // Peers and links: engine.cpp.
   int presence_fd() const { return presence_fd_.get(); }
@@ -49,17 +53,19 @@ class Engine {
   // With `keep_sends`, a later recv still succeeds if its send has arrived whole by now.
   void fail_channel(uint64_t id, int error, bool keep_sends = false);
   void fail_op(uint64_t id, int error);
-  // Starts an op. With `blocking`, the caller has thereby entered it, and must call `wait` and then `leave`.
-  void start(const OpPtr& op, bool blocking);
+  // Starts an op. With kNever, the caller has thereby entered it, and must wait for it.
+  void start(Lock& held, const OpPtr& op, Op::Announce announce);
+  void announce(Lock& held, Op& op);  // from now on, at once
   // Blocks until an async op has ended with no thread waiting for it, and returns all such ids. Empty once closed.
   std::vector<uint64_t> take_finished();
   void interrupt_take_finished();  // makes it return the id 0, which no op has
 
-  // Waiting: waiting.cpp. A thread counts as blocked from `enter` to `leave`, across calls of `wait`.
-  void enter(Op& op);
+  // Waiting: waiting.cpp. A thread counts as blocked from `enter` until the op ends or the thread leaves it.
+  void enter(Lock& held, Op& op);
+  bool wait_briefly(Lock& held, Op& op);  // for a few microseconds at most, and with no system call
   bool wait(Op& op, Clock::time_point deadline);
   void leave(Op& op);
-  void poll();
+  void poll(Lock& held);
   // Crowded means more ranks than cores. A waiting thread then yields its core at once.
   void set_crowded(bool crowded);
 
@@ -84,8 +90,6 @@ class Engine {
   std::vector<LineTotals> totals();  // totals.cpp
 
  private:
-  using Lock = std::unique_lock<Mutex>;
-
   static constexpr size_t kHistoryOps = 2048;
   // Why a link ended. Python puts the peer's name in front.
   static constexpr std::string_view kNoMemoryToReceive = "sent more than this process has memory for";
@@ -113,7 +117,6 @@ class Engine {
   };
 
   // engine.cpp
-  Lock lock();
   bool progress(const Op* awaited = nullptr);
   bool poll_links(const Op* awaited);
   bool poll_link(int peer);
@@ -134,6 +137,7 @@ class Engine {
   void finish(OpPtr op, int outcome);
   void fail(Channel& channel, int error, bool keep_sends = false);
   void reserve_finished();
+  void withdraw_announcement(const Op& op);
   void report_mismatch(Op& op, int peer, uint64_t number = 0);
 
   // collectives.cpp
@@ -193,6 +197,7 @@ class Engine {
   void sleep(Lock& held, Waiter& waiter, Clock::time_point deadline, const std::function<bool()>& done);
   void wake(Waiter& waiter);
   void hand_over();
+  void hand_over_async(Op& op);
   bool has_urgent_work() const;
   void run_thread();
 
@@ -202,6 +207,7 @@ class Engine {
   Record record(const Op& op);
   int thread_id() const;
   int register_thread();
+  void check_thread() const;
   void forget_dead_threads();
 
   const uint64_t generation_ = fork_generation();
@@ -239,6 +245,7 @@ class Engine {
   std::vector<OpPtr> history_;
   Totals totals_;
   std::vector<uint64_t> finished_;  // has room for every pending op, so finishing one never allocates
+  uint64_t lazy_bytes_ = 0;         // of the lazily announced ops since `finished_` was last empty
   std::condition_variable_any finished_changed_;
 
   std::unordered_map<uint64_t, std::list<Message>> ports_;
@@ -260,6 +267,7 @@ class Engine {
   bool attention_due_ = false;
   bool may_stall_ = false;  // some op may have moved since it was last reported as stalled
   std::unordered_set<int> threads_;
+  int last_registered_ = 0;
 
   std::thread thread_;
 };

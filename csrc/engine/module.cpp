@@ -9,90 +9,19 @@
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
-#include <sys/syscall.h>
-#include <unistd.h>
 
 #include <algorithm>
 #include <array>
-#include <cmath>
 #include <system_error>
 
-#include "../common/gil.h"
-#include "call_site.h"
-#include "engine.h"
-
-namespace nb = nanobind;
-using namespace nb::literals;
+#include "entry.h"
 
 namespace shoal {
 namespace {
 
-constexpr auto kSignalCheck = std::chrono::milliseconds(100);
+using namespace nb::literals;
 
-// Python's references to an engine, a plan, an op, a dtype and a caller.
-struct EngineHandle {
-  EngineHandle() = default;
-  EngineHandle(const EngineHandle&) = delete;
-  ~EngineHandle() {
-    if (!engine.inherited()) delete &engine;
-  }
-  Engine& engine = *new Engine;
-};
-struct PlanHandle {
-  std::shared_ptr<const Plan> plan;
-};
-struct OpHandle {
-  OpPtr op;
-};
-struct Dtype {
-  std::shared_ptr<const std::string> name;
-  uint32_t code;
-};
-struct CallerHandle {
-  CallerPtr caller;
-};
-
-// Calls `attempt(deadline)` without the GIL until it returns true, and runs Python's signal handlers in between.
-template <typename Attempt>
-bool wait_interruptibly(double timeout_s, Attempt attempt) {
-  auto now = Clock::now();
-  const std::chrono::duration<double> timeout(timeout_s > 0 ? std::min(timeout_s, 1e9) : 0);
-  const auto deadline = now + std::chrono::duration_cast<Clock::duration>(timeout);
-  for (bool gets_signals = true;; gets_signals = syscall(SYS_gettid) == getpid()) {
-    {
-      WithoutGil released;
-      if (attempt(gets_signals ? std::min(deadline, now + kSignalCheck) : deadline)) return true;
-    }
-    raise_pending_signal();
-    if ((now = Clock::now()) >= deadline) return false;
-  }
-}
-
-// The thread must have entered the op.
-bool wait_and_leave(Engine& engine, Op& op, double timeout_s) {
-  struct Leave {
-    ~Leave() { engine.leave(op); }
-    Engine& engine;
-    Op& op;
-  } leave{engine, op};
-  return wait_interruptibly(timeout_s, [&](Clock::time_point deadline) { return engine.wait(op, deadline); });
-}
-
-// Calls `prepare`, and returns false if C++ or Python had no memory for it.
-template <typename Prepare>
-bool has_memory_for(Prepare prepare) {
-  try {
-    prepare();
-    return true;
-  } catch (const std::bad_alloc&) {
-  } catch (const nb::python_error& error) {
-    if (!error.matches(PyExc_MemoryError)) throw;
-  } catch (const std::exception&) {  // nanobind reports a failed conversion as its own error, and leaves Python's set
-    if (!PyErr_Occurred() || !PyErr_ExceptionMatches(PyExc_MemoryError)) throw;
-    PyErr_Clear();
-  }
-  return false;
-}
+constexpr std::array kOpTypes{"collective", "send", "recv"};
 
 // The Python handle that stands for any op that there was no memory to make. Never freed.
 nb::handle op_without_memory;
@@ -106,18 +35,12 @@ nb::object start(EngineHandle& self, uint64_t channel, Make make) {
     self.engine.fail_channel(channel, Op::kOutOfMemory);
     return nb::borrow(op_without_memory);
   }
-  self.engine.start(op, false);
+  start_op(self.engine, op, Op::kAtOnce);
   return handle;
 }
 
-OpPtr make_collective(uint64_t channel, const PlanHandle& plan, nb::tuple addresses, const CallerHandle* from) {
-  auto op = std::make_shared<Op>();
-  op->channel_id = channel;
-  op->description = plan.plan->description;
-  op->caller = from ? from->caller : find_caller();
-  op->run = std::make_unique<Run>();
-  op->run->plan = plan.plan;
-  op->run->buffers.reserve(addresses.size());
+OpPtr collective_at(uint64_t channel, const PlanHandle& plan, nb::tuple addresses, const CallerHandle* from) {
+  OpPtr op = make_collective(channel, plan.plan, from ? from->caller : find_caller());
   for (nb::handle address : addresses)
     op->run->buffers.push_back(reinterpret_cast<std::byte*>(nb::cast<uintptr_t>(address)));
   if (addresses.size() < plan.plan->buffers) throw std::invalid_argument("the plan needs more buffers");
@@ -126,44 +49,23 @@ OpPtr make_collective(uint64_t channel, const PlanHandle& plan, nb::tuple addres
 
 nb::object start_collective(EngineHandle& self, uint64_t channel, const PlanHandle& plan, nb::tuple addresses,
                             const CallerHandle* from) {
-  return start(self, channel, [&] { return make_collective(channel, plan, addresses, from); });
+  return start(self, channel, [&] { return collective_at(channel, plan, addresses, from); });
 }
 
 int run(EngineHandle& self, uint64_t channel, const PlanHandle& plan, nb::tuple addresses) {
   OpPtr op;
-  if (!has_memory_for([&] { op = make_collective(channel, plan, addresses, nullptr); })) {
+  if (!has_memory_for([&] { op = collective_at(channel, plan, addresses, nullptr); })) {
     self.engine.fail_channel(channel, Op::kOutOfMemory);
     return Op::kOutOfMemory;
   }
-  self.engine.start(op, true);
-  try {
-    wait_and_leave(self.engine, *op, INFINITY);
-  } catch (...) {
-    self.engine.fail_op(op->id, Op::kInterrupted);  // the caller's buffers are about to go
-    throw;
-  }
-  return op->outcome.load(std::memory_order_acquire);
-}
-
-OpPtr make_transfer(Op::Type type, uint64_t channel, int rank, int64_t tag, const Dtype& dtype, uintptr_t address,
-                    uint64_t bytes) {
-  auto op = std::make_shared<Op>();
-  op->type = type;
-  op->channel_id = channel;
-  op->description = dtype.name;
-  op->caller = find_caller();
-  op->rank = rank;
-  op->tag = tag;
-  op->dtype = dtype.code;
-  op->data = reinterpret_cast<std::byte*>(address);
-  op->bytes = bytes;
-  return op;
+  return run_op(self.engine, op);
 }
 
 template <Op::Type type>
 nb::object transfer(EngineHandle& self, uint64_t channel, int rank, int64_t tag, const Dtype& dtype, uintptr_t address,
                     uint64_t bytes) {
-  return start(self, channel, [&] { return make_transfer(type, channel, rank, tag, dtype, address, bytes); });
+  auto* const data = reinterpret_cast<std::byte*>(address);
+  return start(self, channel, [&] { return make_transfer(type, channel, rank, tag, dtype, data, bytes); });
 }
 
 uint64_t send_message(EngineHandle& self, int peer, uint64_t port, nb::bytes head, nb::sequence parts) {
@@ -284,13 +186,13 @@ void bind_engine(nb::module_& m) {
       .def("start", start_collective, "channel"_a, "plan"_a, "addresses"_a, "caller"_a = nb::none())
       .def("send", transfer<Op::kSend>)
       .def("recv", transfer<Op::kRecv>)
-      .def("wait",
-           [](EngineHandle& self, const OpHandle& op, double timeout_s) {
-             self.engine.enter(*op.op);
-             wait_and_leave(self.engine, *op.op, timeout_s);
-             return op.op->outcome.load(std::memory_order_acquire);
+      .def("wait", [](EngineHandle& self, const OpHandle& op,
+                      double timeout_s) { return wait_for_op(self.engine, *op.op, timeout_s); })
+      .def("announce",
+           [](EngineHandle& self, const OpHandle& op) {
+             with_lock(self.engine, [&](Engine::Lock& held) { self.engine.announce(held, *op.op); });
            })
-      .def("poll", forward(&Engine::poll))
+      .def("poll", [](EngineHandle& self) { with_lock(self.engine, [&](Engine::Lock& held) { self.engine.poll(held); }); })
       .def("take_finished", forward(&Engine::take_finished), nb::call_guard<WithoutGil>())
       .def("interrupt_take_finished", forward(&Engine::interrupt_take_finished))
       .def("send_message", send_message, "peer"_a, "port"_a, "head"_a, "parts"_a = nb::tuple())
@@ -323,6 +225,7 @@ void bind_values(nb::module_& m) {
   nb::class_<OpHandle>(m, "Op")
       .def_prop_ro("id", [](const OpHandle& self) { return self.op->id; })
       .def_prop_ro("outcome", [](const OpHandle& self) { return self.op->outcome.load(std::memory_order_acquire); })
+      .def_prop_ro("type", [](const OpHandle& self) { return kOpTypes[self.op->type]; })
       .def_prop_ro("rank", [](const OpHandle& self) { return self.op->rank; });
 
   nb::class_<Event>(m, "Event")
@@ -342,7 +245,7 @@ void bind_values(nb::module_& m) {
       .def_ro("waiting_ns", &LineTotals::waiting_ns)
       .def_ro("transfer_ns", &LineTotals::transfer_ns);
   nb::class_<Record>(m, "Record")
-      .def_prop_ro("type", [](const Record& self) { return std::array{"collective", "send", "recv"}[self.type]; })
+      .def_prop_ro("type", [](const Record& self) { return kOpTypes[self.type]; })
       .def_ro("id", &Record::id)
       .def_ro("channel", &Record::channel)
       .def_ro("number", &Record::number)
@@ -375,6 +278,7 @@ NB_MODULE(engine, m) {
   });
   bind_values(m);
   bind_engine(m);
+  bind_entry(m);
   const auto failed = std::make_shared<Op>();
   failed->outcome = Op::kOutOfMemory;
   op_without_memory = nb::cast(OpHandle{failed}).release();

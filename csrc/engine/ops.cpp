@@ -4,6 +4,13 @@
 #include "engine.h"
 
 namespace shoal {
+namespace {
+
+// A work that was dropped keeps its tensors until its op is announced. This bounds those that wait for a tick.
+constexpr uint64_t kMaxLazyBytes = 32 << 20;
+constexpr uint64_t kWorkBytes = 4 << 10;  // what each counts for, beside its data
+
+}  // namespace
 
 void Engine::open_channel(uint64_t id, std::vector<int> peers, bool checks_lines) {
   Lock held = lock();
@@ -69,8 +76,8 @@ void Engine::fail_op(uint64_t id, int error) {
   finish(op, error);
 }
 
-void Engine::start(const OpPtr& op, bool blocking) {
-  Lock held = lock();
+void Engine::start(Lock&, const OpPtr& op, Op::Announce announce) {
+  const bool blocking = announce == Op::kNever;
   const auto found = channels_.find(op->channel_id);
   Channel* channel = found == channels_.end() || closed_ ? nullptr : &found->second;
   if (!channel) return op->outcome.store(Op::kClosed, std::memory_order_release);
@@ -114,9 +121,21 @@ void Engine::start(const OpPtr& op, bool blocking) {
     fail_for_memory(*channel);
   }
   if (blocking) return;
-  op->announce = true;
-  recent_call_ = true;
+  if (op->channel) op->announce = announce;
+  hand_over_async(*op);
+}
+
+void Engine::announce(Lock&, Op& op) {
+  if (!op.channel) return withdraw_announcement(op);
+  op.announce = Op::kAtOnce;
   hand_over();
+}
+
+// The caller has seen that the op has ended.
+void Engine::withdraw_announcement(const Op& op) {
+  if (op.announce != Op::kLazily) return;
+  if (const auto id = std::ranges::find(finished_, op.id); id != finished_.end()) finished_.erase(id);
+  if (finished_.empty()) lazy_bytes_ = 0;
 }
 
 // Takes its own reference, as the caller's may be the one in `pending_`.
@@ -125,16 +144,19 @@ void Engine::finish(OpPtr op, int outcome) {
   if (op->run) reserved_bytes_ -= op->run->reserved_bytes;
   op->end_ns = wall_clock_ns();
   Totals::on_finish(*op, outcome == Op::kSucceeded);
+  const uint64_t bytes = op->run ? op->run->plan->bytes : op->bytes;
   op->run.reset();
   op->channel = nullptr;
   op->outcome.store(outcome, std::memory_order_release);
   pending_.erase(op->id);
   for (Waiter* caller = callers_.first(); caller; caller = caller->next)
     if (caller->op == op.get()) wake(*caller);
-  if (op->announce && op->waiters.empty()) {
+  if (op->announce != Op::kNever && op->waiters.empty()) {
     finished_.push_back(op->id);
-    finished_changed_.notify_one();
+    const bool lazily = op->announce == Op::kLazily && outcome == Op::kSucceeded;
+    if (!lazily || (lazy_bytes_ += bytes + kWorkBytes) > kMaxLazyBytes) finished_changed_.notify_one();
   }
+  op->waiters.clear();
 }
 
 // Makes room in `finished_` for every pending op, and for one more id.
@@ -160,6 +182,7 @@ std::vector<uint64_t> Engine::take_finished() {
     try {
       std::vector<uint64_t> ids = finished_;  // a copy, so that `finished_` keeps its room
       finished_.clear();
+      lazy_bytes_ = 0;
       return ids;
     } catch (const std::bad_alloc&) {
       // An error would end the only thread that completes works, and leave their futures pending.

@@ -62,6 +62,9 @@ struct Run {
 // One call of the user's: a collective, a send or a recv.
 struct Op {
   enum Type { kCollective, kSend, kRecv };
+  // Whether `take_finished` reports its end, if no thread waits for it then. Lazily means that a success may go
+  // unreported until the next tick, and is not reported at all if a thread comes to wait for it first.
+  enum Announce { kNever, kLazily, kAtOnce };
   static constexpr int kAnyRank = -1;
   static constexpr int kPending = -1;
   static constexpr int kSucceeded = 0;  // larger outcomes name errors; those above kClosed are Python's
@@ -96,7 +99,8 @@ struct Op {
   uint64_t send_id = 0;  // of a recv: the offer that it has accepted
 
   std::vector<int> waiters;  // the threads that wait for it
-  bool announce = false;     // report its end through `take_finished`, unless a thread waits for it
+  Announce announce = kNever;
+  int prompt_waits = 0;      // its line's, when it started
   bool mismatched = false;   // it disagrees with a peer, and waits to be failed
   bool moved = true;         // since the last tick
   bool stall_reported = false;

@@ -23,10 +23,6 @@ int64_t waiting_ns(Op& op, int64_t until_ns) {
 
 }  // namespace
 
-int64_t wall_clock_ns() {
-  return std::chrono::nanoseconds(std::chrono::system_clock::now().time_since_epoch()).count();
-}
-
 void Totals::on_start(Op& op) {
   const uint64_t key = op.caller->site_hash ^ (op.run ? op.run->plan->kind_hash : uint64_t{op.type});
   auto found = lines_.find(key);
@@ -37,8 +33,8 @@ void Totals::on_start(Op& op) {
   op.times.line = found == lines_.end() ? &others_ : &found->second;
 }
 
-void Totals::on_blocked(Op& op) {
-  if (op.channel && !blocked_ns(op)) blocked_ns(op) = wall_clock_ns();
+void Totals::on_blocked(Op& op, int64_t now_ns) {
+  if (!blocked_ns(op)) blocked_ns(op) = now_ns;
 }
 
 void Totals::on_heard(Op& op) {

@@ -9,11 +9,11 @@
 #include <unordered_map>
 #include <vector>
 
+#include "../common/clock.h"
+
 namespace shoal {
 
 struct Op;
-
-int64_t wall_clock_ns();
 
 struct LineTotals {
   std::string site;
@@ -22,6 +22,7 @@ struct LineTotals {
   uint64_t bytes = 0;
   int64_t waiting_ns = 0;
   int64_t transfer_ns = 0;
+  int prompt_waits = 0;  // how many of its latest async ops in a row were waited for at once
 };
 
 // An op's part in the totals.
@@ -42,7 +43,7 @@ class Totals {
   static constexpr size_t kMaxLines = 256;  // later ones share an entry with an empty site
 
   void on_start(Op& op);  // only this one allocates
-  static void on_blocked(Op& op);  // a thread waits for an op that it has started earlier
+  static void on_blocked(Op& op, int64_t now_ns);  // a thread waits for an op that it has started earlier
   static void on_heard(Op& op);    // a peer's frame has come for it
   static void on_finish(Op& op, bool succeeded);
   std::vector<LineTotals> lines() const;

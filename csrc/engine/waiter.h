@@ -43,6 +43,7 @@ class WaiterList {
 
   Waiter* first() const { return first_; }
   bool empty() const { return !first_; }
+  bool has_several() const { return first_ && first_->next; }
 
  private:
   Waiter*& link_to(const Waiter* waiter) {

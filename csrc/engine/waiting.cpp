@@ -24,13 +24,16 @@ constexpr auto kSlowYield = microseconds(1500);
 constexpr auto kYieldBackoff = microseconds(50000);
 // Between back-to-back calls the background thread stays out of epoll, so that no peer needs a system call to wake it.
 constexpr auto kBriefPark = microseconds(2000);
+// A small op usually ends within this many rounds, which take a few microseconds.
+constexpr int kBriefRounds = 150;
+constexpr int kBusyRound = 25;  // what a round that moves data counts for
+constexpr uint64_t kMaxBriefBytes = 16 << 10;
+// A line's async ops are expected to be waited for at once when this many in a row were, each within this time.
+constexpr int kPromptWaits = 3;
+constexpr int64_t kPromptWaitNs = 100'000;
 
-void relax_cpu() {
-#if defined(__x86_64__)
-  __builtin_ia32_pause();
-#elif defined(__aarch64__)
-  asm volatile("yield");
-#endif
+void note_wait(const Op& op, int64_t now_ns) {
+  if (now_ns - op.start_ns < kPromptWaitNs) op.times.line->prompt_waits = std::min(op.prompt_waits + 1, kPromptWaits);
 }
 
 }  // namespace
@@ -40,9 +43,14 @@ void Engine::set_crowded(bool crowded) {
   crowded_ = crowded;
 }
 
-void Engine::enter(Op& op) {
-  Lock held = lock();
-  Totals::on_blocked(op);
+void Engine::enter(Lock&, Op& op) {
+  if (!op.channel) {
+    if (op.announce != Op::kNever) note_wait(op, wall_clock_ns());
+    return withdraw_announcement(op);
+  }
+  const int64_t now_ns = wall_clock_ns();
+  note_wait(op, now_ns);
+  Totals::on_blocked(op, now_ns);
   // A send or recv can count as stalled only from the moment that somebody waits for it.
   if (op.type != Op::kCollective && op.waiters.empty()) op.moved = may_stall_ = true;
   try {
@@ -57,6 +65,23 @@ void Engine::leave(Op& op) {
   if (auto self = std::ranges::find(op.waiters, thread_id()); self != op.waiters.end()) op.waiters.erase(self);
 }
 
+// Spares a small op the cost of a full wait: clock reads, a second turn at the mutex, and the caller's GIL.
+bool Engine::wait_briefly(Lock&, Op& op) {
+  if (op.channel) {
+    const bool is_small = (op.run ? op.run->plan->bytes : op.bytes) <= kMaxBriefBytes;
+    const bool is_alone = !spinner_ && !sleeper_ && callers_.empty() && running_.size() == !!op.run;
+    if (!is_small || !is_alone || crowded_ || tcp_links_ || (op.run && op.number != op.channel->finished)) return false;
+    for (int rounds = 0;; relax_cpu()) {
+      rounds += progress(&op) ? kBusyRound : 1;
+      if (!op.channel) break;
+      if (rounds >= kBriefRounds || mutex_.wanted()) return false;
+    }
+  }
+  recent_call_ = true;
+  hand_over();
+  return true;
+}
+
 bool Engine::wait(Op& op, Clock::time_point deadline) {
   Lock held = lock();
   Waiter waiter{.op = &op};
@@ -64,8 +89,7 @@ bool Engine::wait(Op& op, Clock::time_point deadline) {
   return wait_as_caller(held, waiter, deadline, std::ref(done));
 }
 
-void Engine::poll() {
-  Lock held = lock();
+void Engine::poll(Lock&) {
   if (spinner_ || closed_) return;
   if (tcp_links_) check_sockets(0);
   if (progress()) hand_over();
@@ -192,6 +216,14 @@ void Engine::hand_over() {
   } else if (parked_ == Parked::kUntilTick || has_urgent_work()) {
     unpark_.notify_one();
   }
+}
+
+// Likewise, after it has started an async op. Waking the background thread costs more than a small op, and is in vain
+// if the caller comes straight back to wait. If it does not after all, the brief park ends soon.
+void Engine::hand_over_async(Op& op) {
+  recent_call_ = true;
+  if (op.channel) op.prompt_waits = std::exchange(op.times.line->prompt_waits, 0);
+  if (op.prompt_waits < kPromptWaits || parked_ != Parked::kBriefly || !callers_.empty()) hand_over();
 }
 
 void Engine::run_thread() {

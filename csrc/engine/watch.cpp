@@ -28,6 +28,7 @@ void Engine::tick() {
   if (now - last_tick_ < kBusyTick) return;
   awake_s_ += std::min(std::chrono::duration<double>(now - std::exchange(last_tick_, now)).count(), kLongestTickS);
   check_sockets(0);  // a thread that spins on shared memory alone would not notice a closed socket
+  if (!finished_.empty()) finished_changed_.notify_one();
 
   if (awake_s_ - last_heartbeat_s_ >= kHeartbeatS) {
     last_heartbeat_s_ = awake_s_;
@@ -136,11 +137,12 @@ int Engine::thread_id() const {
 // Adds the calling thread to `threads_`, and returns its id.
 int Engine::register_thread() {
   const int id = thread_id();
-  if (threads_.insert(id).second) forget_dead_threads();
-  return id;
+  if (std::exchange(last_registered_, 0) != id && threads_.insert(id).second) forget_dead_threads();
+  return last_registered_ = id;
 }
 
 void Engine::forget_dead_threads() {
+  last_registered_ = 0;
   std::erase_if(threads_, [](int id) { return syscall(SYS_tgkill, getpid(), id, 0) != 0; });
 }
 

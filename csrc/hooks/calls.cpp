@@ -3,9 +3,10 @@
 #include "calls.h"
 
 #include <algorithm>
-#include <bit>
-#include <chrono>
 #include <cstring>
+
+#include "../common/clock.h"
+#include "../common/hash.h"
 
 namespace shoal::hooks {
 
@@ -26,10 +27,6 @@ struct Hook {
 const Hook& hook_in(PyObject* self) { return *static_cast<Hook*>(PyLong_AsVoidPtr(self)); }
 
 PyObject* intern(const char* text) { return PyUnicode_InternFromString(text); }
-
-int64_t now_ns() { return std::chrono::nanoseconds(std::chrono::system_clock::now().time_since_epoch()).count(); }
-
-uint64_t mix(uint64_t hash, uint64_t value) { return std::rotl((hash ^ value) * 0x9e3779b97f4a7c15, 29); }
 
 // Takes over a result, which is invalid after an error.
 nb::object attempt(PyObject* result) {
@@ -103,7 +100,7 @@ Call* begin(const Method& method, PyObject* const* args, int count, PyObject* ke
   if (!backend) return nullptr;
   const auto call = std::make_shared<Call>(backend, &method, find_caller());
   read_arguments(*call, tensor, args + 1, count - 1);
-  call->start_ns = now_ns();
+  call->start_ns = wall_clock_ns();
   call->thread = PyThread_get_thread_ident();
   calls.waits.push_back({call, call->thread, method.type == Method::kMonitoredBarrier});
   return call.get();
@@ -171,7 +168,7 @@ PyObject* call_on_group(PyObject* self, PyObject* const* args, Py_ssize_t count,
     const int numbers = is_monitored ? kMonitoredBarrierNumbers : 0;
     backend.transfers += work && is_transfer ? 1 : backend.sequence() - before - numbers;
     backend.hooked += numbers;
-    if (is_monitored) call->end_ns = now_ns();
+    if (is_monitored) call->end_ns = wall_clock_ns();
   } else if (work && !is_transfer && was_alone && backend.entered == entered) {
     // After calls that overlap, the sequence does not say which got which number.
     if (backend.started() > last) {
@@ -182,7 +179,7 @@ PyObject* call_on_group(PyObject* self, PyObject* const* args, Py_ssize_t count,
   if (work && (is_transfer || call->number)) record(call, work);
   if (!work && shifts) {  // gloo refuses at once to talk to a rank that has gone
     call->failed = true;
-    call->end_ns = now_ns();
+    call->end_ns = wall_clock_ns();
     calls.last_failed = call;
   }
   return work;
@@ -213,11 +210,11 @@ PyObject* wait_on_work(PyObject* self, PyObject* const* args, Py_ssize_t count, 
   } catch (const std::bad_alloc&) {
     // The wait goes unseen.
   }
-  const int64_t began_ns = awaited ? now_ns() : 0;
+  const int64_t began_ns = awaited ? wall_clock_ns() : 0;
   PyObject* result = forward(self, args, count, keywords);
   if (awaited) {
     const CallPtr call = end_wait(awaited);
-    call->end_ns = now_ns();
+    call->end_ns = wall_clock_ns();
     if (call->backend->counts_transfers) add_blocked(call, call->end_ns - began_ns);  // NCCL's wait returns at once
     call->failed = !result;
     if (result) calls.unwaited.erase(args[0]);

@@ -270,7 +270,7 @@ def test_a_signal_handler_that_raises_as_an_op_starts_leaves_no_op_running_on_fr
     def run(rank):
         if rank == 1:
             time.sleep(60)
-        x = torch.ones(100_000)
+        x = torch.ones(100_000, 2)[:, 0]  # no handler runs inside the native entry
         signal_on_entering("_track", lambda: 1 / 0)
         with pytest.raises(ZeroDivisionError):
             dist.all_reduce(x, async_op=True) if call == "all_reduce" else getattr(dist, call)(x, 1)

@@ -8,4 +8,5 @@ forms.py          the ways to write each call         sparse.py    sparse all_re
 arguments.py      checks a call's arguments           several.py   several tensors from each rank
 calls.py          tensors as addresses                order.py     holds a call back until its turn
 cpu_group.py      `shoal.cpu_group`                   reconfigure.py  new members for a group
+entry.py          the native entry for usual calls    native_work.py  the work that it returns
 """

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from shoal._backend import arguments
+from shoal._backend import arguments, entry
 from shoal._backend.collectives import Collectives
 from shoal._backend.forms import FORMS, Form
 from shoal._group.create import join_in_any_thread, subgroup
@@ -31,6 +31,7 @@ class ShoalBackend(private.BackendBase):
         """From now on its calls go to this group."""
         self.impl = impl
         self.collectives = Collectives(impl, self.asked_for)
+        self.entry = entry.open_entry(self.collectives)
         self.set_timeout(timedelta(seconds=impl.log.timeout_s if math.isfinite(impl.log.timeout_s) else 0))
         self.options.global_ranks_in_group = impl.log.ranks
         # As with gloo, a program may drop a group that torch's tables do not hold, and never shut it down.
@@ -115,9 +116,10 @@ def _method(form: Form) -> Callable[..., dist.Work]:
     def call(self: ShoalBackend, *args: Any, **named: Any) -> dist.Work:
         if named or len(args) != arity or type(args[-1]) is not options:
             args = form.complete(args, named)
-        return private.report(run(self.collectives, *args))
+        return run(self.collectives, *args)
 
-    return call
+    native = entry.method(form, call)
+    return lambda self, *args, **named: private.report(native(self, *args, **named))
 
 
 def define_calls(door: type, method: Callable[[Form], Callable[..., dist.Work]]) -> None:

@@ -3,6 +3,7 @@
 Each takes its data and then its options (see forms.py). As in torch, a tensor may come wrapped in a list.
 """
 
+import copy
 from datetime import timedelta
 from typing import Any
 
@@ -36,6 +37,12 @@ class Collectives:
         self.calls = Calls(group.rank, group.size, compares_shapes)
         self._rank, self._size = group.rank, group.size
         self._launch, self._transfer = self.dispatcher.collective, self.dispatcher.transfer
+
+    def rehearsal(self) -> "Collectives":
+        """The same calls, which start nothing, and return the arguments that they would give to the dispatcher."""
+        rehearsal: Any = copy.copy(self)
+        rehearsal._launch = rehearsal._transfer = lambda *args: args
+        return rehearsal
 
     def allreduce(self, tensors: Any, opts: Any) -> Work:
         tensors = several.alike(tensors, "all_reduce")

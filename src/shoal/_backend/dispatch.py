@@ -9,7 +9,8 @@ import torch.distributed as dist
 
 from shoal._backend import arguments, order
 from shoal._backend.calls import Prepared
-from shoal._backend.staging import Staging, check_extent
+from shoal._backend.native_work import NativeWork
+from shoal._backend.staging import Staging
 from shoal._backend.work import Batch, Done, Work
 from shoal._core import engine
 from shoal._diagnosis.monitor import Monitor
@@ -20,7 +21,14 @@ from shoal._torch.spans import Span
 
 Runs = Sequence[tuple[engine.Plan, Addresses]]
 
-_DTYPES = {dtype: transfer_dtype(name, dtype.itemsize) for dtype, name in arguments.DTYPE_NAMES.items()}
+DTYPES = {dtype: transfer_dtype(name, dtype.itemsize) for dtype, name in arguments.DTYPE_NAMES.items()}
+
+
+def numbered(parts: Sequence[Prepared]) -> Sequence[Prepared]:
+    """Marks the collectives of a coalesced call as its parts."""
+    if len(parts) == 1:
+        return parts
+    return [(msgspec.structs.replace(s, part=(n, len(parts))), at) for n, (s, at) in enumerate(parts, 1)]
 
 
 class Dispatcher:
@@ -28,19 +36,21 @@ class Dispatcher:
 
     def __init__(self, group: Group, backend_name: str) -> None:
         Monitor.of(group.node).reporter.find_free_agents = callbacks.describe_pending
-        self._group = group
+        self.group = group
         self._backend_name = backend_name
-        self._batch: list[Work] | None = None
+        self._batches: list[list[Work]] = []  # one while a `_coalescing_manager` block is open
         self._unfinished: dict[Work, Staging] = {}  # collectives, oldest first
         self._with_copies: dict[Work, None] = {}  # those of them that go through a copy
+        self.obstacles = self._batches, self._with_copies  # the native entry serves only while these are empty
 
     def collective(
         self, parts: Sequence[Prepared], staging: Staging, outputs: Sequence[torch.Tensor], opts: Any
     ) -> dist.Work:
         """Starts the collectives of one call. Only a call that torch marks as blocking waits here."""
-        if len(parts) > 1:
-            parts = [(msgspec.structs.replace(s, part=(n, len(parts))), at) for n, (s, at) in enumerate(parts, 1)]
-        group, blocking = self._group, not getattr(opts, "asyncOp", True)
+        parts = numbered(parts)
+        if staging.has_copies:
+            self._list_native_calls()
+        group, blocking = self.group, not getattr(opts, "asyncOp", True)
         limit_s = arguments.timeout_s(getattr(opts, "timeout", None))
         may_wait = order.queue or self._with_copies or (staging.has_copies and self._unfinished)
         if not parts or (blocking and not (limit_s or may_wait or private.is_profiling())):
@@ -54,18 +64,16 @@ class Dispatcher:
         work.limit_s = limit_s
         return self._start([(group.plan(signature), at) for signature, at in parts], work, staging, blocking)
 
-    def planned(self, plan: engine.Plan, tensor: torch.Tensor, address: int, is_async: bool) -> dist.Work:
-        """The fast path: a collective in place on one plain tensor, with no timeout of its own and no profiler."""
-        check_extent(tensor, address + tensor.nbytes)
-        if is_async or order.queue or self._with_copies:
-            (staging := Staging()).tensors.append(tensor)
-            return self._start([(plan, (address,))], Work(self._group, staging, [tensor]), staging, not is_async)
-        self._group.run(plan, (address,))
-        (done := Done()).outputs = (tensor,)
-        return done
+    def work_for(self, op: engine.Op, staging: Staging, outputs: Sequence[torch.Tensor]) -> Work:
+        """For an op that the native entry has started."""
+        work = Work(self.group, staging, outputs)
+        work.op, work.listed_in = op, (self._unfinished,)
+        work.is_transfer, work.is_recv = op.type != "collective", op.type == "recv"
+        return work
 
     def await_writers_of(self, tensor: torch.Tensor) -> None:
         """For a call that must read this very tensor before it can start, as a sparse all_reduce does."""
+        self._list_native_calls()
         for work in self._unfinished.copy():
             if any(output is tensor for output in work.outputs):
                 work.drive()
@@ -78,17 +86,26 @@ class Dispatcher:
         tag, work = arguments.tag(tag), self._new_work(kind, staging, [tensor])
         work.is_transfer, work.is_recv = True, not is_send
         staging.load()
-        self._group.transfer(is_send, rank, tag, _DTYPES[tensor.dtype], address, tensor.nbytes, work)
-        if self._batch is not None:
-            self._batch.append(work)
+        self.group.transfer(is_send, rank, tag, DTYPES[tensor.dtype], address, tensor.nbytes, work)
+        for batch in self._batches:
+            batch.append(work)
         return work
 
     def begin_batch(self) -> None:
-        self._batch = []
+        self._batches[:] = [[]]
 
     def end_batch(self) -> dist.Work:
-        works, self._batch = self._batch or [], None
-        return Batch(works)
+        return Batch(self._batches.pop() if self._batches else [])
+
+    def _list_native_calls(self) -> None:
+        """Adds the native entry's collectives to `_unfinished`, which only a call with copies needs."""
+        for handle in self.group.log.unsettled.copy().values():
+            if isinstance(handle, NativeWork) and handle.group_id == self.group.id:
+                work = handle.general()
+                if not work.is_transfer and (staging := work.staging) is not None:
+                    self._unfinished[work] = staging
+                    if work.done():  # on another thread, too early to take it out
+                        self._unfinished.pop(work, None)
 
     def _start(self, runs: Runs, work: Work, staging: Staging, blocking: bool) -> Work:
         needs = self._in_the_way_of(staging) if staging.has_copies or self._with_copies else ()
@@ -99,13 +116,13 @@ class Dispatcher:
             self._with_copies[work] = None
         try:
             if not ((needs or order.queue) and self._hold(runs, work, staging, needs)):
-                self._group.start(runs, work)
+                self.group.start(runs, work)
         except BaseException:
             for works in work.listed_in:
                 works.pop(work, None)
             raise
-        if self._batch is not None:
-            self._batch.append(work)
+        for batch in self._batches:
+            batch.append(work)
         if functional.graphs_await_works():
             work.offer_to_graphs()
         if blocking:
@@ -127,7 +144,7 @@ class Dispatcher:
 
     def _hold(self, runs: Runs, work: Work, staging: Staging, needs: Sequence[Work]) -> bool:
         """False if it is the call's turn already."""
-        group, caller = self._group, engine.Caller()
+        group, caller = self.group, engine.Caller()
 
         def start() -> None:
             try:
@@ -149,8 +166,8 @@ class Dispatcher:
         return False
 
     def _new_work(self, kind: str, staging: Staging, outputs: Sequence[torch.Tensor]) -> Work:
-        work = Work(self._group, staging, outputs)
+        work = Work(self.group, staging, outputs)
         if private.is_profiling():
             name = f"{self._backend_name}:{kind.replace(' ', '_')}"
-            work.span = Span(name, staging.inputs(outputs), self._group.node.loop.call)
+            work.span = Span(name, staging.inputs(outputs), self.group.node.loop.call)
         return work

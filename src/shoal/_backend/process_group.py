@@ -1,6 +1,6 @@
 """A group that is shoal's alone. Its calls skip torch's dispatcher, unless a dispatch mode or a hook must see them."""
 
-# torch declares each call as overloads with differing names, and one signature here takes them all.
+# Some of its methods take more than torch declares.
 # mypy: disable-error-code="override"
 
 from collections.abc import Callable, Sequence
@@ -9,24 +9,19 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, strided
-from torch.distributed import AllreduceOptions, Work
+from torch.distributed import Work
 
-from shoal._backend import arguments
+from shoal._backend import arguments, entry
 from shoal._backend.backend import ShoalBackend, define_calls
 from shoal._backend.collectives import Collectives
-from shoal._backend.forms import FORMS, Form
+from shoal._backend.forms import Form
 from shoal._backend.reconfigure import Reconfiguration
-from shoal._backend.staging import Staging
 from shoal._backend.work import Done
-from shoal._core import engine
 from shoal._group.group import Group
 from shoal._torch import backend as private
 from shoal._torch import operators
-from shoal._torch.operators import is_observed, is_traced
+from shoal._torch.operators import is_traced
 from shoal._torch.process_group import GroupBase
-
-_SHORTCUTS = 256
 
 
 class ShoalGroup(GroupBase):
@@ -39,27 +34,6 @@ class ShoalGroup(GroupBase):
         self._splits = 0
         self._reconfiguration = Reconfiguration(store)
         self._follow_backend()
-
-    def allreduce(self, *args: Any, **named: Any) -> Work:
-        # A fast path for the most common call: a plain tensor like an earlier one reuses its plan, unchecked.
-        # Each Python call is a few percent of a small all_reduce, so the conditions of `is_plain` are inlined.
-        if (
-            len(args) == 2
-            and type(opts := args[1]) is AllreduceOptions
-            and type(tensors := args[0]) is list
-            and len(tensors) == 1
-            and type(tensor := tensors[0]) is Tensor
-            and opts.timeout.days < 0
-            and tensor.is_cpu
-            and tensor.layout is strided
-            and tensor.is_contiguous()
-            and not (named or tensor.is_neg() or is_observed())
-        ):
-            key = (tensor.dtype, tensor.numel(), hash(opts.reduceOp))
-            if (plan := self._shortcuts.get(key)) is not None and (address := tensor.data_ptr()):
-                return self._dispatcher.planned(plan, tensor, address, opts.asyncOp)
-            self._add_shortcut(key, tensor, opts)
-        return _allreduce(self, *args, **named)
 
     @property
     def impl(self) -> Group:
@@ -141,29 +115,18 @@ class ShoalGroup(GroupBase):
         operators.add_kernels("CPU")
         return super().boxed()
 
-    def on_hook_added(self) -> None:
-        self._shortcuts.clear()
+    def on_hooks_changed(self) -> None:
+        self.entry = None if self.hooks else self.backend.entry
 
     def _follow_backend(self) -> None:
         self._collectives = self.backend.collectives
-        self._dispatcher = self._collectives.dispatcher
-        self._shortcuts: dict[tuple[torch.dtype, int, int], engine.Plan] = {}
+        self.on_hooks_changed()
 
     def _labels(self, name: str | None, desc: str | None, name_suffix: str, desc_suffix: str) -> tuple[str, str]:
         """Of a group that is made from this one."""
         name = f"{self.group_name}:{name_suffix}" if name is None else name
         desc = f"{self.group_desc}:{desc_suffix}" if desc is None else desc
         return arguments.of_type(name, str, "group_name"), arguments.of_type(desc, str, "group_desc")
-
-    def _add_shortcut(self, key: tuple[torch.dtype, int, int], tensor: Tensor, opts: Any) -> None:
-        """Not for a complex dtype, whose tensors may be conjugate views."""
-        calls = self._collectives.calls
-        if self.hooks or calls.compares_shapes or tensor.is_complex():
-            return
-        if arguments.reduction(opts, tensor.dtype).factor is None:
-            if len(self._shortcuts) >= _SHORTCUTS:
-                self._shortcuts.clear()
-            self._shortcuts[key] = self.impl.plan(calls.all_reduce(Staging(), tensor, opts)[0])
 
 
 def _described(group: ShoalGroup, desc: str) -> ShoalGroup:
@@ -181,8 +144,7 @@ def _method(form: Form) -> Callable[..., Work]:
             return operators.call(form.operator, self, args)
         return run(self._collectives, *args)
 
-    return call
+    return entry.method(form, call)
 
 
-_allreduce = _method(next(form for form in FORMS if form.name == "allreduce"))
 define_calls(ShoalGroup, _method)

@@ -49,7 +49,7 @@ class Work(private.WorkBase):
         super().__init__()
         self.group_id = group.id
         self._group = group
-        self._staging: Staging | None = staging
+        self.staging: Staging | None = staging
         self.outputs = outputs
         self._lock = threading.RLock()
 
@@ -96,7 +96,7 @@ class Work(private.WorkBase):
 
     def _deliver(self, outcome: int) -> None:
         """Each step may be repeated."""
-        if self._staging is not None:
+        if self.staging is not None:
             span, self.span = self.span, None
             try:
                 if span:
@@ -104,10 +104,10 @@ class Work(private.WorkBase):
                 if outcome:
                     self._error = self._group.error(outcome)
                 elif self._error is None:
-                    self._staging.finish()
+                    self.staging.finish()
             except Exception as error:
                 self._error = error
-            self._staging = None
+            self.staging = None
         for works in self.listed_in:
             works.pop(self, None)
         if self._future is not None:
@@ -120,7 +120,7 @@ class Work(private.WorkBase):
 
     def done(self) -> bool:
         """Whether the caller's tensors have their final values. Callbacks may still be running."""
-        return self._staging is None
+        return self.staging is None
 
     def drive(self, timeout_s: float | None = None) -> None:
         """As `wait`, but the op's failure is not raised."""

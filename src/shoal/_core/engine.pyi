@@ -1,7 +1,9 @@
 """Links, plans, messages and heartbeats. See csrc/engine/engine.h."""
 
-from collections.abc import Callable, Sequence
-from typing import Any, Literal
+from collections.abc import Callable, Sequence, Sized
+from typing import Any, Literal, TypeVar
+
+_T = TypeVar("_T")
 
 MAX_MESSAGE_BYTES: int
 SHARED_CHUNK_BYTES: int  # the longest chunk that shared memory carries
@@ -52,6 +54,7 @@ class Caller:
 
 class Op:
     id: int
+    type: Literal["collective", "send", "recv"]
     outcome: int
     rank: int  # of a finished recv: its sender
 
@@ -124,6 +127,8 @@ class Engine:
     def send(self, channel: int, rank: int, tag: int, dtype: Dtype, address: int, nbytes: int) -> Op: ...
     def recv(self, channel: int, rank: int, tag: int, dtype: Dtype, address: int, nbytes: int) -> Op: ...
     def wait(self, op: Op, timeout_s: float) -> int: ...
+    def announce(self, op: Op) -> None:
+        """Has `take_finished` report the end of a pending op of the native entry at once, as it does for any other."""
     def poll(self) -> None: ...
     def take_finished(self) -> list[int]:
         """Blocks for the ids of ops that ended after their start had returned, and while no thread waited."""
@@ -164,6 +169,59 @@ class Engine:
     def totals(self) -> list[LineTotals]:
         """An entry for each line, and another for each wait that has stalled."""
 
+# The native entry: see csrc/engine/entry.h, and shoal/_torch/layout.py for the layouts.
+class TensorLayout:
+    def __init__(self, api: Any, types: Sequence[type], plain_keys: Sequence[int], **offsets: int) -> None: ...
+
+class OptionsLayout:
+    def __init__(self, type: type, value: int, **offsets: int) -> None: ...
+
+class Obstacles:
+    """A call takes the general path if a container has items, or a module's variable or a test's result is true."""
+
+    def __init__(
+        self,
+        containers: Sequence[Sized],
+        switches: Sequence[tuple[dict[str, Any], str]],
+        tests: Sequence[Callable[[], object]],
+    ) -> None: ...
+
+class Recipe:
+    """A buffer is a tensor's number and an offset in bytes. `outputs` are tensors' numbers, in ascending order."""
+
+    def __init__(self, runs: Sequence[tuple[Plan, Sequence[tuple[int, int]]]], outputs: Sequence[int]) -> None: ...
+    @staticmethod
+    def of_transfer(is_send: bool, rank: int, dtype: Dtype) -> Recipe: ...
+
+class Entry:
+    """It keeps its pending works in `unsettled`, and calls the owner's `learn`, `error` and `on_interruption`."""
+
+    def __init__(
+        self,
+        engine: Engine,
+        channel: int,
+        unsettled: dict[int, Any],
+        owner: object,
+        tensors: TensorLayout,
+        for_all: Obstacles,
+        for_async: Obstacles,
+    ) -> None: ...
+
+def call_method(
+    form: object, data_count: int, options: OptionsLayout | None, general: Callable[..., _T]
+) -> Callable[..., _T]:
+    """A method that gives its call to `self.entry` if it can. Without `options`, the last argument is a tag."""
+
+def make_work_type(base: type[_T], torchs: type) -> type[_T]:
+    """The type of the entry's works. `base` derives from torch's Work, and adds only methods."""
+
+def describe_work(work: object) -> tuple[Any, Op | None, list[Any], list[Any]]:
+    """Its entry's owner, its op unless the call was blocking, the tensors that it keeps alive, and its outputs."""
+
+def hand_work_to(work: object, general: _T) -> _T:
+    """Returns the first work that it was given, which takes over."""
+
+def general_work(work: object) -> object | None: ...
 def link_bytes(ranks_on_host: int) -> int:
     """The shared memory of one link, which its two ends use in equal parts."""
 

@@ -16,7 +16,7 @@ from shoal._collectives.planner import make_plan
 from shoal._core import engine
 from shoal._core.engine import PENDING
 from shoal._diagnosis.monitor import Monitor
-from shoal._group.oplog import FAILED, AsyncOp, EngineLog, encode
+from shoal._group.oplog import FAILED, AsyncOp, EngineLog, StartedOp, encode
 from shoal._lifecycle import exits
 from shoal._mesh.node import Node
 from shoal._signature import Signature, fingerprint
@@ -59,13 +59,13 @@ class Group:
         try:
             outcome = self._engine.run(self.id, plan, addresses)
         except BaseException as error:
-            self._on_interruption(error)
+            self.on_interruption(error)
             raise
         if outcome:
             raise self.error(outcome)
 
     def start(
-        self, runs: Sequence[tuple[engine.Plan, Addresses]], handle: AsyncOp, caller: engine.Caller | None = None
+        self, runs: Sequence[tuple[engine.Plan, Addresses]], handle: StartedOp, caller: engine.Caller | None = None
     ) -> None:
         """Collectives finish in order, and none succeeds after one has failed, so the handle follows the last.
 
@@ -76,21 +76,25 @@ class Group:
                 op = self._engine.start(self.id, plan, addresses, caller)
             self._track(op, handle)
         except BaseException as error:
-            self._on_interruption(error)
+            self.on_interruption(error)
             raise
 
     def transfer(
-        self, is_send: bool, rank: int, tag: int, dtype: engine.Dtype, address: int, nbytes: int, handle: AsyncOp
+        self, is_send: bool, rank: int, tag: int, dtype: engine.Dtype, address: int, nbytes: int, handle: StartedOp
     ) -> None:
         """Starts a send or a recv. A recv's rank may be `engine.ANY_RANK`."""
-        if rank != engine.ANY_RANK:
-            self.node.connect(self.log.members[rank])
+        self.connect(rank)
         start = self._engine.send if is_send else self._engine.recv
         try:
             self._track(start(self.id, rank, tag, dtype, address, nbytes), handle)
         except BaseException as error:
-            self._on_interruption(error)
+            self.on_interruption(error)
             raise
+
+    def connect(self, rank: int) -> None:
+        """Dials the other side of a send or recv."""
+        if rank != engine.ANY_RANK:
+            self.node.connect(self.log.members[rank])
 
     def wait(self, op: engine.Op, timeout_s: float = math.inf, *, fatal: bool = False) -> None:
         """Returns once the op has an outcome. A `fatal` timeout fails the group; any other only raises."""
@@ -137,6 +141,11 @@ class Group:
                 "Destroy the group, or call shoal.regroup()."
             )
         return _errors.Error(f'group "{name}" has been destroyed')
+
+    def on_interruption(self, error: BaseException) -> None:
+        """A signal handler has raised, perhaps while an op is running whose buffers nothing keeps alive."""
+        if not isinstance(error, _errors.Error) and not self.node.inherited:
+            self._abandon(error)
 
     def abort(self) -> None:
         """Fails the pending ops, from any thread, and ends the group."""
@@ -208,18 +217,13 @@ class Group:
             signature.nbytes,
         )
 
-    def _track(self, op: engine.Op, handle: AsyncOp) -> None:
+    def _track(self, op: engine.Op, handle: StartedOp) -> None:
         if not op.id:  # the group had failed before
             raise self.error(op.outcome)
         handle.op = op
         self._unsettled[op.id] = handle
         if op.outcome != PENDING:  # the completion thread may have looked for it too early, or not been told
             handle.settle()
-
-    def _on_interruption(self, error: BaseException) -> None:
-        """A signal handler has raised, perhaps while an op is running whose buffers nothing keeps alive."""
-        if not isinstance(error, _errors.Error) and not self.node.inherited:
-            self._abandon(error)
 
     def _abandon(self, cause: BaseException | None) -> None:
         """Fails what is pending here, and tells the other members that they wait in vain."""

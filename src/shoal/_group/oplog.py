@@ -32,9 +32,11 @@ class Interest:
 class AsyncOp(Protocol):
     """The caller's handle on an op that it does not wait for at once. It keeps the op's buffers alive."""
 
-    op: engine.Op | None  # the group sets it
-    group_id: int
-    interest: Interest | None
+    @property
+    def group_id(self) -> int: ...
+
+    @property
+    def interest(self) -> Interest | None: ...
 
     def settle(self, *, wait: bool = True) -> None:
         """Delivers the outcome, if the op has one, and calls `Group.forget`. Any thread may call it, at any time.
@@ -47,6 +49,12 @@ class AsyncOp(Protocol):
 
     def wait(self) -> bool:
         """The same, and then raises if the op has failed."""
+
+
+class StartedOp(AsyncOp, Protocol):
+    """A handle whose op `Group` starts."""
+
+    op: engine.Op | None
 
 
 class EngineLog:

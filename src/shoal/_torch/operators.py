@@ -34,17 +34,14 @@ _OPTIONS = {
 }
 
 _called_with: ContextVar[Any] = ContextVar("called_with", default=None)  # the ReduceOp of the `call` under way
-_active_modes = torch._C._len_torch_dispatch_stack
-
-
-def is_observed() -> bool:
-    """False if no profiler and no dispatch mode can see a call of this thread."""
-    return profiler._is_profiler_enabled or _python_dispatch._is_in_torch_dispatch_mode or _active_modes() > 0
+active_modes = torch._C._len_torch_dispatch_stack
+# While these variables are false and `active_modes()` is 0, no profiler and no dispatch mode sees this thread's calls.
+OBSERVERS = [(vars(profiler), "_is_profiler_enabled"), (vars(_python_dispatch), "_is_in_torch_dispatch_mode")]
 
 
 def is_traced() -> bool:
     """Whether a dispatch mode sees this thread's operators. A pre-dispatch mode is not on the stack of modes."""
-    return _active_modes() > 0 or (
+    return active_modes() > 0 or (
         _python_dispatch._is_in_torch_dispatch_mode
         and torch._C._dispatch_tls_is_dispatch_key_included(torch.DispatchKey.PreDispatch)
     )

@@ -48,6 +48,8 @@ def replace_sparse(tensor: torch.Tensor, content: torch.Tensor) -> None:
 class WorkBase(dist.Work):
     """C++ that is given such a work keeps only its C++ half alive, so it must be given `held(work)` instead."""
 
+    __slots__ = ()
+
     def boxed(self) -> torch.ScriptObject:
         return held(self).boxed()
 
@@ -139,7 +141,7 @@ class GroupBase(PythonGroup):
             if os.environ.get("TORCH_DIST_NAN_CHECK") == "1":  # torch then adds a hook in C++
                 self.hooks.add(("nan", 0))
 
-    def on_hook_added(self) -> None:
+    def on_hooks_changed(self) -> None:
         raise NotImplementedError
 
     def rank(self) -> int:
@@ -192,11 +194,12 @@ class GroupBase(PythonGroup):
             raise TypeError(f"a hook must be callable, and got {type(hook).__name__}.")
         register(self, hook_id, hook)
         self.hooks.add((when, hook_id))
-        self.on_hook_added()
+        self.on_hooks_changed()
 
     def _remove_hook(self, when: str, hook_id: int) -> None:
         _since_2_14(f"unregister_{when}_hook")(self, hook_id)
         self.hooks.discard((when, hook_id))
+        self.on_hooks_changed()
 
 
 def _since_2_14(method: str) -> Callable[..., Any]:
