@@ -14,7 +14,10 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 MODULES = ["engine", "store"]
-TESTS = [f"tests/core/test_{name}.py" for name in ("engine", "flow_control", "matching", "store_server")]
+TESTS = [
+    f"tests/core/test_{name}.py"
+    for name in ("engine", "shared_memory", "tcp_buffers", "flow_control", "matching", "store_server")
+]
 # The flags, and the library that must be loaded ahead of Python, which is not built with it.
 SANITIZERS = {
     "thread": ("-fsanitize=thread", "libtsan.so"),

@@ -33,7 +33,7 @@ def scatter(topology: Topology, rank: int, nbytes: int, root: int) -> Plan:
             builder.step(buffer(0) if other == root else peer(other), [buffer(1 + other)], nbytes, chunk)
     else:
         builder.step(buffer(0), [peer(root)], nbytes, chunk)
-    return builder.plan(chunk, topology.lanes, paced=nbytes > chunk)
+    return builder.plan(chunk, topology.lanes * (1 if len(topology.hosts) == 1 else 2), paced=nbytes > chunk)
 
 
 def all_to_all(topology: Topology, rank: int, sent: Sequence[int], received: Sequence[int]) -> Plan:

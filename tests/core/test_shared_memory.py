@@ -1,8 +1,9 @@
-"""A chunk that several peers on a host need is written once, and stays whole for as long as any of them may read it."""
+"""Links within a host. A chunk for several peers is written once, and stays whole while any of them may read it."""
 
 import os
 import random
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -97,3 +98,22 @@ def test_links_of_a_large_host_carry_traffic_in_both_directions_with_their_few_s
             assert core.wait(core.recv(1, sender, tag, dtype, *addresses(x), x.nbytes), 30) == 0
             assert np.array_equal(x, data)
         assert all(engines[rank].wait(op, 30) == 0 for rank, op in sends)
+
+
+@pytest.mark.parametrize("source", [0, engine.ANY_RANK])
+def test_a_waiting_recv_gets_every_piece_of_a_slot_that_is_being_filled(source):
+    chance, dtype = random.Random(1), engine.Dtype("uint8", 1)
+    sizes = [chance.choice([1, 3000, 32 << 10, chance.randint(32 << 10, 3 * CHUNK)]) for _ in range(1500)]
+    data = noise(3 * CHUNK + len(sizes))
+
+    def play(rank):
+        core, x = engines[rank], np.zeros(3 * CHUNK, np.uint8)
+        for at, nbytes in enumerate(sizes):
+            if at % 2 == rank:
+                assert core.wait(core.send(1, 1 - rank, 0, dtype, *addresses(data[at:]), nbytes), 30) == 0
+            else:
+                assert core.wait(core.recv(1, source or 1 - rank, 0, dtype, *addresses(x), x.nbytes), 30) == 0
+                assert np.array_equal(x[:nbytes], data[at : at + nbytes])
+
+    with linked_engines(2, "shared", [1]) as engines, ThreadPoolExecutor(2) as pool:
+        list(pool.map(play, range(2)))
