@@ -145,6 +145,8 @@ class SharedLink final : public Link {
     // Frames left over from the last round wait for a call that may be far off. Copy them out, or they block the link.
     const bool copy_out = in_slots_.size() > limits_.held;
     if (copy_out) copy_to_heap(in_slots_, receiver);
+    // The next header and a small payload come from the other core together with the counter, and not after it.
+    for (size_t line : {0, 64}) __builtin_prefetch(in_.bytes + (read_ + line) % kRingBytes);
     const uint64_t written = in_.written.load();
     if (written == read_) {
       if (hung_up_ && !std::exchange(ended_, true)) read_last_words(receiver);
