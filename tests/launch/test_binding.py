@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.numa import binding as torchs
 
-from shoal._launch import binding
+from shoal._launch import binding, devices
 from tests.support.ranks import wait_until
 
 MODES = [mode.value for mode in torchs.AffinityMode]
@@ -114,6 +114,22 @@ def test_ranks_with_gpus_get_the_cpus_that_torchrun_gives(big_host, allowed, gpu
                     binding.bind(mode, ranks, cpus, gpu_nodes)
             else:
                 assert binding.bind(mode, ranks, cpus, gpu_nodes).cpus == list(map(sorted, theirs))
+
+
+def test_a_gpus_node_is_read_at_the_pci_address_that_torch_gives(tmp_path, monkeypatch):
+    (tmp_path / "torch.py").write_text(
+        "from types import SimpleNamespace as Record\n"
+        "gpus = [Record(pci_domain_id=0, pci_bus_id=bus, pci_device_id=0) for bus in (220, 7)]\n"
+        "cuda = Record(device_count=gpus.__len__, get_device_properties=gpus.__getitem__)\n"
+        "print('a greeting from a plug-in')"
+    )
+    for address, node in (("0000:dc:00.0", 1), ("0000:07:00.0", -1)):
+        (tmp_path / address).mkdir()
+        (tmp_path / address / "numa_node").write_text(f"{node}\n")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    monkeypatch.setattr(devices, "_PCI", tmp_path)
+    monkeypatch.setattr(devices, "_DRIVERS", [tmp_path])
+    assert devices.numa_nodes() == [1, 0]
 
 
 def test_a_gpu_whose_node_is_out_of_bounds_is_an_error_and_too_few_gpus_make_a_cpu_job(big_host):

@@ -35,7 +35,7 @@ VALUES = {
     "tee": "0:1",
     "local_ranks_filter": "1",
     "duplicate_stdout_filters": "a,,b,c",
-    "duplicate_stderr_filters": "d",
+    "duplicate_stderr_filters": " error: ",
     "node_rank": "1",
     "master_addr": "127.0.0.2",
     "master_port": "7",
@@ -91,6 +91,8 @@ def test_every_spelling_and_abbreviation_that_torchrun_takes_means_the_same_opti
                 if action.nargs != 0:
                     assert ours.parse_args([f"{start}={VALUES[action.dest]}", "a.py"]) == expected, start
     assert {"--nnode", "--nproc_per", "--rdzv-e", "--stand", "-r", "--virtual_local_rank"} <= taken
+    with pytest.raises(SystemExit, match="0"):
+        ours.parse_args(["--he"])
 
 
 def test_what_follows_the_script_is_its_own_however_it_looks():

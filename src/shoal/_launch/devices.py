@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 _DRIVERS = (Path("/dev/nvidiactl"), Path("/dev/kfd"))  # CUDA's and ROCm's
+_PCI = Path("/sys/bus/pci/devices")
 _COUNT = "print(torch.accelerator.device_count())"
 _PCI_ADDRESSES = """
 gpus = map(torch.cuda.get_device_properties, range(torch.cuda.device_count()))
@@ -22,7 +23,7 @@ def numa_nodes() -> list[int]:
         return []
     addresses = _ask(_PCI_ADDRESSES, "locate the GPUs for --numa-binding").split()
     # A host with a single node often says -1.
-    return [max(0, int(Path(f"/sys/bus/pci/devices/{address}/numa_node").read_text())) for address in addresses]
+    return [max(0, int((_PCI / address / "numa_node").read_text())) for address in addresses]
 
 
 def _ask(code: str, purpose: str) -> str:

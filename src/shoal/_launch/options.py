@@ -15,20 +15,23 @@ MASTER_PORT = 29500
 # Abbreviations are torchrun's alone. Those of its newer options give way to the ones that worked before.
 _OWN = ("--drop-in", "--min-ranks", "--summary", "--join-timeout")
 _SINCE_TORCH_2_14 = ("--log-line-prefix-template", "--print-completion")
+# Spaces around these values count.
+_FREE_TEXT = ("--log-line-prefix-template", "--duplicate-stdout-filters", "--duplicate-stderr-filters")
 _CANNOT_STOP = ("KILL", "STOP", "TSTP", "CONT", "CHLD", "PIPE", "SEGV", "BUS", "FPE", "ILL")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """An option that is not given is None, or False."""
     parser.usage = "shoal run [-n RANKS] [options] (script | -m module) [arguments]"
-    actions: dict[str, argparse.Action] = {}
+    actions = {"--help": parser._option_string_actions["--help"]}
 
     def option(group: Any, name: str, *aliases: str, parse: Callable[[str], Any] = str, **details: Any) -> None:
         dest = name[2:].replace("-", "_")
         if details.get("action") == "store_true":
             details["default"] = _settings.switch(variable(dest))
         else:
-            details["default"] = preset = os.environ.get(variable(dest), "").strip() or None
+            text = os.environ.get(variable(dest), "")
+            details["default"] = preset = (text if name in _FREE_TEXT else text.strip()) or None
             details["type"] = _naming(variable(dest), preset, parse)
         actions[name] = group.add_argument(*aliases, name, dest=dest, **details)
 

@@ -20,6 +20,7 @@ from shoal._launch.spec import STDERR, STDOUT, Assignment, Spec
 from shoal._net import records
 
 _RANK_MAIN = str(Path(__file__).with_name("rank_main.py"))
+_OPENMP_PINNING = {"OMP_PROC_BIND", "OMP_PLACES"}
 _KILLED_HINT = "If nobody killed it, the host or its container ran out of memory: see `dmesg`."
 
 
@@ -72,6 +73,8 @@ class Rank:
             theirs.callback(os.close, kill_pipe)
             command = self._command
             if command != self._spec.command:  # the fork server has the arguments as they were typed
+                fork_server = None
+            if self._cpus and variables.keys() & _OPENMP_PINNING:  # OpenMP has planned for the fork server's CPUs
                 fork_server = None
             if self._spec.python:
                 terminal = os.dup(STDOUT)
