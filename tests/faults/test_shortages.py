@@ -14,6 +14,7 @@ import torch.distributed as dist
 import shoal
 from shoal import rpc
 from shoal._group.create import join_group
+from shoal._mesh.join import fixed_size
 from tests.faults.trials import LARGE, Trial, mark, marked, waits
 from tests.support.ranks import wait_until
 
@@ -85,6 +86,32 @@ def test_init_works_or_says_who_ran_out_of_memory(short, megabytes):
     errors = endings(short, lambda: leave_memory(megabytes), "shared")
     if any(errors) or megabytes <= 6:
         assert_all_name(errors, short, "ran out of memory")
+
+
+@waits(4)
+def test_a_rank_that_passes_on_a_loss_from_inside_init_is_not_blamed():
+    def work(rank):
+        if rank == 1:  # as if it had heard of rank 2's shortage, after rank 0 had finished its join
+            link = fixed_size._link
+
+            def link_and_fail(*arguments):
+                link(*arguments)
+                marked("joined")
+                raise shoal.PeerLost("rank 2 ran out of luck\nTry again.", [2])
+
+            fixed_size._link = link_and_fail
+        store = dist.FileStore(f"{os.environ['TMPDIR']}/store", 3)
+        dist.init_process_group("shoal", store=store, rank=rank, world_size=3)
+        if rank == 2:
+            return marked("over")
+        mark("joined")
+        with pytest.raises(shoal.PeerLost) as caught:
+            dist.barrier()
+        mark("over")
+        return caught.value.ranks
+
+    with Trial(work, size=3, init=False) as trial:
+        assert trial.results([0]) == [[2]]
 
 
 @waits(4)

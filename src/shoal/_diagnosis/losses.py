@@ -67,7 +67,8 @@ def explain(group: TrackedGroup, rank: int) -> Fault:
     log = group.log
     peer, leave = log.members[rank], group.left.get(rank)
     culprits = [log.ranks[rank]]
-    if leave and (cause := leave.cause):
+    # A rank that raised inside init_process_group had no group to leave.
+    if cause := leave.cause if leave else peer.departure and peer.departure.cause:
         return Fault("PeerLost", cause.ranks, add_line(cause.text, f"that made rank {culprits[0]} leave too"))
     if leave and leave.in_handler and not has_failed(group, rank):
         what = f'raised {leave.exception}\n  and destroyed group "{log.name}" {_when(leave)}, while handling that'

@@ -147,8 +147,9 @@ class Monitor:
     async def _fail_after_delivery(self, log: OpLog, notice: GroupFault) -> None:
         """News of a fault can overtake data whose send has returned, or whose collective has finished elsewhere."""
         for _ in range(round(_MAX_SETTLE_S / _SETTLE_S)):
-            if self._unread(notice):
-                await asyncio.sleep(_SETTLE_S)
+            if not self._unread(notice):
+                break
+            await asyncio.sleep(_SETTLE_S)
         while _may_finish(log, notice.finished):
             await asyncio.sleep(_SETTLE_S)
         _fail(log, notice.fault)

@@ -16,6 +16,7 @@ import msgspec
 
 from shoal import _host, _settings, _site
 from shoal._core.engine import Engine, Event, set_site_rules
+from shoal._errors import Fault, PeerLost, with_culprits
 from shoal._lifecycle import exits
 from shoal._lifecycle.shared import Shared
 from shoal._mesh.control import Control
@@ -168,15 +169,17 @@ class Node:
         self.closed = True
         try:
             self._flush(patient)  # the goodbye must not overtake a large message
-            self.loop.call(self._say_goodbye, exits.quote(error))
+            self.loop.call(self._say_goodbye, error)
             self._flush(patient)
         finally:
             self.loop.close()
             self.engine.close()
 
-    def _say_goodbye(self, exception: str) -> None:
+    def _say_goodbye(self, error: BaseException | None) -> None:
         self.listener.stop_serving(LinkRequest)
-        departure = Departure("raised" if exception else "exited", exception, dict(self.goodbye_notes))
+        lost = (each for each in with_culprits(error) if isinstance(each, PeerLost) and not each._overcome)
+        cause = next(map(Fault.of, lost), None)
+        departure = Departure("raised" if error else "exited", exits.quote(error), dict(self.goodbye_notes), cause)
         self.control.broadcast(Goodbye(self.me.id, departure))
 
     def _flush(self, patient: bool) -> None:

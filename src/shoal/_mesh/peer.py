@@ -9,6 +9,7 @@ from typing import Any, Literal
 
 import msgspec
 
+from shoal._errors import Fault
 from shoal._mesh import shortage
 
 _RECENT_DEPARTURES = 16
@@ -54,6 +55,7 @@ class Departure(msgspec.Struct, frozen=True):
     kind: Literal["exited", "raised", "died", "silent", "unreachable", "exhausted", "forgone"]
     detail: str = ""  # the exception, the length of the silence, what went wrong with the link, or what was lacking
     notes: dict[int, Any] = {}  # see Node.goodbye_notes
+    cause: Fault | None = None  # the loss of another rank, if that is what it raised
 
     @property
     def orderly(self) -> bool:

@@ -2,16 +2,14 @@
 
 import json
 
-import torch
 from torch._C import _distributed_c10d as native
+
+from shoal._torch.drop_in import rpc_is_in_use
 
 
 def describe_pending(watched: bool) -> list[str]:
     """For the words "... could yet make the missing call". The ops of watched groups speak for themselves."""
-    found = []
-    rpc = getattr(torch._C, "_distributed_rpc", None)
-    if rpc and rpc._is_current_rpc_agent_set():
-        found.append("an RPC agent")
+    found = ["an RPC agent"] if rpc_is_in_use() else []
     if watched:
         return found
     entries = json.loads(native._dump_fr_trace_json()).get("entries", [])  # type: ignore[attr-defined]

@@ -7,7 +7,7 @@ from typing import Any
 
 from shoal import _settings
 from shoal._core.engine import call_site
-from shoal._mesh.join.dropout import Dropouts
+from shoal._mesh.join.dropout import Dropouts, peek
 from shoal._mesh.join.messages import Claim, Contact
 from shoal._mesh.node import JoinProgress, Node
 from shoal._net import addresses, records
@@ -55,8 +55,7 @@ class Attempt:
         return invitation
 
     def invitation(self) -> bytes | None:
-        """A store's own `wait` may ignore Ctrl-C, so never wait in it."""
-        return bytes(self._store.get(self._key)) if self._store.check([self._key]) else None
+        return peek(self._store, self._key)
 
     def ask_for_remote_access(self) -> None:
         """Asks rank 0 for an invitation that another host can follow."""

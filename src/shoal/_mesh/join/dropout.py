@@ -32,16 +32,18 @@ class Dropouts:
 
     def __init__(self, store: Any, name: str) -> None:
         self._store, self._key = store, _key(name)
-        self._stale = self._read()
+        self._stale = peek(store, self._key)
 
     def find(self) -> Refused | None:
         with contextlib.suppress(RuntimeError, OSError, ValueError):  # the store's host may have gone
-            if (note := self._read()) and note != self._stale:
+            if (note := peek(self._store, self._key)) and note != self._stale:
                 return Refused(records.decode(note, _Note).fault)
         return None
 
-    def _read(self) -> bytes | None:
-        return bytes(self._store.get(self._key)) if self._store.check([self._key]) else None
+
+def peek(store: Any, key: str) -> bytes | None:
+    """A store's own `wait` may ignore Ctrl-C, so never wait in it."""
+    return bytes(store.get(key)) if store.check([key]) else None
 
 
 @contextlib.contextmanager

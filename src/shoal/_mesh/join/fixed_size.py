@@ -86,6 +86,8 @@ def _link(attempt: Attempt, peers: list[Peer]) -> None:
             raise dropout.fault.error()
         if lost:
             peer, departure = min(lost, key=lambda pair: pair[1].kind != "exhausted")
+            if departure.cause:
+                raise departure.cause.error()
             cure = f"\n{shortage.CURE}" if departure.kind == "exhausted" else "."
             raise _errors.PeerLost(f"{peer.name} {departure.describe()}{cure}", [peer.rank or 0])
         if time.monotonic() > deadline:
