@@ -2,7 +2,7 @@
 
 worlds.py  makes a default group ready to regroup     guard.py    fails its gloo and NCCL groups after a fault
 swap.py    replaces it with the next one              calls.py    puts their calls under that guard
-                                                      threads.py  where those calls wait
+stale.py   what libraries remember of the old one     threads.py  where those calls wait
 """
 
 import math
@@ -17,7 +17,7 @@ import torch.distributed as dist
 from shoal import _errors
 from shoal._backend.process_group import ShoalGroup
 from shoal._group.world import default_group
-from shoal._regroup import guard, worlds
+from shoal._regroup import guard, stale, worlds
 from shoal._regroup.swap import replace_default_group
 from shoal._regroup.worlds import World
 from shoal._torch.backend import backend_of
@@ -70,6 +70,7 @@ def regroup(*, if_needed: bool = False, timeout: timedelta | float | None = None
             _last_failure = _errors.Fault.of(error)
             raise error.with_traceback(None)  # noqa: B904 (it came from the mesh's thread, by frames of no interest)
         worlds.ready(may_meet=False).is_from_plain_regroup = not if_needed
+        stale.note_move((len(old.members), old.rank), (dist.get_world_size(), dist.get_rank()))
         if not world.has_joined:
             return Regrouped([], None, dist.get_rank())
         lost = [rank for rank, peer in enumerate(old.members) if peer not in formed.peers]

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
+from torch.utils.data import DistributedSampler, dataloader
 
 from shoal._torch.cpu_group import timeout_of
 
@@ -116,6 +117,24 @@ def _forget_device_meshes() -> None:
     _redistribute._gen_transform_infos.cache_clear()
     _redistribute.clear_redistribute_planner_cache()
     _collective_utils.MeshTopoInfo.build_from_mesh.cache_clear()
+
+
+def on_sampling(check: Callable[[Any], None]) -> None:
+    """Calls back with a DistributedSampler that begins an epoch, and with each source of a DataLoader's next batch."""
+    loading: Any = dataloader._BaseDataLoaderIter
+    sampler: Any = DistributedSampler
+    next_index, begin = loading._next_index, sampler.__iter__
+
+    def check_and_take(self: Any) -> Any:
+        for source in (self._index_sampler, getattr(self._index_sampler, "sampler", None), self._dataset):
+            check(source)
+        return next_index(self)
+
+    def check_and_begin(self: Any) -> Any:
+        check(self)
+        return begin(self)
+
+    loading._next_index, sampler.__iter__ = check_and_take, check_and_begin
 
 
 def bypass_init_methods(place: Callable[[], tuple[int, int] | None]) -> None:
