@@ -69,6 +69,11 @@ def membership_file() -> str | None:
     return os.environ.get("SHOAL_RUN_SEAT") or None
 
 
+def run_hub() -> str | None:
+    """SHOAL_RUN_HUB: how `shoal run --min-ranks` tells the ranks that more hosts may come, and to which address."""
+    return _text("SHOAL_RUN_HUB")
+
+
 def summary_folder() -> str | None:
     """SHOAL_RUN_SUMMARY: how `shoal run --summary` tells a rank where to keep its totals."""
     return os.environ.get("SHOAL_RUN_SUMMARY") or None

@@ -16,11 +16,13 @@ from torch.nn.parallel import DistributedDataParallel
 
 import shoal
 from shoal import _regroup
+from shoal._diagnosis.monitor import Monitor
 from tests.regroup.steps import die, until_lost, who_is_here
 from tests.regroup.test_training import STEPS, flat, loss_of, manual, new_model, train, undisturbed  # noqa: F401
 from tests.support.devices import sharing_one_gpu
 from tests.support.hosts import network
 from tests.support.ranks import Job, free_port, wait_until
+from tests.watch.jobs import await_watching
 
 ON_LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo"}
 IMPATIENT = {"SHOAL_PEER_TIMEOUT": "1"}
@@ -136,6 +138,44 @@ def test_a_rank_that_regroups_frees_those_who_wait_for_it_in_gloo(backend):
 
     with gloo_job(3, work, backend) as job:
         assert job.results(timeout=SOON_S) == [([0], [], [0, 1, 2])] * 3
+
+
+def test_a_shoal_subgroup_of_a_gloo_world_does_not_wait_for_a_lost_rank():
+    def work(rank):
+        if rank == 2:
+            die()
+        return until_lost(dist.new_group(backend="shoal")).ranks, shoal.regroup().lost
+
+    with gloo_job(3, work) as job:
+        assert job.results([0, 1], SOON_S) == [([2], [2])] * 2
+
+
+def test_watching_goes_on_after_a_regroup_and_sees_the_wait_in_ddp(tmp_path):
+    def work(rank):
+        if rank == 0:
+            die()
+        until_lost()
+        shoal.regroup()
+        await_watching()
+        node = _regroup.prepare().group.node
+        monitor = Monitor.of(node)
+
+        def note_wait():
+            wait_until(
+                lambda: any(op.waiters and not op.timed_waiters for op in node.loop.call(monitor.groups.pending))
+            )
+            (tmp_path / "seen").touch()
+
+        loss = (model := DistributedDataParallel(torch.nn.Linear(2, 1)))(torch.ones(2))
+        threading.Thread(target=note_wait).start() if rank == 1 else wait_until((tmp_path / "seen").exists)
+        loss.backward()
+        del model
+        dist.all_reduce(torch.ones(2, dtype=torch.int32 if rank == 1 else torch.float32))
+        [fault] = wait_until(lambda: list(monitor.reporter.mismatches.values()))
+        return "int32[2]" in fault.text
+
+    with gloo_job(3, work, env={"SHOAL_WATCH": "warn"}) as job:
+        assert job.results([1, 2]) == [True, True]
 
 
 @pytest.mark.parametrize(("second", "delay_s"), [(0, 0.003), (0, 0.01), (0, 0.03), (3, 0.01), (3, 0.02), (3, 0.04)])

@@ -45,6 +45,8 @@ def _open(options: Any) -> Group:
         return default_group.open(store, rank, size, timeout_s)
     if ranks and (parent := private.backend_of(world)) and parent.size() == world.size():  # not a placeholder
         return subgroup(parent.impl, timeout_s, options.group_id, ranks)
+    if ranks and default_group.guarded:  # a join would wait for a rank that is lost
+        return subgroup(default_group.guarded, timeout_s, options.group_id, ranks)
     return join_group(store, rank, size, timeout_s, options.group_id, ranks)
 
 

@@ -1,7 +1,8 @@
 """Makes the default group, and keeps what must outlive it so that its ranks can regroup."""
 
+import contextlib
 import secrets
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import msgspec
@@ -27,7 +28,7 @@ class DefaultGroupState:
         self.agreed: Formed | None = None  # set by a regroup while it has torch make the next default group
         self.store: Any = None  # the one that the last regroup made
         self.opened: Group | None = None  # set while torch makes a default group whose ranks have met already
-        self.is_guarded = False  # the world's gloo and NCCL groups raise PeerLost, and the program may regroup
+        self.guarded: Group | None = None  # of all ranks, once the world's gloo and NCCL groups raise PeerLost
         self.before_stopping: list[Callable[[], None]] = []  # called when shoal is about to fail those groups
         self._generation = 0  # how often the program itself has made a default group
 
@@ -43,17 +44,41 @@ class DefaultGroupState:
                 self.membership = node.loop.call(Membership, node)
             self.membership_file = file = self.membership_file or MembershipFile.take()
             if file and file.is_replacement and not self._generation:
-                return self._open_placeholder(runtime, file.newest_view(), rank, size, timeout_s)
+                return self._open_placeholder(runtime, file, rank, size, timeout_s)
             group = join_on(runtime, store, rank, size, timeout_s, "world", range(size))
             members = group.log.members
-            secret = next((peer.secret for peer in members if peer.secret), None)
+            # A world of one rank may grow, and then its secret is the one that it listens with.
+            secret = next(filter(None, (*(peer.secret for peer in members), *node.listener.secrets[-1:])), None)
             node.loop.call(self.membership.begin, group.log.job, members, secret)
             self._generation += 1
             self.store = None
-            self.publish(0, members)
+            self._publish(0, members)
             return group
 
-    def publish(self, epoch: int, members: Sequence[Peer]) -> None:
+    def agree(self, patience_s: float) -> Formed:
+        """Waits for the next world, after `Membership.open`. A replacement first asks to be admitted."""
+        loop = self.membership.node.loop
+        if self.membership_file and not self.membership.has_joined:
+            loop.run(replacement.ask_for_admission(self.membership, self.membership_file))
+        return loop.run(self.membership.outcome(patience_s))
+
+    @contextlib.contextmanager
+    def entering(self, formed: Formed) -> Iterator[None]:
+        """Inside the block, `open` gives this world's group."""
+        node = self.membership.node
+        for peer in node.liveness.departed:
+            peer.rank = None  # another process has its number now
+        for number, peer in enumerate(formed.peers):
+            peer.rank = number
+        node.update_crowding()
+        node.failed, self.agreed = False, formed
+        try:
+            yield
+        finally:
+            self.agreed = None
+        self._publish(formed.epoch, formed.peers)
+
+    def _publish(self, epoch: int, members: Sequence[Peer]) -> None:
         """Tells `shoal run --min-ranks`, and through it any replacement, who is in the job."""
         if self.membership_file:
             membership = self.membership
@@ -68,10 +93,12 @@ class DefaultGroupState:
             )
             self.membership_file.write(view)
 
-    def _open_placeholder(self, runtime: Runtime, view: WorldView, rank: int, size: int, timeout_s: float) -> Group:
+    def _open_placeholder(
+        self, runtime: Runtime, file: MembershipFile, rank: int, size: int, timeout_s: float
+    ) -> Group:
         """A replacement's first default group. Every call on it fails, which leads the program to `regroup`."""
-        node = runtime.node
-        node.loop.call(self.membership.begin, view.job, None, replacement.listen(node, view))
+        node, view = runtime.node, file.newest_view()
+        node.loop.call(self.membership.begin, view.job, None, replacement.listen(node, file, view))
         self._generation = view.generation
         made_up = [
             node.peers.add(msgspec.structs.replace(node.me.info, id=secrets.token_hex(16)), None)

@@ -20,6 +20,7 @@ A *launcher* is one `shoal run`, like torchrun's agent; each host has one. An *a
     console.py      the launcher's output               writer.py       the thread that writes it
     prompts.py      gives the terminal to one rank
 
-    elastic.py      an attempt under --min-ranks
+    elastic.py      an attempt under --min-ranks        job_status.py   which ranks live, on all hosts
+    hub_search.py   finds the other launchers again when the hub is lost
     fork_server.py  starts a replacement quickly, from  fork_server_main.py, which has imported torch
 """

@@ -14,13 +14,13 @@ from shoal._launch.console import Console
 from shoal._launch.control import ControlConnection
 from shoal._launch.failures import Failure, Outcome, first_cause, signal_name, summarize
 from shoal._launch.fork_server import ForkServer
-from shoal._launch.messages import Done, Failed, HostLost, HostStatus, Waiting
+from shoal._launch.messages import Done, Failed, HostLost, HostStatus, HubCloses, Waiting
 from shoal._launch.notice import WaitNotice
 from shoal._launch.prompts import Prompts
 from shoal._launch.rank import PromptEnds, PromptStarts, Rank, RankEvent
 from shoal._launch.spec import Assignment, Spec
 
-HubMessage = Failed | Waiting | Outcome | HostStatus | HostLost
+HubMessage = Failed | Waiting | Outcome | HostStatus | HostLost | HubCloses
 
 _PEERS_NOTICE_S = 1  # after a failure, for the other ranks to notice it and end by themselves
 _CAUSE_SHOWS_S = 5  # after a rank has lost a peer, for that peer's own failure to be reported
@@ -53,7 +53,8 @@ class Attempt:
 
     async def run(self) -> Outcome:
         with contextlib.ExitStack() as cleanup:
-            for resource in (self._hub, self._notice, self._prompts):
+            cleanup.callback(lambda: self._hub.close())  # by then it may be another
+            for resource in (self._notice, self._prompts):
                 cleanup.callback(resource.close)
             cleanup.callback(asyncio.create_task(self._follow_hub()).cancel)
             cleanup.callback(self._close_ranks)
@@ -127,9 +128,6 @@ class Attempt:
     def _on_rank_failed(self, rank: Rank, failure: Failure) -> None:
         self._fail(failure)
 
-    def _on_host_lost(self, index: int, failure: Failure) -> None:
-        self._note(failure)
-
     def _fail(self, failure: Failure) -> None:
         self._hub.send(Failed(failure))
         self._note(failure)
@@ -146,7 +144,7 @@ class Attempt:
                 self._on_hub_message(await self._hub.receive(HubMessage))
         except ConnectionError as error:
             self._hub_lost = True
-            self._on_host_lost(0, Failure(f"lost the launcher of host 0 (at {self._place.address}): {error}"))
+            self._note(Failure(f"lost the launcher of host 0 (at {self._place.address}): {error}"))
         self._changed.set()
 
     def _on_hub_message(self, message: HubMessage) -> None:
@@ -155,8 +153,6 @@ class Attempt:
                 self._note(message.on_local_clock())
             case Waiting(text):
                 self._notice.update(text)
-            case HostLost(host, what):
-                self._on_host_lost(host, Failure(what))
             case Outcome():
                 self._outcome = message
 

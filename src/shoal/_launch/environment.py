@@ -32,6 +32,8 @@ def job_variables(spec: Spec, place: Assignment) -> dict[str, str]:
         "TORCHELASTIC_SIGNALS_TO_HANDLE": ",".join(number.name for number in spec.stop_signals),
     }
     variables["SHOAL_WATCH"] = _settings.watch(default="warn")
+    if spec.min_ranks and not spec.one_host:
+        variables["SHOAL_RUN_HUB"] = spec.address
     if spec.interface:
         variables["SHOAL_INTERFACE"] = spec.interface
     if spec.one_host and not _settings.secret():

@@ -1,4 +1,4 @@
-"""The job's one port, held by the launcher of host 0 from start to end.
+"""The job's one port, held by the launcher of host 0 from start to end. If that is lost, see hub_search.py.
 
 It serves both the launchers' rendezvous and the ranks' `env://` store. A connection's first byte tells them apart.
 """
@@ -14,7 +14,7 @@ from shoal._diagnosis.summary import RankSummary
 from shoal._launch import agent_store
 from shoal._launch.control import MAX_MESSAGE_BYTES, ControlConnection, Refused
 from shoal._launch.hub_state import Host, HubState
-from shoal._launch.messages import Done, Failed, HostStatus, Join
+from shoal._launch.messages import Done, Failed, HostStatus, HubCloses, Join
 from shoal._launch.spec import Spec
 from shoal._net import sockets
 from shoal._net.addresses import is_loopback
@@ -30,12 +30,24 @@ class Hub:
         self._say = say
         self._said: set[str] = set()
         self._tasks: set[asyncio.Task[None]] = set()
+        self._servers: list[asyncio.Server] = []
         self._store_clients: set[asyncio.StreamWriter] = set()
         self._last_call: asyncio.TimerHandle | None = None
+        self._is_closed = False
         self._next_attempt()
 
     async def serve(self, listener: socket.socket) -> None:
-        await asyncio.start_server(self._on_connection, sock=listener, limit=MAX_MESSAGE_BYTES, backlog=4096)
+        server = await asyncio.start_server(self._on_connection, sock=listener, limit=MAX_MESSAGE_BYTES, backlog=4096)
+        self._servers.append(server)
+
+    def close(self) -> None:
+        """For a hub that stood in for host 0's."""
+        for server in self._servers:
+            server.close()
+        self._is_closed = True
+        self._state.broadcast(HubCloses())
+        for host in self._state.hosts:
+            host.control.close()
 
     async def connect_locally(self) -> ControlConnection:
         """A connection for the launcher that runs this hub."""
@@ -107,16 +119,18 @@ class Hub:
         with contextlib.closing(control), contextlib.suppress(ConnectionError):
             host = Host(control, await control.receive(Join))
             state = self._state
-            if not state.join(host):
+            if self._is_closed or not state.join(host):
                 return
             self._advance()
             try:
                 while True:
                     match await control.receive(Failed | HostStatus | RankSummary | Done):
+                        case _ if host not in state.hosts:
+                            return
                         case Failed() as message:
                             state.fail(message.on_local_clock(), origin=host)
                         case HostStatus() as status:
-                            state.broadcast(status, origin=host)
+                            state.report(host, status)
                         case RankSummary() as summary:
                             state.summaries.append(summary)
                         case Done(stopped):

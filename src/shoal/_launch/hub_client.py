@@ -13,7 +13,7 @@ from shoal._launch import network
 from shoal._launch.control import ControlConnection
 from shoal._launch.hub import Hub
 from shoal._launch.hub_state import terms
-from shoal._launch.messages import Join, Rejected, Waiting
+from shoal._launch.messages import LAUNCHER, Admitted, HostStatus, Join, Rejected, Waiting
 from shoal._launch.notice import WaitNotice
 from shoal._launch.spec import Assignment, Spec
 from shoal._net import addresses, dialing, sockets
@@ -28,6 +28,8 @@ class HubClient:
         self._spec = spec
         self._say = say
         self._hub: Hub | None = None
+        self._obstacle = ""  # why a hub last sent this host away
+        self.others: list[HostStatus] = []  # if the last `join` came to a running job
         self._host_0 = f"host 0 at {endpoint(spec.address, spec.port)}"
 
     async def join(self, restarts: int) -> tuple[ControlConnection, Assignment]:
@@ -56,32 +58,38 @@ class HubClient:
 
     async def _ask_to_join(self, control: ControlConnection, restarts: int, notice: WaitNotice) -> Assignment:
         """Raises OSError if another try may succeed."""
-        if not self._hub:
-            await control.introduce()
-        index = 0 if self._hub else self._spec.host_index
-        control.send(Join(socket.gethostname(), index, self._spec.ranks, restarts, terms(self._spec), self._spec.role))
-        while isinstance(answer := await control.receive(Waiting | Rejected | Assignment), Waiting):
+        spec, index = self._spec, 0 if self._hub else self._spec.host_index
+        control.send(Join(socket.gethostname(), index, spec.ranks, restarts, terms(spec), spec.role, launcher=LAUNCHER))
+        while isinstance(answer := await control.receive(Waiting | Rejected | Assignment | Admitted), Waiting):
             notice.update(answer.text)
         if isinstance(answer, Rejected):
+            self._obstacle = answer.text
             raise OSError(answer.text) if answer.retry else Error(answer.text)
+        answer, self.others = (answer.place, answer.others) if isinstance(answer, Admitted) else (answer, [])
         if not is_loopback(control.peer_address):  # the ranks use the route that has just worked
             answer = msgspec.structs.replace(answer, address=control.peer_address, own_address=control.own_address)
         return answer
 
     async def _connect(self) -> ControlConnection:
-        self._hub = self._hub or await self._open_hub_if_ours()
-        if self._hub:
-            return await self._hub.connect_locally()
-        found = await dialing.resolve(self._spec.address)
-        timeout_s = min(_CONNECT_TIMEOUT_S, self._spec.join_timeout_s / 2)
-        return await ControlConnection.over(await network.connect(found, self._spec.port, timeout_s))
+        spec = self._spec
+        if spec.min_ranks and not spec.one_host and not self._hub and await self._may_open_hub():
+            with contextlib.suppress(OSError, EOFError):  # it may stand in for a lost host 0, whose hub has moved
+                async with asyncio.timeout(_CONNECT_TIMEOUT_S):
+                    return await dial(spec.address, spec)
+        if not self._hub and await self._may_open_hub():
+            self._hub = await self._open_hub()
+        return await (self._hub.connect_locally() if self._hub else dial(spec.address, spec))
 
-    async def _open_hub_if_ours(self) -> Hub | None:
+    async def _may_open_hub(self) -> bool:
+        spec = self._spec
+        if spec.one_host or spec.host_index is not None:
+            return spec.one_host or spec.host_index == 0
+        return spec.may_be_host_0 and await names_this_host(spec.address)
+
+    async def _open_hub(self) -> Hub | None:
         spec = self._spec
         name = addresses.plain(spec.address)
         chosen = spec.one_host or spec.host_index == 0
-        if not chosen and (spec.host_index is not None or not spec.may_be_host_0 or not await _names_this_host(name)):
-            return None
         address = name if is_loopback(name) or await _resolves_at_once(name) else addresses.LOOPBACK_V4
         try:
             listeners = self._listen(address if spec.one_host and is_loopback(address) else None)
@@ -107,11 +115,15 @@ class HubClient:
 
     def _gave_up(self, awaited: str) -> str:
         text = f"waited {self._spec.join_timeout_s:g} s for {awaited}.\n"
+        if self._spec.min_ranks and self._obstacle and self._obstacle in awaited:
+            return text + "Start this host again once the job has room for it, or raise --join-timeout."
         if awaited.startswith(self._host_0):
-            return text + (
+            text += (
                 "Start host 0 with --node-rank 0 or --rdzv-conf is_host=1, set --master-addr to an address of it "
                 "that this host can reach, and check that no firewall closes the port. `shoal doctor` tests the link."
             )
+            moved = "\nTo join a job that has lost host 0, give the address that its launchers have printed since."
+            return text + moved * bool(self._spec.min_ranks)
         return text + "Start `shoal run` on each host with the same address and port, or raise --join-timeout."
 
 
@@ -122,6 +134,15 @@ async def _resolves_at_once(name: str) -> bool:
         return False
 
 
-async def _names_this_host(name: str) -> bool:
-    own = socket.gethostname()
+async def dial(address: str, spec: Spec) -> ControlConnection:
+    """To the hub there."""
+    timeout_s = min(_CONNECT_TIMEOUT_S, spec.join_timeout_s / 2)
+    connection = await network.connect(await dialing.resolve(address), spec.port, timeout_s)
+    with sockets.closed_on_error(await ControlConnection.over(connection)) as control:
+        await control.introduce()
+        return control
+
+
+async def names_this_host(address: str) -> bool:
+    name, own = addresses.plain(address), socket.gethostname()
     return name in (own, own.partition(".")[0]) or any(map(addresses.is_own, await dialing.resolve(name)))

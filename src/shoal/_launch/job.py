@@ -17,6 +17,7 @@ from shoal._launch.attempt import Attempt
 from shoal._launch.console import Console
 from shoal._launch.control import ControlConnection
 from shoal._launch.hub_client import HubClient
+from shoal._launch.messages import HostStatus
 from shoal._launch.spec import Assignment, Spec
 
 
@@ -74,7 +75,7 @@ class _Job:
         while True:
             hub, place = await hub_client.join(restarts)
             folder = (logs or self._scratch) / f"attempt_{attempts}"
-            self._attempt = self._new_attempt(spec, place, hub, folder)
+            self._attempt = self._new_attempt(spec, place, hub, folder, hub_client.others)
             try:
                 outcome = await self._attempt.run()
             finally:
@@ -92,14 +93,16 @@ class _Job:
                 return outcome.code or int(outcome.grows)
             self._console.say(f"restart {restarts} of {spec.max_restarts}")
 
-    def _new_attempt(self, spec: Spec, place: Assignment, hub: ControlConnection, folder: Path) -> Attempt:
+    def _new_attempt(
+        self, spec: Spec, place: Assignment, hub: ControlConnection, folder: Path, others: list[HostStatus]
+    ) -> Attempt:
         if (least := spec.min_ranks) > place.world_size:
             raise Error(f"--min-ranks is {least}, but the job has only {place.world_size} ranks. Lower it.")
         if not least:
             return Attempt(spec, place, hub, self._console, folder)
         from shoal._launch.elastic import ElasticAttempt  # here, to keep it out of every other start
 
-        return ElasticAttempt(spec, place, hub, self._console, folder, self._scratch)
+        return ElasticAttempt(spec, place, hub, self._console, folder, self._scratch, others)
 
     def _make_log_folder(self, run_id: str) -> Path | None:
         root = self._spec.log_dir

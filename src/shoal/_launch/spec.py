@@ -65,3 +65,5 @@ class Assignment(Message):
     own_address: str  # this host's end of the route to the other hosts
     # The ranks whose --role differs from this host's: on the hosts before it, and in all.
     other_roles: tuple[int, int] = (0, 0)
+    attempt: str = ""  # random, and the same on all its hosts
+    hub: str = ""  # the id of the launcher that runs the hub

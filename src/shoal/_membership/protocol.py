@@ -78,6 +78,7 @@ class Membership:
         world = World(0, tuple(peer.id for peer in peers)) if peers else None
         self.job, self.secret, self.agreement = job, secret, Agreement(self.node.me.id, world)
         self._applicants, self._cut_off_by, self._interrupting = [], [], None
+        self.node.liveness.is_outsider = world is None
         for peer in list(self.node.liveness.departed):
             self._on_departure(peer)
         for _ in range(len(self._early)):
@@ -239,6 +240,7 @@ class Membership:
         self._act()
 
     def _enter(self, world: World) -> None:
+        self.node.liveness.is_outsider = False
         if self._server:
             self._server.close()
         self._server = None

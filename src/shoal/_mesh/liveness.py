@@ -42,6 +42,7 @@ class Liveness:
         self.expelled: Departure | None = None  # set once the others count this process as lost
         self.on_departure: list[Callable[[Peer], None]] = []
         self.may_wait_for_ever: Callable[[], bool] = bool  # for a silent peer, as where the mesh only watches
+        self.is_outsider = False  # a replacement, before it has joined: what it cannot reach is its own affair
         self._engine = engine
         self._peers = peers
         self._control = control
@@ -56,7 +57,7 @@ class Liveness:
     def record(self, peer: Peer, departure: Departure) -> None:
         if peer.departure:
             return
-        if not departure.orderly and departure.kind != "forgone" and not self.expelled:
+        if not departure.orderly and departure.kind != "forgone" and not self.expelled and not self.is_outsider:
             self._control.broadcast(Crash(peer.id, departure))  # to the peer too, in case it is alive or comes back
         self._engine.disconnect(peer.index)
         self._peers.mark_departed(peer, departure)

@@ -1,10 +1,12 @@
 """The files from which `shoal run --min-ranks` learns who is in the job.
 
 The launcher gives each process a path, in a private folder that it deletes at the end. The process writes its
-`WorldView` there after each init and each regroup. A replacement reads the others' files to find the job.
+`WorldView` there after each init and each regroup. The launcher adds the newest that any host has reported. A
+replacement reads these files to find the job.
 """
 
 import os
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -21,7 +23,7 @@ _REPLACEMENT = "replacement"
 class WorldView(msgspec.Struct, frozen=True):
     """The default group, as one member knows it."""
 
-    own: str  # the writer's id in the mesh
+    own: str  # the writer's id in the mesh; empty if that is the launcher
     job: int
     generation: int  # counts the program's own calls of init_process_group
     epoch: int  # counts the regroups since the last of them
@@ -41,6 +43,10 @@ class MembershipFile:
     @classmethod
     def new(cls, folder: Path, number: int, *, replacement: bool) -> "MembershipFile":
         return cls(folder / f"{number}.{_REPLACEMENT if replacement else 'rank'}")
+
+    @classmethod
+    def of_launcher(cls, folder: Path) -> "MembershipFile":
+        return cls(folder / "0.launcher")
 
     @classmethod
     def take(cls) -> "MembershipFile | None":
@@ -67,9 +73,15 @@ class MembershipFile:
         return records.decode(self.path.read_bytes(), WorldView) if self.path.exists() else None
 
     def newest_view(self) -> WorldView:
-        """Among all the processes of this launcher, which starts a replacement only once there is one."""
-        views = (MembershipFile(path).read() for path in self.path.parent.glob("[0-9]*"))
-        return max(filter(None, views), key=lambda view: view.version)
+        """The launcher starts a replacement only once there is one."""
+        return max(self._views(), key=lambda view: view.version)
+
+    def neighbour(self) -> PeerInfo | None:
+        """A rank of this launcher's that has been in the job."""
+        return next((member for view in self._views() for member in view.members if member.id == view.own), None)
+
+    def _views(self) -> Iterator[WorldView]:
+        return filter(None, (MembershipFile(path).read() for path in self.path.parent.glob("[0-9]*")))
 
 
 def place_of_replacement() -> tuple[int, int] | None:

@@ -47,6 +47,7 @@ class GuardedWork(dist.Work):
         self._guard, self._work = guard, work
 
     def wait(self, timeout: timedelta = timedelta(0)) -> bool:
+        foreign.let_go()
         wait = functools.partial(self._work.wait, timeout)
         if self._work.is_completed():
             return self._guard.call(wait)

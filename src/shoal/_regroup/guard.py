@@ -2,13 +2,15 @@
 
 import asyncio
 import concurrent.futures
+import contextlib
 import functools
+import queue
 import re
 import threading
 import time
 import weakref
 from collections.abc import Callable, Sequence
-from concurrent.futures import FIRST_COMPLETED, Future
+from concurrent.futures import Future
 from typing import Any, TypeVar
 
 import torch.distributed as dist
@@ -64,8 +66,11 @@ class Guard:
             if self.fault or self._is_closed:
                 return
             self.fault = fault
-            stopping = self._stop_groups()
-        threads.submit(functools.partial(self._release_after, stopping))
+            try:
+                threads.submit(functools.partial(self._release_after, self._stop_groups()))
+            except BaseException:  # no thread can start
+                self._release_after([])
+                raise
 
     def end(self) -> None:
         """For a regroup: returns once the groups can be destroyed without a wait for any other rank."""
@@ -90,9 +95,16 @@ class Guard:
         """Makes a call that blocks in gloo. It goes to another thread, which a fault may leave behind."""
         if self.is_released:
             self.check()
-        future = threads.submit(function)
-        while not concurrent.futures.wait([future, self._released], _SIGNALS_S, FIRST_COMPLETED).done:
-            pass
+        news: queue.SimpleQueue[object] = queue.SimpleQueue()
+        self.on_release.add(wake := functools.partial(news.put, None))
+        try:
+            future = threads.submit(function)
+            future.add_done_callback(lambda _: wake())
+            while not (future.done() or self.is_released):
+                with contextlib.suppress(queue.Empty):
+                    news.get(timeout=_SIGNALS_S)  # in this very frame, where watching sees a thread that stands still
+        finally:
+            self.on_release.discard(wake)
         if not future.done():
             self.check()
         return self.call(future.result)

@@ -10,7 +10,7 @@ from shoal import _errors
 from shoal._group.runtime import Runtime
 from shoal._group.world import default_group
 from shoal._lifecycle import exits
-from shoal._membership import replacement, stores
+from shoal._membership import stores
 from shoal._membership.protocol import Formed
 from shoal._regroup.worlds import World
 from shoal._store.torch_store import TorchStore
@@ -30,15 +30,13 @@ def replace_default_group(world: World, patience_s: float) -> Formed:
             for backend in filter(None, [*map(backend_of, reversed(foreign.groups())), world.backend]):
                 backend.shutdown()
             loop.call(runtime.monitor.note_regroup, exits.exception_in_flight())
-            if default_group.membership_file and not membership.has_joined:
-                loop.run(replacement.ask_for_admission(membership, default_group.membership_file))
-            formed = loop.run(membership.outcome(patience_s))
+            formed = default_group.agree(patience_s)
         finally:
             _destroy(world)
         while not _install(formed, world.recipe, timeout_s):
             _close_store(default_group.store)
             loop.call(membership.open)
-            formed = loop.run(membership.outcome(patience_s))
+            formed = default_group.agree(patience_s)
         loop.call(runtime.monitor.note_regroup, None)
         return formed
 
@@ -67,22 +65,13 @@ def _install(formed: Formed, recipe: private.Recipe, timeout_s: float) -> bool:
         return False
     if (client := stores.connect(formed.peers, formed.store_port, secret, timeout_s)) is None:
         return False
-    for peer in node.liveness.departed:
-        peer.rank = None  # another process has its number now
-    for number, peer in enumerate(formed.peers):
-        peer.rank = number
-    node.update_crowding()
-    node.failed = False
-    rank = formed.peers.index(node.me)
-    default_group.store, default_group.agreed = TorchStore(client), formed
+    rank, kind = formed.peers.index(node.me), recipe._replace(timeout=timeout)._asdict()
+    default_group.store = TorchStore(client)
     try:
-        kind = recipe._replace(timeout=timeout)._asdict()
-        dist.init_process_group(store=default_group.store, rank=rank, world_size=size, **kind)
+        with default_group.entering(formed):
+            dist.init_process_group(store=default_group.store, rank=rank, world_size=size, **kind)
     except _errors.PeerLost:
         return False
-    finally:
-        default_group.agreed = None
     numbers = {"RANK": rank, "ROLE_RANK": rank, "WORLD_SIZE": size, "ROLE_WORLD_SIZE": size}
     os.environ.update({name: str(number) for name, number in numbers.items() if name in os.environ})
-    default_group.publish(formed.epoch, formed.peers)
     return True

@@ -54,7 +54,7 @@ class World:
         self.has_joined = default_group.membership.has_joined
         self.has_gpu_backend = False
         self.is_from_plain_regroup = False  # one without `if_needed`
-        default_group.is_guarded = True
+        default_group.guarded = group
         private.on_default_group_destroyed(close)
         foreign.intercept_connecting(_connect)
         exits.at_exit(exits.Stage.CALLS, _close_guard)
@@ -172,7 +172,7 @@ def _make_in(world: World, request: private.GroupRequest) -> Any:
 def close() -> None:
     global _current
     world, _current = _current, None
-    default_group.is_guarded = False
+    default_group.guarded = None
     if world and not world.group.node.inherited:
         world.guard.close()
         world.group.shutdown()

@@ -74,9 +74,14 @@ def stop(backend: Any) -> None:
 
 def stand_in(work: dist.Work, original: dist.Work) -> dist.Work:
     """A work for both C++ and Python, with the `wait` and `get_future` of the first, and all else of the second."""
-    _latest.work = holder = held(work)  # kept until the next call, so that a caller in Python gets this very object
+    _latest.work = holder = held(work)  # kept for now, so that a caller in Python gets this very object
     _stood_for[holder] = original
     return holder
+
+
+def let_go() -> None:
+    """Call it once this thread's last call has returned, or that call's tensors would live until its next one."""
+    _latest.work = None
 
 
 @functools.cache
@@ -92,16 +97,18 @@ def intercept_calls(interceptor: Interceptor) -> torch.library.Library:
                 library.impl(operator, kernel, "BackendSelect", with_keyset=True)
     hide_from_dynamo(_intercept)
     for method in ("is_completed", "is_success", "exception", "result", "source_rank", "_source_rank"):
-        setattr(dist.Work, method, _Forwarded(getattr(dist.Work, method)))
+        setattr(dist.Work, method, _Forwarded(vars(dist.Work)[method]))
     return library
 
 
 class _Forwarded:
+    """A method of `Work`. C++ would take a Python function for each subclass's override."""
+
     def __init__(self, method: Any) -> None:
         self._method = method
 
     def __get__(self, work: dist.Work | None, kind: type | None = None) -> Any:
-        return self._method if work is None else functools.partial(self._method, _stood_for.get(work, work))
+        return self._method.__get__(None if work is None else _stood_for.get(work, work), kind)
 
 
 def _intercept(interceptor: Interceptor, operator: Any, position: int, keys: Any, *args: Any, **named: Any) -> Any:

@@ -65,8 +65,7 @@ class Threads:
         share = self._still[thread.ident]
         stack = tuple((at.f_code.co_filename, line, at.f_code.co_name) for at, line in traceback.walk_stack(frame))
         # Under a regroup's guard the thread sleeps in shoal, where torch has called that.
-        inner = itertools.takewhile(_site.is_plumbing, (file for file, _, _ in stack))
-        stack = stack[max((depth + 1 for depth, file in enumerate(inner) if _site.is_shoals(file)), default=0) :]
+        stack = tuple(itertools.dropwhile(lambda at: _site.is_shoals(at[0]), stack))
         if share < _IDLE_SHARE and stack and _site.is_torchs(stack[0][0]):
             return Waiter(thread.native_id, stack == entry.stack[-len(stack) :] and not on_gpu)
         return Waiter(thread.native_id, False) if on_gpu and share > _SPINNING_SHARE else None  # CUDA spins to wait

@@ -270,7 +270,7 @@ class Watcher:
             self._monitor.close(log)
 
     def _announce(self, log: WatchedLog, fault: Fault) -> None:
-        is_raised = default_group.is_guarded and fault.kind == "PeerLost"  # and the program may get over it
+        is_raised = default_group.guarded and fault.kind == "PeerLost"  # and the program may get over it
         if not self._is_off and not is_raised:
             self._verdicts.announce(log, fault)
 

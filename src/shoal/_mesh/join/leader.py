@@ -6,7 +6,7 @@ import contextlib
 import secrets
 import time
 
-from shoal import _wording
+from shoal import _settings, _wording
 from shoal._mesh.connection import Connection
 from shoal._mesh.join import messages
 from shoal._mesh.join.attempt import GRACE_S, Attempt, pauses
@@ -14,6 +14,7 @@ from shoal._mesh.join.messages import Answer, Claim, Joined, Listening, Refused,
 from shoal._mesh.join.secret import secret_to_text
 from shoal._mesh.shortage import Shortage
 from shoal._net import records
+from shoal._net.addresses import is_loopback
 
 _LINGER_S = 3.0  # after a conflict, so that ranks that are a moment late hear of it too
 
@@ -130,10 +131,11 @@ class _ClaimCollector:
         return find_conflict(self._claims, self._global_ranks) or self._interruption
 
     async def _open_ports(self) -> Answer | None:
-        """Only a job that needs TCP listens on it."""
+        """Only a job that needs TCP listens on it, or one that more hosts may join."""
         own, *others = self._claims
-        on_network = not all(connection.is_local for connection in self._connections)
-        if not on_network and all(own.peer.can_share_memory_with(claim.peer) for claim in others):
+        hub = _settings.run_hub()
+        on_network = not all(connection.is_local for connection in self._connections) or not is_loopback(hub or "::1")
+        if not on_network and not hub and all(own.peer.can_share_memory_with(claim.peer) for claim in others):
             return None
         self._attempt.listen(on_network)
         own.peer = self._node.me.info
