@@ -345,3 +345,21 @@ def test_without_dlpacks_exchange_api_the_general_path_serves():
         return type(dist.all_reduce(torch.ones(1), async_op=True)) is NativeWork
 
     assert run_ranks(1, run) == [False]
+
+
+def test_splits_and_ranks_that_are_given_as_tensors_are_read_in_every_call():
+    def run(rank):
+        seen = []
+        for wrap in torch.tensor, lambda counts: list(torch.tensor(counts)):
+            for own in 1, 3:
+                splits, output = [own, 4 - own][:: -1 if rank else 1], torch.zeros(4, dtype=torch.int64)
+                dist.all_to_all_single(output, torch.arange(4) + 10 * rank, wrap(splits), wrap(splits))
+                seen.append(output.tolist())
+        sends = [dist.isend(other + 100, other) for other in torch.tensor([1, 0])] if rank == 0 else []
+        dist.irecv(received := torch.tensor(0), 0).wait()
+        return seen, int(received), all(send.wait() for send in sends)
+
+    assert run_ranks(2, run, backend="shoal") == [
+        ([[0, 10, 11, 12], [0, 1, 2, 10]] * 2, 100, True),
+        ([[1, 2, 3, 13], [3, 11, 12, 13]] * 2, 101, True),
+    ]

@@ -5,6 +5,7 @@ and shape, and how the tensors overlap. For a new key it has the general path re
 outcome as a recipe: the plans, and where in the tensors their buffers lie. Errors come from that rehearsal.
 """
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -56,7 +57,11 @@ class _Owner:
     def learn(self, form: Form, args: Sequence[Any], tensors: Sequence[torch.Tensor]) -> engine.Recipe | None:
         """`tensors` are those in `args`. None if such a call needs the general path."""
         launch = getattr(self._rehearsal, form.name)(*form.complete(tuple(args), {}))
-        return self._transfer(*launch) if form.options is int else self._collective(tensors, *launch)
+        # A tensor that is no buffer stands for a rank or for splits, and the key does not have its values.
+        if form.options is int:
+            return self._transfer(*launch) if len(tensors) == 1 else None
+        are_buffers = Counter(map(id, tensors)) <= Counter(map(id, launch[1].tensors))
+        return self._collective(tensors, *launch) if are_buffers else None
 
     def _transfer(self, kind: str, tensor: torch.Tensor, rank: int, tag: int) -> engine.Recipe:
         self._group.connect(rank)

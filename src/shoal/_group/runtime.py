@@ -2,6 +2,7 @@
 
 import functools
 import threading
+import time
 from collections.abc import Callable, Sequence
 
 from shoal._diagnosis.monitor import Monitor
@@ -101,8 +102,17 @@ class Runtime:
                 return
             for op in finished:
                 if (handle := self._unsettled.get(op)) is not None:
-                    handle.settle(wait=False)  # another thread's callbacks may be waiting for a later op
+                    _settle(handle)
             handle = None  # or its buffers would live until the next one
+
+
+def _settle(handle: AsyncOp) -> None:
+    """Outlasts a lack of memory: no other thread would complete the works that nobody waits for."""
+    while True:
+        try:
+            return handle.settle(wait=False)  # another thread's callbacks may be waiting for a later op
+        except MemoryError:
+            time.sleep(0.05)
 
 
 def _shut_down_groups() -> None:
