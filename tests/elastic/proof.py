@@ -78,6 +78,8 @@ def prove(folder, kills, seed, backend="shoal", hosts=2, ranks_on_each=3):
             ]
             kinds = ["in a recovery", "in a copy", "at a random moment"]
             while len(victims) < kills:
+                goal = max(until(newest).values()) + chance.randrange(12)
+                until(lambda: max((newest() or {0: 0}).values()) >= goal)  # noqa: B023
                 first, second = chance.sample(sorted(until(newest)), 2)
                 kinds.append(kind := kinds.pop(0))
                 if kind == "in a copy":

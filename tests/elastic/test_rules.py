@@ -97,6 +97,17 @@ def test_no_part_is_lost_with_one_rank_or_a_minority_host_and_pieces_lie_aligned
             assert end <= (layout.sent_size if str(number) in layout.sent_keys else layout.size)
 
 
+def test_ranks_whose_shards_of_a_tensor_are_empty_are_not_needed_for_it():
+    def holdings(*boxes):
+        offers = [(box, 0, None) for box in boxes]
+        return Holdings([], {}, {}), Holdings(
+            [("a", ("a",), False, "int8", (1,), False, False, offers, Extras())], {}, {}
+        )
+
+    _, needs = _layout.plan([holdings(((0,), (1,))), holdings(), holdings()], "aaa")
+    assert not _layout.missing(needs, own=[0], held=[])
+
+
 def survivor(rank, *generations):
     """Of three ranks with a shard each. A generation is its step, whether its held copy came, and its confirmation."""
     needs = [Need(frozenset([each]), True) for each in range(3)]

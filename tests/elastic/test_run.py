@@ -4,6 +4,7 @@ import collections
 import logging
 import random
 import signal
+import weakref
 
 import numpy as np
 import pytest
@@ -173,18 +174,23 @@ def test_a_model_that_outlives_train_and_accumulates_gradients_ends_as_if_undist
         assert job.results([1, 2]) == [pytest.approx(fit(*build(), range(9)), abs=1e-12)] * 2
 
 
-def test_each_call_of_train_starts_from_the_same_random_state():
+def test_each_call_of_train_starts_from_the_same_random_state_and_with_the_old_model_freed():
     def work(_):
-        draws = []
+        draws, parameters = [], weakref.WeakValueDictionary()
 
         def train(job):
-            draws.append((random.random(), np.random.rand(), torch.rand(()).item()))
-            if len(draws) == 1:
-                raise shoal.PeerLost
+            draws.append((random.random(), np.random.rand(), torch.rand(()).item(), len(parameters)))
+            job.restore(state := training.new_state(training.wrap))
+            parameters.update(state["model"].named_parameters())
+            for step in job.steps(range(3)):
+                training.step(state, torch.ones(2, 5).double(), 1, lambda _: None)
+                if step == len(draws) == 1:
+                    raise shoal.PeerLost
 
         shoal.elastic.run(train)
         return draws
 
+    training = Training("fsdp")
     [(first, second)] = run_ranks(1, work, backend="shoal")
     assert first == second
 

@@ -30,7 +30,7 @@ _TEST_SEQUENCES = 64
 _LIGHTHOUSE = "127.0.0.1:29510"
 # torchft waits these out after a fault. Its defaults are 5 s and 60 s.
 _HEARTBEAT_TIMEOUT_MS = 1000
-_GLOO_TIMEOUT = timedelta(seconds=5)
+_GLOO_TIMEOUT = timedelta(seconds=2)
 
 
 def sharded(model: GPT) -> nn.Module:
@@ -144,11 +144,19 @@ def _replica(folder: Path, width: int, rank: int) -> None:
         replica_id=f"replica_{rank}",
         hostname="127.0.0.1",
     )
-    ddp, managed = torchft.DistributedDataParallel(manager, model), torchft.Optimizer(manager, optimizer)
+    # torchft 0.2's own DDP wrapper fails an assertion when a gloo peer dies, so this makes the wrapper's one call.
+    gradients = torch.zeros(sum(sizes := [parameter.numel() for parameter in model.parameters()]))
+    for parameter, gradient in zip(model.parameters(), gradients.split(sizes), strict=True):
+        parameter.grad = gradient.view_as(parameter)
     share = 1.0
     while not (step := manager.current_step()) or _begin(folder, step, share):  # at step 0 it has yet to catch up
-        _train_step(ddp, managed, step, rank, RANKS)
-        share = manager.num_participants() / RANKS if manager.current_step() > step else share
+        manager.start_quorum()
+        gradients.zero_()
+        loss_of(model, *(part[rank::RANKS] for part in batch(step, 0))).backward()
+        manager.allreduce(gradients).wait()
+        if manager.should_commit():
+            optimizer.step()
+            share = manager.num_participants() / RANKS
     _append(folder / "results", _result(model, step))
     manager.shutdown(wait=False)
 

@@ -78,6 +78,7 @@ class Copies:
     def __init__(self) -> None:
         self.older: Generation | None = None
         self.newer: Generation | None = None
+        self.is_update_exposed = False  # a step has made a collective after its update, so a fault may come there
 
     def __iter__(self) -> Iterator[Generation]:
         return (generation for generation in (self.older, self.newer) if generation)
@@ -160,7 +161,8 @@ class Copier:
         own = Copy(self._team.rank, layout, tracker.changing.holdings, memory)
         generation = Generation(Stamp(step, self._group.impl.id), self._team.size, self._needs, own)
         _copy(self._located(tracker.changing.tensors, len(tracker.steady.tensors)) + self._rest, memory)
-        may_put_off &= self._is_worth_putting_off and not (self._is_sending or tracker.communicates_late)
+        copies.is_update_exposed |= tracker.communicates_late
+        may_put_off &= self._is_worth_putting_off and not (self._is_sending or copies.is_update_exposed)
         if may_put_off and step - self._finished_step < FINISH_EVERY:
             generation.finish = self._finisher(memory)
         else:
@@ -199,7 +201,8 @@ class Copier:
         tracker, bulk, version = self._tracker, self._bulk, self._tracker.bulk_version()
 
         def finish() -> bool:
-            if is_intact := tracker.bulk_version() == version:
+            has_moved = any(piece.address not in (0, piece.tensor.data_ptr()) for piece in bulk)
+            if is_intact := not has_moved and tracker.bulk_version() == version:
                 _copy(bulk, memory)
             return is_intact
 

@@ -4,7 +4,7 @@ import contextlib
 import logging
 import time
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -43,6 +43,7 @@ class Setting:
     manager: Manager | None
     save_every: int
     sigterm: Sigterm
+    saving_group: list[ShoalGroup] = field(default_factory=list)  # of the last save or load, if there was one
 
 
 class NewcomerWaits(BaseException):
@@ -105,7 +106,7 @@ class Job:
         setting, decision, keys = self._setting, self._decision, key_list(per_rank, "per_rank")
         check_state(state)
         if setting.manager:
-            manager, keys = adapted(setting.manager, lambda: self._world.new_cpu_group("checkpoint"), keys, on_resize)
+            manager, keys = adapted(setting.manager, self._new_saving_group, keys, on_resize)
             self._disk = Disk(manager, setting.save_every, state, self._history)
         self._tracker = Tracker(state, keys)
         self._copier = Copier(setting.copies, self._tracker, self._group, self._team, self._world.hosts)
@@ -167,6 +168,10 @@ class Job:
     def _close(self) -> None:
         if self._tracker:
             self._tracker.close()
+
+    def _new_saving_group(self) -> ShoalGroup:
+        self._setting.saving_group[:] = [self._world.new_cpu_group("checkpoint")]
+        return self._setting.saving_group[0]
 
     def _begin_batches(self, batches: Batches) -> int:
         if self._is_stepping:
@@ -249,10 +254,12 @@ class Job:
 
     def _copy(self, votes: _Votes, *, confirm: bool) -> None:
         longest, check = votes.longest, self._checks_left > 0
-        if votes.changed or check:
+        if needs_survey := votes.changed or check:  # a fault in a survey finds the update made, so put nothing off
             longest = self._copier.survey(check)
             self._checks_left -= check
-        self._copier.take(self.step, longest, may_put_off=self._setting.copy_every == 1 and not confirm)
+        self._copier.take(
+            self.step, longest, may_put_off=self._setting.copy_every == 1 and not (confirm or needs_survey)
+        )
         self._copied_step = self.step
         if confirm:
             self._copier.confirm()

@@ -68,10 +68,9 @@ def missing(needs: Sequence[Need], own: Collection[int], held: Collection[int]) 
 
 
 def _parts(item: Item, rank: int) -> Iterator[object]:
-    """Names that are equal on all ranks that have the same data."""
-    key, _, per_rank, dtype, _, _, _, content, extras = item
-    boxes = [box for box, *_ in (*content, *extras.wrappers)] if dtype else []
-    for box in boxes or [None]:
+    """Names that are equal on all ranks that have the same data. An empty shard has none."""
+    key, _, per_rank, dtype, shape, _, _, content, extras = item
+    for box in [box for box, *_ in (*content, *extras.wrappers)] if dtype and all(shape) else [None]:
         yield key, box, rank if per_rank else extras.mesh
 
 

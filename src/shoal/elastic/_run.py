@@ -111,7 +111,9 @@ class _Run(Generic[T]):
                 raise error
             self._own_error, report.error = error, exits.quote(error)
             _log.warning("shoal: rank %d raised %s, and waits to tell the others", dist.get_rank(), report.error)
-        group.abort()
+            _background.wait()
+        for each in (group, *self._setting.saving_group):  # a save would wait for a rank that never began it
+            each.abort()
         try:
             self._regroup()
         except Error:
