@@ -147,7 +147,9 @@ nb::tuple describe(nb::handle work) {
 
 }  // namespace
 
-Call& call_of(nb::handle work) { return *reinterpret_cast<Call*>(reinterpret_cast<std::byte*>(work.ptr()) + call_offset); }
+Call& call_of(nb::handle work) {
+  return *reinterpret_cast<Call*>(reinterpret_cast<std::byte*>(work.ptr()) + call_offset);
+}
 
 void Call::release_inputs() {
   const auto& outputs = nb::inst_ptr<Recipe>(recipe)->outputs;

@@ -44,7 +44,6 @@ Engine::Engine()
       presence_(*reinterpret_cast<Presence*>(presence_page_.data())) {
   // Edge-triggered, so that nobody has to read it.
   if (watch(epoll_, EPOLL_CTL_ADD, doorbell_.get(), EPOLLIN | EPOLLET, kSelf)) throw_errno("cannot watch the doorbell");
-  history_.reserve(kHistoryOps);
   attach(add_peer(), make_link_to_self());
   try {
     thread_ = std::thread([this] {

@@ -13,6 +13,7 @@
 #include <thread>
 #include <unordered_set>
 
+#include "history.h"
 #include "mutex.h"
 #include "state.h"
 
@@ -90,7 +91,6 @@ class Engine {
   std::vector<LineTotals> totals();  // totals.cpp
 
  private:
-  static constexpr size_t kHistoryOps = 2048;
   // Why a link ended. Python puts the peer's name in front.
   static constexpr std::string_view kNoMemoryToReceive = "sent more than this process has memory for";
   static constexpr std::string_view kNoMemoryToSend = "could not be sent a message, for lack of memory";
@@ -242,7 +242,8 @@ class Engine {
 
   uint64_t ops_started_ = 0;
   std::map<uint64_t, OpPtr> pending_;
-  std::vector<OpPtr> history_;
+  decltype(pending_)::node_type spare_pending_;  // so that one op after another allocates no node
+  History history_;
   Totals totals_;
   std::vector<uint64_t> finished_;  // has room for every pending op, so finishing one never allocates
   uint64_t lazy_bytes_ = 0;         // of the lazily announced ops since `finished_` was last empty

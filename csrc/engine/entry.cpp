@@ -141,7 +141,7 @@ class CallMethod final : public Method {
       values.append(nb::handle(value));
     for (const nb::object& tensor : call.tensors) tensors.append(tensor);
     nb::object recipe = entry.owner.attr("learn")(form_, values, tensors);
-    if (!recipe.is_none()) nb::cast<const Recipe&>(recipe);
+    if (!recipe.is_none() && !nb::isinstance<Recipe>(recipe)) throw std::invalid_argument("expected a recipe");
     return recipe;
   }
 
@@ -209,6 +209,12 @@ void make_recipe(Recipe* self, const std::vector<std::pair<const PlanHandle*, Bu
   new (self) Recipe(std::move(recipe));
 }
 
+void make_entry(Entry* self, nb::object handle, uint64_t channel, nb::dict unsettled, nb::object owner,
+                const TensorLayout& tensors, const Entry::Obstacles& for_all, const Entry::Obstacles& for_async) {
+  Engine& engine = nb::cast<EngineHandle&>(handle).engine;
+  new (self) Entry{handle, engine, channel, unsettled, owner, tensors, for_all, for_async};
+}
+
 }  // namespace
 
 bool Entry::Obstacles::any() const {
@@ -232,7 +238,8 @@ void bind_entry(nb::module_& m) {
              int impl, int keys, int dtype, int storage, int storage_data, int storage_bytes) {
             const auto* functions = static_cast<const ExchangeApi*>(api.data());
             if (functions->major != 1 || !functions->describe) throw std::invalid_argument("not DLPack 1");
-            new (self) TensorLayout{functions, types, plain_keys, impl, keys, dtype, storage, storage_data, storage_bytes};
+            new (self)
+                TensorLayout{functions, types, plain_keys, impl, keys, dtype, storage, storage_data, storage_bytes};
           },
           "api"_a, "types"_a, "plain_keys"_a, "impl"_a, "keys"_a, "dtype"_a, "storage"_a, "storage_data"_a,
           "storage_bytes"_a);
@@ -247,12 +254,8 @@ void bind_entry(nb::module_& m) {
       .def_static("of_transfer", [](bool is_send, int rank, const Dtype& dtype) {
         return Recipe{{}, is_send ? Op::kSend : Op::kRecv, dtype, rank, {0}};
       });
-  nb::class_<Entry>(m, "Entry")
-      .def("__init__", [](Entry* self, nb::object engine, uint64_t channel, nb::dict unsettled, nb::object owner,
-                          const TensorLayout& tensors, const Entry::Obstacles& for_all,
-                          const Entry::Obstacles& for_async) {
-        new (self) Entry{engine, nb::cast<EngineHandle&>(engine).engine, channel, unsettled, owner, tensors, for_all, for_async};
-      }, "engine"_a, "channel"_a, "unsettled"_a, "owner"_a, "tensors"_a, "for_all"_a, "for_async"_a);
+  nb::class_<Entry>(m, "Entry").def("__init__", make_entry, "engine"_a, "channel"_a, "unsettled"_a, "owner"_a,
+                                    "tensors"_a, "for_all"_a, "for_async"_a);
   m.def(
       "call_method",
       [](nb::object form, size_t data_count, std::optional<OptionsLayout> options, nb::callable general) {

@@ -192,7 +192,8 @@ void bind_engine(nb::module_& m) {
            [](EngineHandle& self, const OpHandle& op) {
              with_lock(self.engine, [&](Engine::Lock& held) { self.engine.announce(held, *op.op); });
            })
-      .def("poll", [](EngineHandle& self) { with_lock(self.engine, [&](Engine::Lock& held) { self.engine.poll(held); }); })
+      .def("poll",
+           [](EngineHandle& self) { with_lock(self.engine, [&](Engine::Lock& held) { self.engine.poll(held); }); })
       .def("take_finished", forward(&Engine::take_finished), nb::call_guard<WithoutGil>())
       .def("interrupt_take_finished", forward(&Engine::interrupt_take_finished))
       .def("send_message", send_message, "peer"_a, "port"_a, "head"_a, "parts"_a = nb::tuple())

@@ -93,7 +93,12 @@ void Engine::start(Lock&, const OpPtr& op, Op::Announce announce) {
     if (blocking) op->waiters.push_back(thread);
     reserve_finished();
     totals_.on_start(*op);
-    pending_.emplace_hint(pending_.end(), ops_started_ + 1, op);
+    if (spare_pending_) {
+      spare_pending_.key() = ops_started_ + 1;
+      pending_.insert(pending_.end(), std::move(spare_pending_))->second = op;
+    } else {
+      pending_.emplace_hint(pending_.end(), ops_started_ + 1, op);
+    }
   } catch (const std::bad_alloc&) {
     fail_for_memory(*channel);  // or its next op would be paired with the peers' part in this one
     op->outcome.store(Op::kOutOfMemory, std::memory_order_release);
@@ -103,11 +108,7 @@ void Engine::start(Lock&, const OpPtr& op, Op::Announce announce) {
   op->id = ++ops_started_;
   op->start_ns = wall_clock_ns();
   may_stall_ = true;
-  if (history_.size() < kHistoryOps) {
-    history_.push_back(op);
-  } else {
-    history_[(op->id - 1) % kHistoryOps] = op;
-  }
+  history_.on_start(op->id);
 
   try {
     if (op->type == Op::kCollective) {
@@ -148,7 +149,8 @@ void Engine::finish(OpPtr op, int outcome) {
   op->run.reset();
   op->channel = nullptr;
   op->outcome.store(outcome, std::memory_order_release);
-  pending_.erase(op->id);
+  history_.on_finish(*op, outcome, ops_started_);
+  if ((spare_pending_ = pending_.extract(op->id))) spare_pending_.mapped().reset();
   for (Waiter* caller = callers_.first(); caller; caller = caller->next)
     if (caller->op == op.get()) wake(*caller);
   if (op->announce != Op::kNever && op->waiters.empty()) {

@@ -59,13 +59,29 @@ struct Run {
   Clock::time_point moved_at;
 };
 
-// One call of the user's: a collective, a send or a recv.
-struct Op {
+// What the history keeps of an op.
+struct OpFacts {
   enum Type { kCollective, kSend, kRecv };
+  static constexpr int kAnyRank = -1;
+
+  uint64_t id = 0;
+  uint64_t channel_id = 0;
+  std::shared_ptr<const std::string> description;  // of a send or recv: its dtype
+  CallerPtr caller;
+  int64_t start_ns = 0;
+  int64_t end_ns = 0;
+  uint64_t number = 0;  // of a collective: its place in the channel's order
+  Type type = kCollective;
+  int rank = kAnyRank;  // of a send or recv: the other side
+  int64_t tag = 0;
+  uint64_t bytes = 0;
+};
+
+// One call of the user's: a collective, a send or a recv.
+struct Op : OpFacts {
   // Whether `take_finished` reports its end, if no thread waits for it then. Lazily means that a success may go
   // unreported until the next tick, and is not reported at all if a thread comes to wait for it first.
   enum Announce { kNever, kLazily, kAtOnce };
-  static constexpr int kAnyRank = -1;
   static constexpr int kPending = -1;
   static constexpr int kSucceeded = 0;  // larger outcomes name errors; those above kClosed are Python's
   static constexpr int kInterrupted = 1;
@@ -76,24 +92,14 @@ struct Op {
   // op's buffers as the engine left them, and `rank`.
   std::atomic<int> outcome = kPending;
 
-  Type type = kCollective;
-  uint64_t id = 0;
-  uint64_t channel_id = 0;
   Channel* channel = nullptr;  // while pending
-  std::shared_ptr<const std::string> description;  // of a send or recv: its dtype
-  CallerPtr caller;
-  int64_t start_ns = 0;
-  int64_t end_ns = 0;
   OpTimes times;
 
-  uint64_t number = 0;  // of a collective: its place in the channel's order
-  std::unique_ptr<Run> run;
+  std::unique_ptr<Run> run;  // of a collective
 
-  int rank = kAnyRank;  // of a send or recv: the other side
-  int64_t tag = 0;
+  // Of a send or recv.
   uint32_t dtype = 0;
   std::byte* data = nullptr;
-  uint64_t bytes = 0;
   uint64_t total = 0;  // what the matching send holds
   uint64_t moved_bytes = 0;
   uint64_t send_id = 0;  // of a recv: the offer that it has accepted

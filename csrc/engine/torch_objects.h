@@ -83,7 +83,7 @@ struct Options {
 // Of one of torch's classes of options.
 struct OptionsLayout {
   nanobind::object type;
-  int value;                                              // in the Python object
+  int value;                                             // in the Python object
   int op, root_rank, root_tensor, timeout_ms, is_async;  // in its C++ value, or -1
 
   bool read(PyObject* object, Options& options) const {

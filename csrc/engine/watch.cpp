@@ -17,6 +17,12 @@ constexpr double kHeartbeatS = 0.2;
 constexpr double kStalledAfterS = 0.09;
 constexpr double kSilentAfterS = 0.9;
 
+Record record_of(const OpFacts& op, int outcome, double idle_s = 0, std::vector<int> waiters = {},
+                 bool may_finish = false) {
+  return {op.type,  op.id,       op.channel_id, op.number, *op.description, *op.caller,         op.rank,   op.tag,
+          op.bytes, op.start_ns, op.end_ns,     outcome,   idle_s,          std::move(waiters), may_finish};
+}
+
 }  // namespace
 
 Clock::time_point Engine::next_tick() const {
@@ -73,8 +79,7 @@ void Engine::tick() {
 Record Engine::record(const Op& op) {
   const int outcome = op.outcome.load(std::memory_order_relaxed);
   const double idle_s = outcome == Op::kPending && !op.moved ? awake_s_ - op.idle_since_s : 0;
-  return {op.type,  op.id,       op.channel_id, op.number, *op.description, *op.caller, op.rank,       op.tag,
-          op.bytes, op.start_ns, op.end_ns,     outcome,   idle_s,          op.waiters, may_finish(op)};
+  return record_of(op, outcome, idle_s, op.waiters, may_finish(op));
 }
 
 std::vector<Record> Engine::pending(std::optional<uint64_t> channel) {
@@ -88,9 +93,11 @@ std::vector<Record> Engine::pending(std::optional<uint64_t> channel) {
 std::vector<Record> Engine::history(size_t limit, std::optional<uint64_t> channel) {
   Lock held = lock();
   std::vector<Record> records;
-  for (uint64_t n = ops_started_ - std::min(limit, history_.size()); n < ops_started_; ++n) {
-    const Op& op = *history_[n % history_.size()];
-    if (!channel || op.channel_id == *channel) records.push_back(record(op));
+  for (uint64_t id = ops_started_ - std::min({limit, History::kOps, ops_started_}) + 1; id <= ops_started_; ++id) {
+    const auto pending = pending_.find(id);
+    const History::Ended& ended = history_.at(id);
+    if (channel && (pending == pending_.end() ? ended.channel_id : pending->second->channel_id) != *channel) continue;
+    records.push_back(pending == pending_.end() ? record_of(ended, ended.outcome) : record(*pending->second));
   }
   return records;
 }

@@ -100,9 +100,9 @@ class Dispatcher:
     def _list_native_calls(self) -> None:
         """Adds the native entry's collectives to `_unfinished`, which only a call with copies needs."""
         for handle in self.group.log.unsettled.copy().values():
-            if isinstance(handle, NativeWork) and handle.group_id == self.group.id:
+            if isinstance(handle, NativeWork) and handle.is_collective_of(self.group):
                 work = handle.general()
-                if not work.is_transfer and (staging := work.staging) is not None:
+                if (staging := work.staging) is not None:
                     self._unfinished[work] = staging
                     if work.done():  # on another thread, too early to take it out
                         self._unfinished.pop(work, None)

@@ -12,6 +12,7 @@ import torch.distributed as dist
 from shoal._backend.staging import Staging
 from shoal._backend.work import Done, Work
 from shoal._core import engine
+from shoal._group.group import Group
 from shoal._group.oplog import Interest
 from shoal._torch import process_group as private
 
@@ -37,6 +38,10 @@ class NativeWorkBase(private.WorkBase):
     @property
     def group_id(self) -> int:
         return engine.describe_work(self)[0].dispatcher.group.id
+
+    def is_collective_of(self, group: Group) -> bool:
+        owner, op, _, _ = engine.describe_work(self)
+        return owner.dispatcher.group is group and op is not None and op.type == "collective"
 
     @property
     def interest(self) -> Interest | None:

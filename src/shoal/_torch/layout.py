@@ -55,6 +55,7 @@ def of_tensors() -> dict[str, Any] | None:
     return {"api": api, "types": (torch.Tensor, torch.nn.Parameter), "plain_keys": keys[:2], **offsets}
 
 
+@functools.cache
 def of_options(kind: type) -> dict[str, Any] | None:
     """The arguments of `engine.OptionsLayout`."""
     if type(kind).__name__ != "pybind11_type":  # whose objects begin with a pointer to their C++ value
