@@ -17,8 +17,9 @@ from torch.nn.parallel import DistributedDataParallel
 import shoal
 from shoal import _regroup
 from shoal._diagnosis.monitor import Monitor
+from tests.regroup import loops
 from tests.regroup.steps import die, until_lost, who_is_here
-from tests.regroup.test_training import STEPS, flat, loss_of, manual, new_model, train, undisturbed  # noqa: F401
+from tests.regroup.test_training import STEPS, flat, loss_of, new_model, train, undisturbed  # noqa: F401
 from tests.support.devices import sharing_one_gpu
 from tests.support.hosts import network
 from tests.support.ranks import Job, free_port, wait_until
@@ -274,7 +275,8 @@ def test_ddp_on_gloo_ends_as_if_nothing_had_happened(delay_s, undisturbed):  # n
         assert job.results([1, 3]) == [undisturbed] * 2
 
 
-def test_fsdp2_on_gloo_ends_as_if_nothing_had_happened(undisturbed, tmp_path):  # noqa: F811
+@pytest.mark.parametrize("save", ["save", "async_save"])
+def test_fsdp2_on_gloo_ends_as_if_nothing_had_happened(save, undisturbed, tmp_path):  # noqa: F811
     def work(rank):
         def compute_loss(model, step):
             if (rank, step) in ((0, 14), (2, 19)):
@@ -283,7 +285,7 @@ def test_fsdp2_on_gloo_ends_as_if_nothing_had_happened(undisturbed, tmp_path):  
                 die()
             return loss_of(model, step, dist.get_rank(), dist.get_world_size())
 
-        model = manual()["train_sharded"](new_model, compute_loss, STEPS, tmp_path)
+        model = loops.train_sharded(new_model, compute_loss, STEPS, tmp_path, save)
         return flat(parameter.full_tensor() for parameter in model.parameters())
 
     with Job(4, work, backend="gloo", env=ON_LOOPBACK) as job:
@@ -328,7 +330,7 @@ def test_ddp_on_nccl_takes_no_step_on_a_cut_call_and_goes_on(backend, fault, und
             return loss_of(lambda batch: model(batch.cuda()).cpu(), step, dist.get_rank(), dist.get_world_size())
 
         model = new_model().cuda()
-        manual()["train"](model, torch.optim.Adam(model.parameters(), lr=0.01), compute_loss, STEPS)
+        loops.train(model, torch.optim.Adam(model.parameters(), lr=0.01), compute_loss, STEPS)
         return flat(model.parameters()), dist.get_backend()
 
     def variables(rank):

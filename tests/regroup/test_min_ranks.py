@@ -1,6 +1,5 @@
 """`shoal run --min-ranks`: real launchers, ranks and replacements."""
 
-import json
 import os
 import random
 import signal
@@ -123,22 +122,22 @@ def test_the_job_survives_second_kills_that_strike_while_a_replacement_starts_an
 
 
 def test_the_manuals_script_survives_an_exception_on_one_rank(launchers):
-    loop, script, _ = examples("docs/regroup.md")
+    [script] = examples("docs/regroup.md")
     fault = """
-plain_loss = compute_loss
-def compute_loss(model, step):
-    if step == 5 and rank == 0:
+plain_loss, steps = compute_loss, iter(range(1000))
+def compute_loss(share):
+    if next(steps) == 5 and rank == 0:
         raise ValueError("a bad batch")
-    time.sleep(0.1 * (dist.get_world_size() == 1))
-    return plain_loss(model, step)
-train("""
+    time.sleep(0.5 * (dist.get_world_size() == 1))
+    return plain_loss(share)
+losses = """
     [command] = examples("docs/regroup.md", "sh")
     flags = command.replace("-n 4 --min-ranks 2", "-n 2 --min-ranks 1").split()[1:]
-    launchers.script(loop + script.replace("\ntrain(", fault), "train.py")
+    launchers.script(script.replace("\nlosses = ", fault), "evaluate.py")
     job = launchers.shoal(*flags).succeeded()
-    first, second = sorted(line.partition("] ")[2] for line in job.out.splitlines())
-    assert second == first.replace("rank 0", "rank 1")
-    assert json.loads(first.partition("weights ")[2]) == [pytest.approx([1] * 8, abs=0.01)]
+    total = float(sum((sample % 7) ** 2 for sample in range(4800)))
+    lines = sorted(line.partition("] ")[2] for line in job.out.splitlines())
+    assert lines == [f"rank {rank} has the total loss {total}" for rank in (0, 1)]
     assert 'raise ValueError("a bad batch")' in job.err
 
 

@@ -1,4 +1,4 @@
-"""The manual's loops, under faults, against training in one process."""
+"""Loops on a bare `regroup`, under faults, against training in one process."""
 
 import gc
 import random
@@ -9,18 +9,11 @@ import torch
 import torch.distributed as dist
 
 import shoal
+from tests.regroup import loops
 from tests.regroup.steps import die, until_lost, who_is_here
-from tests.support.docs import examples
 from tests.support.ranks import Job
 
 STEPS = 40
-
-
-def manual(save="save"):
-    loop, _, sharded = examples("docs/regroup.md")
-    names = {}
-    exec(loop + sharded.replace("manager.save", f"manager.{save}"), names)
-    return names
 
 
 def new_model():
@@ -61,7 +54,7 @@ def train(on_step):
 
     gc.disable()  # an old DDP must go with its last reference, or its hooks would fire beside the new one's
     model = new_model()
-    manual()["train"](model, new_optimizer(model), compute_loss, STEPS)
+    loops.train(model, new_optimizer(model), compute_loss, STEPS)
     return flat(model.parameters())
 
 
@@ -115,7 +108,7 @@ def test_sharded_state_comes_back_from_the_manager_in_a_smaller_world(undisturbe
                 die()
             return loss_of(model, step, dist.get_rank(), dist.get_world_size())
 
-        model = manual()["train_sharded"](new_model, compute_loss, STEPS, tmp_path)
+        model = loops.train_sharded(new_model, compute_loss, STEPS, tmp_path)
         return (
             flat(parameter.full_tensor() for parameter in model.parameters()),
             seen.count(10),
@@ -137,7 +130,7 @@ def test_sharded_training_survives_a_death_around_a_save(save, delay_s, undistur
                 die()
             return loss_of(model, step, dist.get_rank(), dist.get_world_size())
 
-        model = manual(save)["train_sharded"](new_model, compute_loss, STEPS, tmp_path)
+        model = loops.train_sharded(new_model, compute_loss, STEPS, tmp_path, save)
         return flat(parameter.full_tensor() for parameter in model.parameters())
 
     with Job(3, work, backend="shoal") as job:
