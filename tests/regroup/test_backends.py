@@ -182,9 +182,7 @@ def test_watching_goes_on_after_a_regroup_and_sees_the_wait_in_ddp(tmp_path):
 @pytest.mark.parametrize(("second", "delay_s"), [(0, 0.003), (0, 0.01), (0, 0.03), (3, 0.01), (3, 0.02), (3, 0.04)])
 def test_survivors_agree_when_another_rank_dies_while_gloo_connects(second, delay_s):
     def work(rank):
-        if rank == 1:
-            die()
-        until_lost()
+        die() if rank == 1 else until_lost()
         if rank == second:
             threading.Timer(delay_s, die).start()
         while shoal.regroup() and dist.get_world_size() > 2:

@@ -96,8 +96,9 @@ def test_an_exception_that_follows_a_regroup_is_shown_in_full_as_the_ranks_own(l
 
 
 @pytest.mark.long
-def test_the_job_survives_second_kills_that_strike_while_a_replacement_starts_and_joins(launchers):
-    job = launchers.run("-n 4 --min-ranks 2", COUNTER)
+@pytest.mark.parametrize("backend", ["shoal", "gloo"])
+def test_the_job_survives_second_kills_that_strike_while_a_replacement_starts_and_joins(launchers, backend):
+    job = launchers.run("-n 4 --min-ranks 2", COUNTER, env={"BACKEND": backend})
     chance = random.Random(0)
 
     def full_world():

@@ -200,3 +200,12 @@ def test_the_ranks_of_a_new_host_0_take_up_the_work(cluster, backend):
         {2: [step, 1, 0, False]},
         {0: [step, 2, 0, True]},
     ]
+
+
+@pytest.mark.long
+def test_a_gloo_job_that_began_on_one_host_grows(cluster):
+    job = cluster(2, "--nnodes 1:2 --min-ranks 1 --rdzv-conf last_call_timeout=0", COUNTER, BACKEND="gloo")
+    first = job.start(0).expect("rank 0 of 1 is")
+    new = job.start(1).expect("rank 1 of 2 is")
+    job.end(first, new)
+    assert new.values()[1] == [first.values()[0][0], 1, 0, True]

@@ -53,8 +53,8 @@ def _open(options: Any) -> Group:
 def make_group(store: dist.Store, rank: int, size: int, timeout: Any, name: str, ranks: Sequence[int]) -> ShoalGroup:
     """A group that torch does not know of. `ranks` holds the members' global ranks."""
     timeout_s = arguments.group_timeout_s(timeout)
-    if isinstance(dist.group.WORLD, ShoalGroup):
-        impl = subgroup(dist.group.WORLD.impl, timeout_s, name, ranks)
+    if parent := dist.group.WORLD.impl if isinstance(dist.group.WORLD, ShoalGroup) else default_group.guarded:
+        impl = subgroup(parent, timeout_s, name, ranks)
     else:
         impl = join_group(store, rank, size, timeout_s, name, ranks)
     return ShoalGroup(ShoalBackend(impl, "shoal", name), store, name)

@@ -1,5 +1,6 @@
 """Threads for calls into gloo that may never return. Python waits at exit for those of its own pool."""
 
+import functools
 import queue
 import threading
 from collections import deque
@@ -32,10 +33,10 @@ def _serve(inbox: _Inbox) -> None:
     while True:
         function, future = inbox.get()
         try:
-            outcome, deliver = function(), future.set_result
+            deliver = functools.partial(future.set_result, function())
         except BaseException as error:
-            outcome, deliver = error, future.set_exception
+            deliver = functools.partial(future.set_exception, error)
         del function  # its tensors and backends are not to be freed here later, when the process may be exiting
         _idle.append(inbox)
-        deliver(outcome)
-        del outcome, deliver, future
+        deliver()
+        del deliver, future

@@ -132,7 +132,7 @@ def make_group(request: private.GroupRequest) -> Any:
     is_elastic = default_group.agreed or default_group.membership_file or _settings.membership_file()
     if dist.is_initialized():
         return _make_in(_current, request) if _current else request.make()
-    if not is_elastic or request.recipe.backend in _CANNOT_REGROUP:
+    if not is_elastic or request.is_reconfigurable or request.recipe.backend in _CANNOT_REGROUP:
         return request.make()
     with _opening(request) as world:
         made = _make_in(world, request)
@@ -188,7 +188,7 @@ def _connect(construct: Callable[[], None]) -> None:
 
 
 def _intercept(*call: Any) -> Any:
-    return calls.intercept(_current and _current.guard, *call)
+    return calls.intercept(_current.guard if _current else None, *call)
 
 
 @functools.cache

@@ -37,6 +37,7 @@ class GroupRequest:
         self._make, self._call = make, call
         given = call.arguments
         self.store, self.rank, self.size = given["store"], given["group_rank"], given["group_size"]
+        self.is_reconfigurable = given.get("enable_reconfigure", False)
         self.recipe = Recipe(given["backend"], given["timeout"], given.get("backend_options"), given.get("device_id"))
 
     def make(self) -> Any:

@@ -21,6 +21,7 @@ from shoal._backend.create import make_group
 from shoal._backend.process_group import ShoalGroup
 from shoal._errors import Error
 from shoal._group.runtime import Runtime
+from shoal._group.world import default_group
 from shoal._lifecycle import signals
 from shoal._torch.cpu_group import carries_cpu, default_store, next_name, timeout_of
 from shoal.checkpoint import _background
@@ -161,7 +162,7 @@ def private_team(group: Ranks, alone: bool = False) -> AbstractContextManager[Te
     name, members, rank = next_name(parent), dist.get_process_group_ranks(parent), parent.rank()
     store, timeout = dist.PrefixStore(f"{name}/", default_store()), _timeout_of(parent)
     make = functools.partial(make_group, store, rank, len(members), name=name, ranks=members)
-    if isinstance(dist.group.WORLD, ShoalGroup):
+    if isinstance(dist.group.WORLD, ShoalGroup) or default_group.guarded:
         # Here a new group costs nothing, but it needs the default group, which may soon be gone.
         made = make(timeout)
         return _team_in(lambda: made, members)
