@@ -8,6 +8,7 @@ from typing import Protocol
 
 import msgspec
 
+from shoal import _settings
 from shoal._core import engine
 from shoal._diagnosis.oplog import OpRecord
 from shoal._errors import Fault
@@ -97,6 +98,8 @@ class EngineLog:
         return list(map(self._convert, self._node.engine.history(limit, self.id)))
 
     def parted(self) -> list[OpRecord]:
+        if _settings.checks_lines():  # the parting is then a mismatch, which has its own message
+            return []
         return list(map(self._convert, self._node.engine.parted(self.id)))
 
     def counts(self) -> tuple[int, int]:
