@@ -24,10 +24,10 @@ constexpr auto kSlowYield = microseconds(1500);
 constexpr auto kYieldBackoff = microseconds(50000);
 // Between back-to-back calls the background thread stays out of epoll, so that no peer needs a system call to wake it.
 constexpr auto kBriefPark = microseconds(2000);
-// A small op usually ends within this many rounds, which take a few microseconds.
-constexpr int kBriefRounds = 150;
+// A small op usually ends within this many rounds, which take some microseconds.
+constexpr int kBriefRounds = 300;
 constexpr int kBusyRound = 25;  // what a round that moves data counts for
-constexpr uint64_t kMaxBriefBytes = 16 << 10;
+constexpr uint64_t kMaxBriefBytes = 128 << 10;
 // A line's async ops are expected to be waited for at once when this many in a row were, each within this time.
 constexpr int kPromptWaits = 3;
 constexpr int64_t kPromptWaitNs = 100'000;
