@@ -20,6 +20,7 @@ import shoal
 from shoal._backend.forms import FORMS
 from shoal._backend.native_work import NativeWork
 from tests.backend.calls import MOVING, REDUCING, Case
+from tests.backend.test_sharding import native_collectives
 from tests.backend.test_work import go_ahead
 from tests.support.ranks import Job, run_ranks, wait_until
 
@@ -214,8 +215,10 @@ def test_no_python_of_shoals_runs_in_a_usual_call(pair):
                     Case(kind, asynchronous=True).check()
             dist.barrier()
             dist.all_reduce(torch.nn.Parameter(torch.ones(3)))
+            total = functional.all_reduce(torch.ones(2), "sum", name)  # torch's C++ calls the entry, and its work
+            assert functional.wait_tensor(total).tolist() == [2, 2]
 
-        files = set()
+        files, functional, name = set(), native_collectives(), dist.group.WORLD.group_name
         for profile in (None, lambda frame, *_: files.add((frame.f_code.co_filename, frame.f_code.co_name))):
             sys.setprofile(profile)
             calls()
@@ -224,6 +227,14 @@ def test_no_python_of_shoals_runs_in_a_usual_call(pair):
         return {name for file, name in files if file.startswith(os.path.dirname(shoal.__file__))}
 
     assert pair.run(run) == [{"rank", "size"}] * 2  # which torch's wrappers ask for
+
+
+def test_the_backend_leads_to_the_entry_too(pair):
+    def run(rank):
+        work = dist.group.WORLD.backend.allreduce([torch.ones(1)])
+        return type(work) is NativeWork, work.result()[0].item()
+
+    assert pair.run(run) == [(True, 2)] * 2
 
 
 def test_a_lazy_clone_is_written_and_its_original_is_not(pair):
