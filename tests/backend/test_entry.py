@@ -11,6 +11,7 @@ import threading
 import time
 import weakref
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -304,6 +305,25 @@ def test_a_call_that_goes_through_a_copy_sees_the_result_of_an_earlier_native_on
         return tensor.tolist()
 
     assert pair.run(run) == [[[8, 4]] * 2] * 2
+
+
+def test_a_native_wait_may_race_with_the_general_work_that_takes_over(pair):
+    def run(rank):
+        interval, calls = sys.getswitchinterval(), []
+        sys.setswitchinterval(1e-6)
+        with ThreadPoolExecutor(2) as threads:
+            for turn in range(300):
+                work = dist.all_reduce(torch.tensor([turn]), async_op=True)
+                waits = [threads.submit(work.wait) for _ in range(2)]
+                time.sleep(turn % 3 * 1e-5)
+                chained = work.get_future().then(lambda done: calls.append(done.value()[0].item()))
+                assert all(wait.result() for wait in waits)
+                chained.wait()
+        sys.setswitchinterval(interval)
+        assert calls == list(range(0, 600, 2))
+        wait_until(lambda: not dist.group.WORLD.impl.log.unsettled)
+
+    pair.run(run)
 
 
 def test_a_line_that_always_waited_at_once_still_advances_when_it_does_not(pair):
