@@ -79,8 +79,8 @@ def decide(reports: Sequence[Report]) -> Decision:
         return decision
     loss = "all the ranks that had the state are lost"
     if missing:
-        ranks = _wording.ranks(min(missing.values(), key=len))
-        loss = f"the part of the state that was on {ranks} is lost, and so is its copy in a peer's memory"
+        fewest = min(missing.values(), key=len)
+        loss = f"the part of the state on {_wording.ranks(fewest)} is lost, and so is its copy in a peer's memory"
     return replace(decision, loss=loss)
 
 
