@@ -1,25 +1,28 @@
 """Whenever ranks die, training ends as it does in one undisturbed process."""
 
+import tempfile
+from pathlib import Path
+
 import pytest
 import torch
 import torch.distributed as dist
 
 import shoal
 from shoal.elastic import _copies, _recall, _run
-from tests.elastic.training import LARGE, Script, Training, die_in
+from tests.elastic.training import LARGE, Script, Training, die_in, die_together
 from tests.regroup.steps import die
 from tests.support.hosts import network
 from tests.support.ranks import Job, run_ranks
 
 
-def survivors_of(training, size, deaths, *, also=lambda step, moment: None, job=None, **options):
-    """Checks the result of each survivor, and returns its script."""
+def survivors_of(training, size, deaths, *, also=lambda step, moment: None, together=False, job=None, **options):
+    """Checks the result of each survivor, and returns the most steps that a fault undid."""
 
     def work(rank):
-        script = Script(deaths.get(rank), also)
+        script = Script(deaths.get(rank), also, lambda: die_together(Path(folder), len(deaths)) if together else die())
         return training.run(script, **options), script.begun, script.steps_lost
 
-    with Job(size, work, **{"backend": "shoal", **(job or {})}) as running:
+    with tempfile.TemporaryDirectory() as folder, Job(size, work, **{"backend": "shoal", **(job or {})}) as running:
         outcomes = running.results(set(range(size)) - deaths.keys())
         assert not any(outcome.returned or outcome.error for outcome in running.outcomes(deaths))
     assert all(result == training.undisturbed() for result, _, _ in outcomes)
@@ -44,7 +47,7 @@ def test_a_replicated_state_loses_no_finished_step_and_outlives_all_ranks_but_on
 
 
 def test_hsdp_outlives_a_whole_replica():
-    assert survivors_of(Training("hsdp"), 4, {0: (5, "start"), 1: (5, "start")}) <= 1
+    assert survivors_of(Training("hsdp"), 4, {0: (5, "start"), 1: (5, "start")}, together=True) <= 1
 
 
 @pytest.mark.parametrize("every_step", [True, False])
@@ -76,10 +79,10 @@ def test_deaths_before_and_after_the_loop(kind):
 @pytest.mark.parametrize(
     ("owner", "name", "call", "after"),
     [
-        (_copies.Copier, "survey", 1, False),
+        pytest.param(_copies.Copier, "survey", 1, False, marks=pytest.mark.long),
         (_copies.Copier, "take", 1, True),
-        (_copies.Copier, "survey", 2, True),
-        (_copies.Copier, "take", 4, False),
+        pytest.param(_copies.Copier, "survey", 2, True, marks=pytest.mark.long),
+        pytest.param(_copies.Copier, "take", 4, False, marks=pytest.mark.long),
         (_copies.Copier, "take", 4, True),
         (_copies.Copier, "confirm", 2, False),
     ],
@@ -99,10 +102,10 @@ def test_a_death_during_a_copy(owner, name, call, after):
 @pytest.mark.parametrize(
     ("owner", "name", "after"),
     [
-        (_run._Run, "_call_the_roll", False),
-        (_recall, "_offer", False),
+        pytest.param(_run._Run, "_call_the_roll", False, marks=pytest.mark.long),
+        pytest.param(_recall, "_offer", False, marks=pytest.mark.long),
         (_recall._Memory, "_read", True),
-        (_copies.Copier, "take", False),
+        pytest.param(_copies.Copier, "take", False, marks=pytest.mark.long),
         (_copies.Copier, "take", True),
     ],
 )
@@ -130,18 +133,19 @@ def test_loader_workers_that_read_ahead_skip_and_repeat_nothing():
     survivors_of(Training("ddp", workers=2), 3, {0: (3, "forward")})
 
 
-def test_a_shard_and_its_copy_both_lost_is_an_error_that_says_what_to_do():
+def test_a_shard_and_its_copy_both_lost_is_an_error_that_says_what_to_do(tmp_path):
     def work(rank):
-        Training("fsdp").run(Script((4, "start") if rank in (1, 3) else None))
+        Training("fsdp", 8).run(lambda step, _: step == 4 and rank in (1, 3) and die_together(tmp_path, 2))
 
     with Job(4, work, backend="shoal") as job:
         errors = [outcome.error for outcome in job.outcomes([0, 2])]
     assert all(type(error) is shoal.Error for error in errors)
-    assert all("on ranks 1, 3 is lost, and so is its copy" in str(e) and "manager=" in str(e) for e in errors)
+    for text in map(str, errors):
+        assert "on ranks 1, 3 is lost, and so is its copy" in text and "manager=" in text
 
 
 def test_the_copies_of_a_lost_host_are_on_other_hosts():
     with network(3) as net:
         hosts = [net.names[rank % 3] for rank in range(6)]  # by rank alone, 0 and 3 would hold each other's
         deaths = {0: (4, "start"), 3: (4, "start")}
-        assert survivors_of(Training("fsdp"), 6, deaths, job={"hosts": hosts}) <= 1
+        assert survivors_of(Training("fsdp"), 6, deaths, together=True, job={"hosts": hosts}) <= 1

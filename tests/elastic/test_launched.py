@@ -33,7 +33,7 @@ shoal.elastic.run(broken)
     launchers.script(script.replace("weights = shoal.elastic.run(train)\n", with_manager) + second_run, "train.py")
     [command] = examples("docs/elastic.md", "sh")
     job = launchers.shoal(*command.replace("-n 4 --min-ranks 2", "-n 2 --min-ranks 1").split()[1:])
-    assert job.expect("ends with the weights", 2).code == 1
+    assert job.expect("step 0").expect("step 21").expect("ends with the weights", 2).code == 1
     assert job.err.endswith("AssertionError: a bad batch\n")
     results = [json.loads(line.partition("] ")[2]) for line in job.out.splitlines() if "] [[[" in line]
     assert results == [[results[0][0]] * 2] * 2 and results[0][0] == [pytest.approx([1] * 8, abs=0.01)]

@@ -17,9 +17,9 @@ from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils.data import DataLoader
 
 import shoal
-from shoal.checkpoint import Manager
+from shoal.checkpoint import Manager, _background
 from shoal.elastic import _roll_call
-from tests.elastic.training import LARGE, Script, Training
+from tests.elastic.training import LARGE, Script, Training, die_together
 from tests.regroup.steps import die
 from tests.support.ranks import Job, run_ranks
 
@@ -250,21 +250,18 @@ def test_misuse_is_refused_with_its_cure(tmp_path):
     run_ranks(1, work, backend="shoal")
 
 
-def test_a_shard_and_its_copy_both_lost_come_back_from_the_last_checkpoint(tmp_path):
-    training = Training("fsdp")
+def test_a_shard_and_its_copy_both_lost_come_back_from_the_last_checkpoint(tmp_path, tmp_path_factory):
+    training, run = Training("fsdp"), tmp_path_factory.mktemp("run")
 
     def work(rank):
-        script = Script((8, "start") if rank in (1, 3) else None, lambda step, _: step == 7 and wait_for_saves())
-        return training.run(script, manager=Manager(tmp_path), save_every=5), script.begun
+        death = (8, "start") if rank in (1, 3) else None
+        script = Script(death, lambda step, _: step == 7 and _background.wait(), lambda: die_together(tmp_path, 2))
+        return training.run(script, manager=Manager(run), save_every=5), script.begun
 
     with Job(4, work, backend="shoal") as job:
         for result, begun in job.results([0, 2]):
             assert result == training.undisturbed() and begun[-8:] in ([last, *range(5, 12)] for last in (7, 8))
-    assert [int(path.name[5:]) for path in sorted(tmp_path.iterdir())] == [0, 5, 10, 12]
-
-
-def wait_for_saves():
-    shoal.checkpoint._background.wait()
+    assert [int(path.name[5:]) for path in sorted(run.iterdir())] == [0, 5, 10, 12]
 
 
 def test_sigterm_saves_and_ends_the_ranks_and_a_restart_on_fewer_resumes(tmp_path):

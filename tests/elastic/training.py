@@ -17,6 +17,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import shoal
 from tests.regroup.steps import die
+from tests.support.ranks import wait_until
 
 SAMPLES, BATCH = 37, 7  # batches divide evenly nowhere, and the last of an epoch has two samples
 LARGE = 400  # a width at which a replicated state is not copied at each step
@@ -124,21 +125,28 @@ def result(state):
 class Script:
     """An `at` for one rank. It dies at its moment, and notes the steps that it begins."""
 
-    def __init__(self, death=None, also=lambda step, moment: None):
-        self._death, self._also = death, also
+    def __init__(self, death=None, also=lambda step, moment: None, die=die):
+        self._death, self._also, self._die = death, also, die
         self.begun = []
 
     def __call__(self, step, moment):
         if moment == "start":
             self.begun.append(step)
         if (step, moment) == self._death:
-            die()
+            self._die()
         self._also(step, moment)
 
     @property
     def steps_lost(self):
         """The most steps that one fault made it do again, besides the one that was cut."""
         return max([0, *(before - after for before, after in zip(self.begun, self.begun[1:], strict=False))])
+
+
+def die_together(folder, count):
+    """No rank dies before all have come, or it would keep the others from getting here."""
+    (folder / str(os.getpid())).touch()
+    wait_until(lambda: len(list(folder.iterdir())) == count)
+    die()
 
 
 def die_in(owner, name, call=1, after=False):

@@ -132,6 +132,8 @@ def _empty_state(entry: Entry, parameter: torch.Tensor) -> torch.Tensor:
     dtype = dtype_of(entry.dtype)
     is_plain = not internals.is_wrapper(local_of(parameter))
     if entry.shape == parameter.shape and is_plain and not entry.key.endswith(".step"):
+        if type(parameter) is dtensor.DTensor and dtype is parameter.dtype:  # its own operator is slow for a new mesh
+            return internals.with_local_tensor(parameter, torch.empty_like(local_of(parameter)))
         return torch.empty_like(parameter, dtype=dtype, requires_grad=False)
     if not (isinstance(parameter, dtensor.DTensor) and entry.shape and len(entry.shape) == parameter.ndim):
         return torch.empty(entry.shape, dtype=dtype, device="cpu")
