@@ -16,6 +16,7 @@ from shoal._backend.process_group import ShoalGroup
 from shoal._errors import Error, Mismatch
 from shoal.checkpoint._flatten import Keys, key_list
 from shoal.checkpoint._manager import Manager, adapted
+from shoal.checkpoint._optimizers import is_standard
 from shoal.checkpoint._saved import OnResize, children_of
 from shoal.checkpoint._stateful import check_state
 from shoal.checkpoint._team import Team
@@ -58,6 +59,8 @@ class _Votes(NamedTuple):
     is_midway: int  # no optimizer has stepped, so the state is not all there is to the training
     changed: int
     longest: int
+    digest: int
+    negated_digest: int
 
 
 class Job:
@@ -70,10 +73,12 @@ class Job:
         self._tracker: Tracker | None = None
         self._disk: Disk | None = None
         self._batches: list[Batches] = []  # those that are being iterated
-        self._has_steps = self._is_stepping = False
+        self._has_steps = self._is_stepping = self._was_midway = False
         self._knows_of_weight = False
         self._checks_left = 0 if decision.stamp else _CHECKED_COPIES
         self._copied_step = 0
+        self._compares_digests = True
+        self._random_state: torch.Tensor | None = None  # of torch's generator, before the run's first step
         self._began, self._setup_s = time.monotonic(), 0.0  # until the end of the first step
         self._ballot = torch.zeros(len(_Votes._fields), dtype=torch.int64, device="cpu")
         self._ballot_array = self._ballot.numpy()
@@ -105,6 +110,7 @@ class Job:
             raise ValueError(f'on_resize must be "wrap" or "keep", not {on_resize!r}')
         setting, decision, keys = self._setting, self._decision, key_list(per_rank, "per_rank")
         check_state(state)
+        _refuse_snapshots(state)
         if setting.manager:
             manager, keys = adapted(setting.manager, self._new_saving_group, keys, on_resize)
             self._disk = Disk(manager, setting.save_every, state, self._history)
@@ -182,11 +188,14 @@ class Job:
     def _steps(self, batches: Iterable[T]) -> Iterator[T]:
         assert self._tracker
         self._between_steps(is_first=True)
+        earlier, self._batches = self._batches, []  # an evaluation may have drawn from others
         with _seeded_apart(batches, self.step):
             items = iter(batches)
         item: Any = next(items, _END)
+        self._batches = self._batches or earlier[-1:]  # the program began the iteration, as `enumerate` does
         self._check_order(batches)
         self._is_stepping = True
+        self._random_state = torch.get_rng_state() if self._team.rank == self.step == 0 else None
         while item is not _END:
             self._tracker.begin_step()
             yield item
@@ -220,14 +229,25 @@ class Job:
                 uneven = f"the batch of step {self.step} does not divide evenly among the ranks"
                 _log.warning("shoal: %s. Multiply the loss by job.weight, or some samples count more.", uneven)
 
+    def _warn_of_random_numbers(self) -> None:
+        assert self._tracker
+        before, self._random_state = self._random_state, None
+        if before is not None and not (before.equal(now := torch.get_rng_state()) or self._tracker.holds(now)):
+            _log.warning(
+                "shoal: a step draws from torch's global generator, which is not in the state, so after a fault it "
+                'would draw the first steps\' numbers again. Add "rng": torch.default_generator, and per_rank="rng".'
+            )
+
     def _between_steps(self, *, is_first: bool = False, is_last: bool = False) -> None:
         setting, step, is_edge = self._setting, self.step, is_first or is_last
         is_due = is_edge or step - self._copied_step >= setting.copy_every
         votes = self._vote(is_due, is_edge)
         if votes.is_midway:
+            self._was_midway = True
             return
+        was_midway, self._was_midway = self._was_midway, False
         is_leaving = bool(votes.sigterm or (votes.newcomer and not is_last))
-        if is_due or is_leaving:
+        if (is_due or is_leaving) and not (is_last and was_midway):  # `train` may yet use the gradients
             self._copy(votes if is_due else self._vote(True, True), confirm=is_edge or is_leaving)
         if self._disk:
             self._disk.offer(step, now=is_last or bool(votes.sigterm))
@@ -243,7 +263,9 @@ class Job:
         is_midway = not (is_edge or self._tracker.end_step())
         if is_due:
             self._world.await_gpu()
-        self._ballot_array[:] = _regroup.newcomer_waits(), self._setting.sigterm.has_come, is_midway, changed, length
+        digest = self._tracker.digest() if is_due and self._compares_digests else 0
+        news = _regroup.newcomer_waits(), self._setting.sigterm.has_come
+        self._ballot_array[:] = *news, is_midway, changed, length, digest, -digest
         try:
             self._group.allreduce([self._ballot], self._largest).wait()
         except Error:
@@ -253,10 +275,13 @@ class Job:
         return _Votes(*self._ballot_array.tolist())
 
     def _copy(self, votes: _Votes, *, confirm: bool) -> None:
-        longest, check = votes.longest, self._checks_left > 0
+        self._warn_of_random_numbers()
+        digests_differ = votes.digest != -votes.negated_digest
+        longest, check = votes.longest, self._checks_left > 0 or digests_differ
         if needs_survey := votes.changed or check:  # a fault in a survey finds the update made, so put nothing off
             longest = self._copier.survey(check)
             self._checks_left -= check
+            self._compares_digests &= not digests_differ  # the ranks hold different keys, as pipeline stages do
         self._copier.take(
             self.step, longest, may_put_off=self._setting.copy_every == 1 and not (confirm or needs_survey)
         )
@@ -264,6 +289,13 @@ class Job:
         if confirm:
             self._copier.confirm()
             self._history.is_untouched = False
+
+
+def _refuse_snapshots(node: Any) -> None:
+    if is_standard(node) and not node["state"]:
+        raise ValueError("the state has an optimizer's state_dict(), which no step updates. Put in the optimizer.")
+    for child in children_of(node).values():
+        _refuse_snapshots(child)
 
 
 def _drop_gradients(node: Any) -> None:

@@ -6,6 +6,7 @@ import itertools
 import logging
 import random
 import time
+import traceback
 from collections.abc import Callable, Iterator
 from typing import Generic, TypeVar
 
@@ -15,11 +16,12 @@ import torch.distributed as dist
 
 from shoal import _regroup, _wording
 from shoal._backend.process_group import ShoalGroup
-from shoal._errors import Error, PeerLost
+from shoal._errors import Error, PeerLost, chain
 from shoal._group.world import default_group
 from shoal._lifecycle import exits
 from shoal._torch.preload import preload
 from shoal.checkpoint import _background
+from shoal.checkpoint._failures import CheckpointError
 from shoal.checkpoint._manager import Manager, follows_default_group
 from shoal.checkpoint._team import Team
 from shoal.elastic import _roll_call
@@ -120,6 +122,8 @@ class _Run(Generic[T]):
             if self._own_error:
                 raise self._own_error from self._own_error.__cause__
             raise
+        for each_error in chain(error):  # a DataLoader that is freed as part of a cycle waits 5 s for each worker
+            traceback.clear_frames(each_error.__traceback__)
 
     def _regroup(self) -> None:
         self._setting.copies.settle()
@@ -138,7 +142,8 @@ class _Run(Generic[T]):
         return _regroup.newcomer_waits()
 
     def _call_the_roll(self, group: ShoalGroup) -> Decision:
-        _background.wait()  # a save of the old world fails, and the next one excuses that
+        _background.wait()
+        _background.forget_failures(keep=CheckpointError)  # a save of the old world fails
         report, copies, team = self._report, self._setting.copies, Team(group, range(group.size()))
         report.holdings = [
             Holding(each.stamp, each.needs, each.own.rank, each.held and each.held.rank, each.is_confirmed)

@@ -11,9 +11,11 @@ from itertools import chain
 from typing import Any, NamedTuple
 
 import torch
+import xxhash
 from torch import nn
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from shoal._torch import checkpoint as internals
 from shoal._torch import elastic as private
@@ -25,6 +27,7 @@ from shoal.checkpoint._tensors import bytes_of, is_dense_in_memory, is_storable,
 
 _PLAIN = (torch.Tensor, nn.Parameter)
 _SAMPLE_BYTES = 64
+_SMALL_BYTES = 16 << 10  # a generator's state is smaller
 
 
 class Section(NamedTuple):
@@ -43,9 +46,11 @@ class Tracker:
         self.bulk: set[int] = set()  # by the numbers of the pieces
         self.communicates_late = False  # whether any step has made a collective after it began to update the bulk
         self._per_rank = per_rank
+        self._keys = set(self._top())
         self._modules: dict[Any, nn.Module] = {}
         self._optimizers: dict[Any, Optimizer] = {}
-        self._hooks: list[Any] = []
+        self._hook = register_optimizer_step_pre_hook(self._on_update)  # of all: one may be nested, or wrap another
+        self._has_optimizer = False
         self._watch: _Watch | None = None
         self._packed: dict[Any, list[list[int]]] = {}  # for each optimizer, the numbers of its groups' parameters
         self._outline: object = None
@@ -61,6 +66,7 @@ class Tracker:
             self._split()
         self.changing = self._section(self._changing_state(), len(self.steady.tensors))
         items = self.changing.holdings.items
+        self._has_optimizer = any("param_groups" in item[1] for item in items)
         outline = self.steady.holdings, [(*item[:7], item[3] and item[7], item[8].mesh) for item in items]
         changed, self._outline = outline != self._outline, outline
         return changed
@@ -69,14 +75,30 @@ class Tracker:
         flat = flatten(self.state, self._per_rank)
         return Holdings(cut(flat, compare=True)[0], flat.container_keys, {})
 
+    def digest(self) -> int:
+        """Of the plain values and small changing tensors that all ranks should agree on. It is cheap, and not exact."""
+        digest, first = xxhash.xxh32(), len(self.steady.tensors)
+        for _, _, per_rank, dtype, _, _, stale, content, _ in self.changing.holdings.items:
+            if per_rank or stale:
+                continue
+            if not dtype:
+                digest.update(repr(content).encode())
+            elif len(content) == 1 and (tensor := self.changing.tensors[content[0][1] - first]).nbytes < _SMALL_BYTES:
+                digest.update(bytes_of(tensor))
+        return digest.intdigest()
+
+    def holds(self, tensor: torch.Tensor) -> bool:
+        """Whether a changing tensor has these same bytes."""
+        return any(own.nbytes == tensor.nbytes and bytes_of(own) == bytes_of(tensor) for own in self.changing.tensors)
+
     def begin_step(self) -> None:
         self._updates_at_start = self._updates
 
     def end_step(self) -> bool:
         """Returns False if the state has optimizers and none has stepped, as while gradients accumulate."""
         if self._updates == self._updates_at_start:
-            return not self._optimizers
-        if self._hooks and private.collective_count() > self._collectives_at_update > -1:
+            return not self._has_optimizer
+        if private.collective_count() > self._collectives_at_update:
             self.communicates_late = True
         return True
 
@@ -85,8 +107,7 @@ class Tracker:
         return self._updates, private.write_count(self._bulk_tensors), b"".join(self._samples)
 
     def close(self) -> None:
-        while self._hooks:
-            self._hooks.pop().remove()
+        self._hook.remove()
 
     def _on_update(self, *_: object) -> None:
         if self._updates == self._updates_at_start:
@@ -97,7 +118,12 @@ class Tracker:
         return {} if is_stateful(self.state) else self.state
 
     def _split(self) -> None:
-        top, known = self._top(), self._optimizers
+        top = self._top()
+        if self._keys and (odd := self._keys ^ set(top)):
+            raise ValueError(
+                f"the keys {sorted(map(str, odd))} came or went after job.restore, so a fault would find no place for "
+                "them. Give the state all its keys before that, with None where there is no value yet."
+            )
         self._modules = {key: value for key, value in top.items() if _is_plain_module(value)}
         self._optimizers = {key: value for key, value in top.items() if _is_plain_optimizer(value)}
         saved = {key: optimizer.state_dict() for key, optimizer in self._optimizers.items()}
@@ -106,10 +132,6 @@ class Tracker:
         self.steady = Section(holdings, [tensor.detach() for tensor in tensors])
         self._watch = _Watch(top, self._modules.values(), self._optimizers.values())  # after FSDP2 has resharded
         self._find_bulk()
-        self.close()
-        self._hooks = [optimizer.register_step_pre_hook(self._on_update) for optimizer in self._optimizers.values()]
-        if self._optimizers != known:  # a new one may have stepped unseen
-            self._updates, self._collectives_at_update = self._updates + 1, -1
 
     def _find_bulk(self) -> None:
         optimizers = self._optimizers.values()
