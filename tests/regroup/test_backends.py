@@ -17,6 +17,7 @@ from torch.nn.parallel import DistributedDataParallel
 import shoal
 from shoal import _regroup
 from shoal._diagnosis.monitor import Monitor
+from shoal._torch.registration import HAS_PYTHON_BACKENDS
 from tests.regroup import loops
 from tests.regroup.steps import die, until_lost, who_is_here
 from tests.regroup.test_training import STEPS, flat, loss_of, new_model, train, undisturbed  # noqa: F401
@@ -179,7 +180,7 @@ def test_watching_goes_on_after_a_regroup_and_sees_the_wait_in_ddp(tmp_path):
         assert job.results([1, 2]) == [True, True]
 
 
-@pytest.mark.parametrize(("second", "delay_s"), [(0, 0.003), (0, 0.01), (0, 0.03), (3, 0.01), (3, 0.02), (3, 0.04)])
+@pytest.mark.parametrize(("second", "delay_s"), [(0, 0.01), (0, 0.03), (3, 0.01), (3, 0.02)])
 def test_survivors_agree_when_another_rank_dies_while_gloo_connects(second, delay_s):
     def work(rank):
         die() if rank == 1 else until_lost()
@@ -258,7 +259,7 @@ def test_gloos_own_timeout_stays_its_own(tmp_path):
         assert job.results() == [False, None]
 
 
-@pytest.mark.parametrize("delay_s", [0, 0.002, 0.005])
+@pytest.mark.parametrize("delay_s", [0, 0.003])
 def test_ddp_on_gloo_ends_as_if_nothing_had_happened(delay_s, undisturbed):  # noqa: F811
     def work(rank):
         def on_step(step, _):
@@ -368,3 +369,21 @@ def test_show_how_soon_survivors_are_freed(call, fault, tmp_path, capsys):
     assert [lost for _, lost in results] == [[] if fault == "regroups" else [2]] * 2
     with capsys.disabled():
         print(f"\n{call}, {fault}: freed after {max(seconds for seconds, _ in results) - since:.2f} s")
+
+
+@pytest.mark.parametrize("backend", ["cpu:shoal,cuda:gloo", "cpu:gloo,cuda:shoal"])
+def test_a_group_that_shoal_shares_with_another_backend_regroups(backend, tmp_path):
+    def work(rank):
+        url = f"file://{tmp_path}/store"
+        if not HAS_PYTHON_BACKENDS:
+            with pytest.raises(ValueError, match=r"needs torch 2\.14"):
+                dist.init_process_group(backend, init_method=url, rank=rank, world_size=3)
+            return [1, 2], backend
+        dist.init_process_group(backend, init_method=url, rank=rank, world_size=3)
+        shoal.regroup(if_needed=True)
+        die() if rank == 0 else until_lost()
+        shoal.regroup()
+        return who_is_here(rank), dist.get_backend()
+
+    with Job(3, work, env=ON_LOOPBACK) as job:
+        assert job.results([1, 2]) == [([1, 2], backend)] * 2

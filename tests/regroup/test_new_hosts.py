@@ -74,8 +74,10 @@ def numbered(numbers, host):
     return f"--node-rank {host}" if numbers else ""
 
 
-@pytest.mark.parametrize("numbers", [True, False], ids=["--node-rank", "no numbers"])
-@pytest.mark.parametrize("lost", [2, 0])
+@pytest.mark.parametrize(
+    ("lost", "numbers"),
+    [(2, True), (0, False), *(pytest.param(*case, marks=pytest.mark.long) for case in [(2, False), (0, True)])],
+)
 def test_the_same_command_again_takes_the_place_of_a_lost_host(cluster, numbers, lost):
     job = cluster(3, "--nnodes 3 --min-ranks 2", SHOAL_SECRET="known to all" * numbers)
     hosts = [job.start(host, numbered(numbers, host)) for host in range(3)]
@@ -151,6 +153,7 @@ def test_a_new_host_0_with_another_secret_is_told_so_and_gets_no_part_of_the_job
     assert not wrong.out
 
 
+@pytest.mark.long
 def test_a_host_that_cannot_reach_one_rank_does_not_get_that_rank_excluded(cluster):
     job = cluster(3, "--nnodes 2:3 --min-ranks 2 --rdzv-conf last_call_timeout=0")
     hosts = [job.start(host) for host in range(2)]
@@ -175,6 +178,7 @@ def test_a_host_whose_network_comes_back_sends_new_ranks(cluster):
     job.end(*hosts)
 
 
+@pytest.mark.long
 def test_launchers_on_one_machine_replace_host_0(launchers):
     flags = f"--nnodes 3 --min-ranks 2 --rdzv-endpoint 127.0.0.1:{free_port()} --node-rank"
     hosts = [start(launchers, f"{flags} {host}", WITHOUT_TORCH) for host in range(3)]
@@ -186,7 +190,8 @@ def test_launchers_on_one_machine_replace_host_0(launchers):
     assert [host.code for host in hosts] == [0, 0, 0]
 
 
-@pytest.mark.parametrize("backend", ["gloo", pytest.param("shoal", marks=pytest.mark.long)])
+@pytest.mark.long
+@pytest.mark.parametrize("backend", ["gloo", "shoal"])
 def test_the_ranks_of_a_new_host_0_take_up_the_work(cluster, backend):
     job = cluster(3, "--nnodes 3 --min-ranks 2", COUNTER, BACKEND=backend)
     hosts = [job.start(host, f"--node-rank {host}") for host in range(3)]
