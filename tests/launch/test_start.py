@@ -18,7 +18,8 @@ from tests.support.ranks import free_port
 PRINT_VARIABLES = "print(json.dumps(dict(os.environ)))"
 DESCRIBE_MAIN = """
     import __main__
-    names = {name: str(globals().get(name)) for name in ("__name__", "__file__", "__package__", "__doc__")}
+    names: dict = {name: str(globals().get(name)) for name in ("__name__", "__file__", "__package__", "__doc__")}
+    names["annotated"] = list(__main__.__annotations__)
     print(json.dumps([names, sys.argv, sys.path, __spec__ and __spec__.name, vars(__main__) is globals()]))
 """
 

@@ -166,7 +166,9 @@ def _follows_a_lost_peer(error: BaseException) -> bool:
 
 def _run(words: list[str]) -> None:
     main = sys.modules["__main__"] = ModuleType("__main__")
-    vars(main).update(__builtins__=builtins, __annotations__={})
+    vars(main).update(__builtins__=builtins)
+    if sys.version_info < (3, 14):  # later ones compute them on demand, unless they are set
+        main.__annotations__ = {}
     if words[0] == "-m":
         sys.argv[:] = ["-m", *words[2:]]
         _search_first(os.getcwd())
