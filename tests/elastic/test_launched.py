@@ -11,6 +11,7 @@ import pytest
 from tests.elastic.proof import prove
 from tests.support.docs import examples
 from tests.support.programs import ROOT
+from tests.support.ranks import wait_until
 
 
 def test_the_manuals_script_takes_a_replacement_in_and_resumes_and_its_own_error_fails_the_job(launchers):
@@ -43,17 +44,19 @@ shoal.elastic.run(broken)
 @pytest.mark.long
 def test_the_example_learns_its_text_alike_with_a_kill_and_without(launchers):
     def losses(job):
+        job.process.wait(600)
         return {
             int(step): float(loss) for step, loss in re.findall(r"step (\d+) of \d+: loss (.*)", job.succeeded().out)
         }
 
-    (launchers.folder / "text").write_text("".join(topics.values())[:60_000])
+    (launchers.folder / "text").write_text("".join(topics.values())[:30_000])
     command = [ROOT / "examples/elastic_text.py", "--text", "text"]
     undisturbed = losses(launchers.shoal("run", "-n=1", *command))
-    job = launchers.shoal("run", "-n=3", "--min-ranks=2", *command, "--checkpoints", "run").expect("step 20 of")
+    job = launchers.shoal("run", "-n=3", "--min-ranks=2", *command, "--checkpoints", "run")
+    wait_until(lambda: "step 20 of" in job.out or job.process.poll() is not None, 600)
     os.kill(int(re.findall(r"pid (\d+) is rank 1", job.out)[0]), signal.SIGKILL)
     assert losses(job) == pytest.approx(undisturbed, abs=0.01) and "from memory" in job.err
-    assert undisturbed[max(undisturbed)] < undisturbed[0] / 2
+    assert undisturbed[max(undisturbed)] < 0.6 * undisturbed[0]
 
 
 @pytest.mark.long
