@@ -3,15 +3,20 @@
 This runs inside every `import torch` of the environment, so it imports little and never raises.
 """
 
+import functools
 import importlib.util
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any, NoReturn
 
 from shoal import _settings
 from shoal._errors import Error
+
+_ACCELERATE = "accelerate.state"
+
+_Load = Callable[[ModuleType], None]
 
 _registered = False
 _can_watch = True
@@ -35,6 +40,10 @@ def on_torch_import() -> None:
             on_new_group(_watch_group)
             register_backend(_create_group)
             schemes.register()
+            if _ACCELERATE in sys.modules:
+                _adapt_accelerate()
+            else:
+                sys.meta_path.insert(0, _Finder(_ACCELERATE.__eq__, _load_accelerate))
             if port := _settings.run_port():
                 from shoal._torch.agent_client import skip_name_lookup
 
@@ -57,7 +66,7 @@ def on_shoal_import() -> None:
     if "torch" in sys.modules:
         on_torch_import()
     else:
-        sys.meta_path.insert(0, _AfterTorch())
+        sys.meta_path.insert(0, _Finder(_may_bring_torch, _load_and_register))
 
 
 def _drop_in_if_asked() -> None:
@@ -115,36 +124,54 @@ def _watch_group(name: str, group: Any) -> None:
         logging.getLogger("shoal").warning("shoal: watching cannot start, and the job goes on without it: %s", error)
 
 
-class _AfterTorch:
-    """An import finder that lets the others find torch, and registers shoal once torch has loaded."""
+def _may_bring_torch(name: str) -> bool:
+    return name == "torch" or (name.startswith("shoal.") and "torch" not in sys.modules)
 
-    def __init__(self) -> None:
+
+def _load_and_register(name: str, load: _Load, module: ModuleType) -> None:
+    global _imports_under_way
+    _imports_under_way += 1
+    try:
+        load(module)
+        if module.__name__ == "torch":
+            on_torch_import()
+    finally:
+        _imports_under_way -= 1
+        if module.__name__ == name:
+            _drop_in_if_asked()
+
+
+def _load_accelerate(name: str, load: _Load, module: ModuleType) -> None:
+    load(module)
+    if module.__name__ == name:
+        _adapt_accelerate()
+
+
+def _adapt_accelerate() -> None:
+    from shoal._accelerate import accept_backend
+
+    accept_backend(sys.modules[_ACCELERATE])
+
+
+class _Finder:
+    """An import finder that lets the others find a wanted module, and then loads it through `wrapper`.
+
+    A loader may serve other modules too, so `wrapper` also gets the name of the wanted one.
+    """
+
+    def __init__(self, is_wanted: Callable[[str], bool], wrapper: Callable[[str, _Load, ModuleType], None]) -> None:
+        self._is_wanted, self._wrapper = is_wanted, wrapper
         self._searching = False
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
-        may_bring_torch = name == "torch" or (name.startswith("shoal.") and "torch" not in sys.modules)
-        if not may_bring_torch or self._searching:
+        if not self._is_wanted(name) or self._searching:
             return None
         self._searching = True
         try:
             spec = importlib.util.find_spec(name)
         finally:
             self._searching = False
-        if spec is None or spec.loader is None:
-            return spec
-        load = spec.loader.exec_module
-
-        def load_and_register(module: ModuleType) -> None:
-            global _imports_under_way
-            _imports_under_way += 1
-            try:
-                load(module)
-                if module.__name__ == "torch":
-                    on_torch_import()
-            finally:
-                _imports_under_way -= 1
-                if module.__name__ == name:
-                    _drop_in_if_asked()
-
-        spec.loader.exec_module = load_and_register  # type: ignore[method-assign]
+        if spec and spec.loader:
+            load = functools.partial(self._wrapper, name, spec.loader.exec_module)
+            spec.loader.exec_module = load  # type: ignore[method-assign]
         return spec

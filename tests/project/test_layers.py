@@ -23,7 +23,7 @@ LAYERS = [
     ["_backend", "_watch", "rpc"],
     ["autograd", "checkpoint"],
     ["optim", "nn"],
-    ["_drop_in", "_regroup"],
+    ["_accelerate", "_drop_in", "_regroup"],
     ["elastic"],
     ["__init__", "_autoload"],
     ["_launch", "_web"],
