@@ -3,6 +3,7 @@
 #include <poll.h>
 #include <sched.h>
 #include <sys/socket.h>
+#include <sys/syscall.h>
 
 #include <algorithm>
 #include <chrono>
@@ -119,7 +120,7 @@ class Stream {
 
   void await(short readiness) {
     // The main thread wakes now and then, for a signal that the kernel gave to another. The rest sleep through.
-    const double longest_s = gettid() == getpid() ? 0.25 : 3600;
+    const double longest_s = syscall(SYS_gettid) == getpid() ? 0.25 : 3600;
     pollfd awaited{socket_, readiness, 0};
     while (true) {
       double left_s = last_progress_s_ + patience_s_ - now_s();
