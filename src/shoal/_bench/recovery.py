@@ -24,8 +24,8 @@ _TORCHRUN = ["-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={
 
 @dataclass(frozen=True)
 class Trial:
-    kills: int = 8
-    peer_kills: int = 3
+    kills: int = 6
+    peer_kills: int = 2
     width: int = 192  # of the model
     seed: int = 0
 

@@ -31,7 +31,7 @@ class _Cost(NamedTuple):
 def run(options: Options) -> Iterator[Row]:
     for kind in ("DDP", "FSDP2"):
         if options.only in (case := f"{kind} step with copies"):
-            cost = run_ranks(2, _measure, kind, 1 if options.quick else 7)[0]
+            cost = run_ranks(2, _measure, kind, 1 if options.quick else 5)[0]
             note = (
                 f"{cost.ratio - 1:+.1%}, with {cost.between_steps_s * 1e3:.2f} ms between two steps; "
                 f"the copies take {cost.memory:.2f} times the memory of a rank's own state"
