@@ -38,7 +38,7 @@ def _main() -> None:
     import numpy.random
     import torch
 
-    import shoal._regroup  # noqa: F401
+    import shoal.elastic  # noqa: F401
     from shoal._launch import rank_main
     from shoal._torch.preload import preload
 
