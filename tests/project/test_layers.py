@@ -135,3 +135,15 @@ def test_each_public_name_of_a_lazy_package_resolves(name):
         assert not hasattr(package, "absent")
 
     run_ranks(1, main)
+
+
+def test_no_annotation_names_a_member_of_its_own_class():
+    """Python 3.14 evaluates it late, when the member hides the module or type that was meant."""
+    hidden = []
+    for path in (ROOT / "src").rglob("*.py"):
+        for body in (node.body for node in ast.walk(ast.parse(path.read_text())) if isinstance(node, ast.ClassDef)):
+            fields = {node.target.id: node.annotation for node in body if isinstance(node, ast.AnnAssign)}
+            members = fields.keys() | {node.name for node in body if isinstance(node, ast.FunctionDef)}
+            used = {node.id for each in fields.values() for node in ast.walk(each) if isinstance(node, ast.Name)}
+            hidden += [f"{path}: {name}" for name in members & used]
+    assert not hidden

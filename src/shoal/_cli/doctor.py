@@ -14,6 +14,7 @@ from importlib import metadata
 import psutil
 
 from shoal import _host, _settings
+from shoal._core import engine
 from shoal._launch import link_check
 from shoal._launch.link_check import Finding
 from shoal._net import addresses, dialing, sockets
@@ -114,7 +115,7 @@ def _check_cores() -> Finding:
 def _check_memory() -> Finding:
     memory = psutil.virtual_memory()
     try:
-        os.close(os.memfd_create("shoal-doctor"))
+        os.close(engine.make_link_memory())
     except OSError as error:
         return Finding("FAIL", "memory", f"memfd_create fails ({error.strerror}). Set SHOAL_TRANSPORT=tcp.")
     text = f"{memory.available / 2**30:.1f} of {memory.total / 2**30:.1f} GiB free; shared memory works"

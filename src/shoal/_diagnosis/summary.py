@@ -7,6 +7,7 @@ from pathlib import Path
 
 from shoal import _wording
 from shoal._diagnosis import costs, straggler, totals
+from shoal._diagnosis.totals import Totals
 from shoal._net import records
 
 
@@ -16,7 +17,7 @@ class RankSummary(records.Message):
     process: str  # its host and pid
     machine: str
     rank: int | None
-    totals: totals.Totals
+    totals: Totals
     timings: list[straggler.Timing]
     is_final: bool  # or it was written while the process ran, which was then killed
 
@@ -42,12 +43,12 @@ def render(summaries: Sequence[RankSummary], world_size: int) -> str:
         return (
             "shoal: no summary, as no rank left its totals. It covers Python ranks that use a process group or RPC.\n"
         )
-    by_process: dict[str, totals.Totals] = {}
+    by_process: dict[str, Totals] = {}
     timings: dict[int, list[straggler.Timing]] = {}
     for each in summaries:
-        known = by_process.get(each.process, totals.Totals(0, []))
+        known = by_process.get(each.process, Totals(0, []))
         lines = totals.merge([*known.lines, *each.totals.lines])
-        by_process[each.process] = totals.Totals(known.seconds + each.totals.seconds, lines)
+        by_process[each.process] = Totals(known.seconds + each.totals.seconds, lines)
         if each.rank is not None:
             timings[each.rank] = sorted([*timings.get(each.rank, []), *each.timings], key=lambda t: t.start_ns)
     count = len(by_process)
@@ -63,7 +64,7 @@ def render(summaries: Sequence[RankSummary], world_size: int) -> str:
     return "\n".join(text) + "\n"
 
 
-def _cost_of_the_run(by_process: dict[str, totals.Totals], stragglers: set[str]) -> str:
+def _cost_of_the_run(by_process: dict[str, Totals], stragglers: set[str]) -> str:
     waiting = {process: totals.total(each.lines).waiting_s or 0 for process, each in by_process.items()}
     others = [process for process in by_process if process not in stragglers]
     if not others:

@@ -17,6 +17,7 @@ from shoal._mesh.peer import Peer
 from shoal._signature import Signature
 from shoal._watch import threads
 from shoal._watch.recorder import Entry, Recorder, describe
+from shoal._watch.threads import Threads
 
 _PARTED_OPS = 8
 _PENDING_OPS = 256  # a CPU may be far ahead of its GPU
@@ -79,7 +80,7 @@ class WatchedLog:
     rank: int
     source: Source
     clock: Clock
-    threads: threads.Threads
+    threads: Threads
     on_fault: Callable[["WatchedLog", Fault], None]
 
     def __post_init__(self) -> None:

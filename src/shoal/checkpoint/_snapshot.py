@@ -10,6 +10,7 @@ from shoal.checkpoint._flatten import FlatState
 from shoal.checkpoint._tensors import identity, is_dense_in_memory
 
 _ALIGNMENT = 64
+_MADV_FREE = 8  # a Python that was built for an old glibc, as conda's are, lacks the name
 
 _memory: mmap.mmap | None = None
 
@@ -45,7 +46,7 @@ def take(flat: FlatState) -> FlatState:
 
 def release() -> None:
     """Lets the kernel take the snapshot's pages back if it runs short."""
-    _advise(mmap.MADV_FREE)
+    _advise(_MADV_FREE)
 
 
 def _reserve(size: int) -> mmap.mmap:
