@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from shoal._core.engine import link_bytes
 from tests.backend.calls import all_gather_single, reduce_scatter_single
 from tests.backend.memory import start_peak
 from tests.support.ranks import run_ranks
@@ -114,7 +115,7 @@ def test_ranks_share_memory_within_a_host_and_use_tcp_between_hosts(pool_of, lay
     def run(rank):
         dist.all_to_all_single(*torch.ones(2, dist.get_world_size()))
         process = psutil.Process()
-        rings = [m for m in process.memory_maps(grouped=False) if "memfd:shoal" in m.path and m.size > 1 << 16]
+        rings = [m for m in process.memory_maps(grouped=False) if "memfd:shoal" in m.path and m.size == link_bytes(2)]
         return len(rings), len({c.raddr + c.laddr for c in process.net_connections("tcp") if c.status == "ESTABLISHED"})
 
     assert set(pool_of(layout).run(run)) == {(memory_links, tcp_links)}
