@@ -38,7 +38,7 @@ shoal.elastic.run(broken)
     assert job.err.endswith("AssertionError: a bad batch\n")
     results = [json.loads(line.partition("] ")[2]) for line in job.out.splitlines() if "] [[[" in line]
     assert results == [[results[0][0]] * 2] * 2 and results[0][0] == [pytest.approx([1] * 8, abs=0.01)]
-    assert " on 1 ranks" in job.out and job.out.count("step 164 on 2 ranks") == 2
+    assert "on 2 ranks, from memory" in job.err and job.out.count("step 164 on 2 ranks") == 2
 
 
 @pytest.mark.long
