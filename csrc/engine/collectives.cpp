@@ -1,7 +1,7 @@
 // Runs plans. The words opening, pass, lane, stage and paced are defined in shoal/_collectives/plan.py.
 #include <algorithm>
-#include <cstring>
 
+#include "copy.h"
 #include "engine.h"
 
 namespace shoal {
@@ -332,8 +332,8 @@ bool Engine::try_combine(Op& op, const Lane& lane, const Step& step) {
       Reduction reduction{target, sources_, bytes, step.divisor};
       if (step.refill >= 0) plan_refill(op, lane, step, *operands_[0], reduction);
       run.plan->kernel(reduction);
-    } else if (target != sources_[0]) {
-      std::memcpy(target, sources_[0], bytes);
+    } else {
+      copy_part(target, sources_[0], bytes, step.bytes);
     }
   }
   for (ReceivedPtr* received : operands_) received->reset();

@@ -14,6 +14,7 @@
 #include <algorithm>
 #include <cstring>
 
+#include "copy.h"
 #include "link.h"
 
 namespace shoal {
@@ -284,7 +285,8 @@ class SharedLink final : public Link {
 
   bool copy_begun_frame(uint32_t until) {
     if (until <= filled_) return false;
-    std::memcpy(filling_.data + filled_, shared_.slots[begun_frame_.slot_or_ticket] + filled_, until - filled_);
+    const std::byte* slot = shared_.slots[begun_frame_.slot_or_ticket];
+    copy_part(filling_.data + filled_, slot + filled_, until - filled_, begun_frame_.total);
     filled_ = until;
     return true;
   }

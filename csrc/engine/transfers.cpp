@@ -1,8 +1,8 @@
 // Send and recv. A small send is eager: it goes at once, within a per-peer allowance. Any other is a rendezvous:
 // it is offered, and its data stays at the sender until the matching recv accepts it.
 #include <algorithm>
-#include <cstring>
 
+#include "copy.h"
 #include "engine.h"
 
 namespace shoal {
@@ -17,10 +17,6 @@ int peer_of(const Channel& channel, const Op& op) {
 }
 
 UnmatchedRecvs::Key key_of(const Op& recv) { return {recv.tag, peer_of(*recv.channel, recv), recv.id}; }
-
-void copy_payload(const Received& received, std::byte* to) {
-  if (received.frame.bytes && received.data != to) std::memcpy(to, received.data, received.frame.bytes);
-}
 
 }  // namespace
 
@@ -55,7 +51,7 @@ void Engine::match(const OpPtr& recv, ReceivedPtr send) {
   Totals::on_heard(*recv);
   if (!recv->fits(frame)) return report_mismatch(*recv, send->from, frame.number);
   if (frame.kind == Kind::kEager) {
-    copy_payload(*send, recv->data);
+    copy_part(recv->data, send->data, frame.bytes, frame.total);
     return finish(recv, Op::kSucceeded);
   }
   if (peers_[send->from].gone) return;
@@ -110,7 +106,7 @@ void Engine::on_transfer_frame(ReceivedPtr received) {
     if (found == peer.accepted.end()) return;  // the recv has failed
     Op& recv = *found->second;
     if (frame.total != recv.total || frame.offset != recv.moved_bytes) throw ProtocolError("a piece out of order");
-    copy_payload(*received, recv.data + frame.offset);
+    copy_part(recv.data + frame.offset, received->data, frame.bytes, frame.total);
     recv.moved = true;
     recv.moved_bytes += frame.bytes;
     if (recv.moved_bytes < recv.total) return;

@@ -117,3 +117,14 @@ def test_a_waiting_recv_gets_every_piece_of_a_slot_that_is_being_filled(source):
 
     with linked_engines(2, "shared", [1]) as engines, ThreadPoolExecutor(2) as pool:
         list(pool.map(play, range(2)))
+
+
+@pytest.mark.parametrize(("offset", "tail"), [(0, 0), (1, 3), (63, 64), (17, 16 * 1024 + 70)])
+def test_a_send_that_bypasses_the_cache_fills_exactly_its_destination(offset, tail):
+    data, dtype = noise((12 << 20) + tail), engine.Dtype("uint8", 1)
+    room = np.zeros(data.nbytes + 128, np.uint8)
+    with linked_engines(2, "shared", [1]) as (sender, receiver):
+        send = sender.send(1, 1, 0, dtype, *addresses(data), data.nbytes)
+        assert receiver.wait(receiver.recv(1, 0, 0, dtype, *addresses(room[offset:]), data.nbytes), 30) == 0
+        assert sender.wait(send, 30) == 0
+    assert np.array_equal(room, np.pad(data, (offset, 128 - offset)))
