@@ -50,11 +50,13 @@ class Tracker:
         self._modules: dict[Any, nn.Module] = {}
         self._optimizers: dict[Any, Optimizer] = {}
         self._hook = register_optimizer_step_pre_hook(self._on_update)  # of all: one may be nested, or wrap another
-        self._has_optimizer = False
+        self._has_other_optimizer = False  # than those, such as a nested one
+        self._parameters: set[int] = set()  # the ids of the plain optimizers'
         self._watch: _Watch | None = None
         self._packed: dict[Any, list[list[int]]] = {}  # for each optimizer, the numbers of its groups' parameters
         self._outline: object = None
-        self._updates = 0
+        self._has_stepped = False
+        self._updates = 0  # of the bulk
         self._updates_at_start = -1
         self._collectives_at_update = 0
         self._bulk_tensors: list[torch.Tensor] = []
@@ -66,7 +68,8 @@ class Tracker:
             self._split()
         self.changing = self._section(self._changing_state(), len(self.steady.tensors))
         items = self.changing.holdings.items
-        self._has_optimizer = any("param_groups" in item[1] for item in items)
+        paths = (item[1] for item in items)
+        self._has_other_optimizer = any("param_groups" in path and path[0] not in self._optimizers for path in paths)
         outline = self.steady.holdings, [(*item[:7], item[3] and item[7], item[8].mesh) for item in items]
         changed, self._outline = outline != self._outline, outline
         return changed
@@ -92,12 +95,12 @@ class Tracker:
         return any(own.nbytes == tensor.nbytes and bytes_of(own) == bytes_of(tensor) for own in self.changing.tensors)
 
     def begin_step(self) -> None:
-        self._updates_at_start = self._updates
+        self._updates_at_start, self._has_stepped = self._updates, False
 
     def end_step(self) -> bool:
         """Returns False if the state has optimizers and none has stepped, as while gradients accumulate."""
         if self._updates == self._updates_at_start:
-            return not self._has_optimizer
+            return self._has_stepped if self._has_other_optimizer else not self._optimizers
         if private.collective_count() > self._collectives_at_update:
             self.communicates_late = True
         return True
@@ -109,7 +112,10 @@ class Tracker:
     def close(self) -> None:
         self._hook.remove()
 
-    def _on_update(self, *_: object) -> None:
+    def _on_update(self, optimizer: Optimizer, *_: object) -> None:
+        self._has_stepped = True
+        if self._parameters.isdisjoint(map(id, _parameters_of([optimizer]))):
+            return
         if self._updates == self._updates_at_start:
             self._collectives_at_update = private.collective_count()
         self._updates += 1
@@ -135,7 +141,8 @@ class Tracker:
 
     def _find_bulk(self) -> None:
         optimizers = self._optimizers.values()
-        parameters = {_storage(p) for each in optimizers for group in each.param_groups for p in group["params"]}
+        self._parameters = set(map(id, _parameters_of(optimizers)))
+        parameters = set(map(_storage, _parameters_of(optimizers)))
         states = {_storage(t) for each in optimizers for state in each.state.values() for t in state.values()}
         storages = [_storage(tensor) for tensor in self.steady.tensors]
         self.bulk = {number for number, storage in enumerate(storages) if storage in parameters or storage in states}
@@ -198,6 +205,10 @@ class _Watch:
         names = [*top, *map(len, self._tables), *chain.from_iterable(self._by_names_alone)]
         tensors = chain(self._plain, map(internals.local_tensor, self._distributed))
         return names, list(map(id, items)), list(map(torch.Tensor.data_ptr, tensors))
+
+
+def _parameters_of(optimizers: Iterable[Optimizer]) -> Iterable[torch.Tensor]:
+    return (parameter for each in optimizers for group in each.param_groups for parameter in group["params"])
 
 
 def _is_plain_module(value: Any) -> bool:
