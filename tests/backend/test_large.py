@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from shoal._core.engine import link_bytes
+from shoal._core import engine
 from tests.backend.calls import all_gather_single, reduce_scatter_single
 from tests.backend.memory import start_peak
 from tests.support.ranks import run_ranks
@@ -112,10 +112,12 @@ def test_small_calls_overtake_large_ones(every_pair, kind):
     ("layout", "memory_links", "tcp_links"), [("3 local", 2, 0), ("3 tcp", 0, 2), ("2 hosts x 2", 1, 2)]
 )
 def test_ranks_share_memory_within_a_host_and_use_tcp_between_hosts(pool_of, layout, memory_links, tcp_links):
+    ring_bytes = engine.link_bytes(2)
+
     def run(rank):
         dist.all_to_all_single(*torch.ones(2, dist.get_world_size()))
         process = psutil.Process()
-        rings = [m for m in process.memory_maps(grouped=False) if "memfd:shoal" in m.path and m.size == link_bytes(2)]
+        rings = [m for m in process.memory_maps(grouped=False) if "memfd:shoal" in m.path and m.size == ring_bytes]
         return len(rings), len({c.raddr + c.laddr for c in process.net_connections("tcp") if c.status == "ESTABLISHED"})
 
     assert set(pool_of(layout).run(run)) == {(memory_links, tcp_links)}
