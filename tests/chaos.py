@@ -32,7 +32,8 @@ def draw(count, seed, faults=FAULTS):
             "hosts" if FAULTS[fault].needs_hosts else chance.choice(("shared", "tcp", "hosts")),
             size,
             victim=chance.randrange(size),
-            step=chance.randint(1, 6),
+            # DDP rebuilds its buckets in step 1, where torch may swallow a KeyboardInterrupt: see docs/collectives.md.
+            step=max(chance.randint(1, 6), 2 if fault == "interrupt" else 1),
             delay_s=round(chance.uniform(0, 0.03), 4),
         )
 
