@@ -208,10 +208,14 @@ bool Engine::advance_lane(Op& op, Lane& lane, const std::vector<Stage>& stages) 
 bool Engine::advance_step(Op& op, Lane& lane, const Stage& stage, size_t index) {
   const Step& step = stage[index];
   uint64_t& state = lane.steps[index];
-  const bool takes_part = step.takes_part(lane.pass * op.run->plan->stride);
-  if (!takes_part || step.target.where != Place::kPeer) {
-    if (!takes_part || try_combine(op, lane, step)) state = Lane::kDone;
-    return takes_part && state == Lane::kDone;
+  if (!step.takes_part(lane.pass * op.run->plan->stride)) {
+    state = Lane::kDone;
+    return false;
+  }
+  if (step.target.where != Place::kPeer) {
+    if (!try_combine(op, lane, step)) return false;
+    state = Lane::kDone;
+    return true;
   }
   const auto& link = peers_[op.channel->peers[step.target.index]].link;
   const bool was_open = state == Lane::kOpen;

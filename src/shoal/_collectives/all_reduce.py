@@ -15,8 +15,7 @@ from collections.abc import Iterator, Sequence
 
 from shoal._collectives import tree
 from shoal._collectives.plan import Builder, Place, Plan, buffer, peer
-from shoal._collectives.topology import PASS_BYTES, Topology, form_teams
-from shoal._collectives.tree import add_barrier as add_barrier
+from shoal._collectives.topology import PASS_BYTES, Topology, branches_of, form_teams
 
 _Slices = Sequence[tuple[range, int]]  # consecutive bytes of a stride, and the owner of each
 _Step = tuple[int, Sequence[int], range, int]  # the target's rank, the sources' ranks, the bytes and the divisor
@@ -48,14 +47,14 @@ def all_reduce(topology: Topology, rank: int, nbytes: int, divisor: int = 1, rou
 
 def barrier(topology: Topology, rank: int) -> Plan:
     builder = Builder()
-    add_barrier(builder, topology, rank)
+    tree.add_barrier(builder, topology, rank)
     return builder.plan(1)
 
 
 def open_with_barrier(topology: Topology, rank: int) -> Builder:
     """A plan whose data moves only when all ranks have entered it with the same signature."""
     builder = Builder()
-    add_barrier(builder, topology, rank)
+    tree.add_barrier(builder, topology, rank)
     builder.end_opening()
     return builder
 
@@ -135,8 +134,7 @@ def _slices(part: range, owners: Sequence[int]) -> _Slices:
 @functools.lru_cache(64)
 def _slices_of_host(whole: range, domain_sizes: tuple[int, ...]) -> _Slices:
     """Who owns which bytes once a host has reduced them. The owners are counted from the host's first position."""
-    domains = itertools.starmap(range, itertools.pairwise(itertools.accumulate(domain_sizes, initial=0)))
-    overlaps = _overlaps([_slices(whole, domain) for domain in domains])
+    overlaps = _overlaps([_slices(whole, domain) for domain in branches_of(domain_sizes)])
     return [piece for part, owners in overlaps for piece in _slices(part, owners)]
 
 

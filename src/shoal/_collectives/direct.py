@@ -5,9 +5,9 @@ A rank uses each chunk as it arrives and holds none, so these plans need no open
 
 from collections.abc import Sequence
 
-from shoal._collectives.all_reduce import add_barrier
 from shoal._collectives.plan import Builder, Plan, buffer, peer
 from shoal._collectives.topology import SMALL_BYTES, Topology
+from shoal._collectives.tree import add_barrier
 
 
 def gather(topology: Topology, rank: int, nbytes: int, root: int) -> Plan:

@@ -2,18 +2,16 @@
 
 from collections.abc import Sequence
 
-from shoal._collectives.topology import Topology
+from shoal._collectives.topology import Topology, grouped
 from shoal._mesh.peer import PeerInfo
 
 
 def topology_of(members: Sequence[PeerInfo]) -> Topology:
-    machines: dict[str, list[int]] = {}
-    for rank, member in enumerate(members):
-        machines.setdefault(member.machine, []).append(rank)
+    machines = grouped(enumerate(member.machine for member in members))
     return Topology.of(
         (member.host if member.shares_memory else member.id for member in members),
         (member.numa_node for member in members),
-        (rank for ranks in machines.values() if _are_crowded([members[rank] for rank in ranks]) for rank in ranks),
+        (rank for ranks in machines if _are_crowded([members[rank] for rank in ranks]) for rank in ranks),
     )
 
 

@@ -37,7 +37,7 @@ class Topology:
     def of(
         cls, host_of_rank: Iterable[Hashable], numa_nodes: Iterable[int | None] = (), crowded: Iterable[int] = ()
     ) -> "Topology":
-        return cls(_grouped(enumerate(host_of_rank)), tuple(numa_nodes), frozenset(crowded))
+        return cls(grouped(enumerate(host_of_rank)), tuple(numa_nodes), frozenset(crowded))
 
     @cached_property
     def size(self) -> int:
@@ -47,7 +47,7 @@ class Topology:
     def domains(self) -> list[tuple[tuple[int, ...], ...]]:
         """Host by host, the ranks of each domain."""
         nodes = self.numa_nodes
-        return [_grouped((rank, nodes[rank]) for rank in host) if nodes else (host,) for host in self.hosts]
+        return [grouped((rank, nodes[rank]) for rank in host) if nodes else (host,) for host in self.hosts]
 
     @cached_property
     def without_domains(self) -> "Topology":
@@ -63,7 +63,7 @@ class Topology:
 
     @cached_property
     def host_branches(self) -> Team:
-        return _branches(self.hosts, 0)
+        return branches_of(map(len, self.hosts))
 
     @cached_property
     def largest_host(self) -> int:
@@ -98,7 +98,7 @@ class Topology:
         position, index = self.positions[rank], self.host_index(rank)
         host = self.host_branches[index]
         star = tree and self.is_star(self.hosts[index])
-        domains = [host] if star else _branches(self.domains[index], host.start)
+        domains = [host] if star else branches_of(map(len, self.domains[index]), host.start)
         ranks = [range(at, at + 1) for at in domains[branch_index(domains, position)]]
         fan = TREE_FAN if tree and not star else len(host)
         levels = (ranks, fan), (domains, fan), (self.host_branches, _TEAM_HOSTS)
@@ -122,11 +122,12 @@ def _climb(branches: Team, position: int, most: int) -> Iterator[Team]:
         yield teams[branch_index(branches, position)]
 
 
-def _branches(parts: Sequence[Sequence[int]], start: int) -> Team:
-    return list(itertools.starmap(range, itertools.pairwise(itertools.accumulate(map(len, parts), initial=start))))
+def branches_of(sizes: Iterable[int], start: int = 0) -> Team:
+    """Consecutive ones, of these sizes."""
+    return list(itertools.starmap(range, itertools.pairwise(itertools.accumulate(sizes, initial=start))))
 
 
-def _grouped(keyed_ranks: Iterable[tuple[int, Hashable]]) -> tuple[tuple[int, ...], ...]:
+def grouped(keyed_ranks: Iterable[tuple[int, Hashable]]) -> tuple[tuple[int, ...], ...]:
     groups: dict[Hashable, list[int]] = {}
     for rank, key in keyed_ranks:
         groups.setdefault(key, []).append(rank)
