@@ -1,12 +1,15 @@
 """Each way to install shoal works in a fresh environment, away from the checkout."""
 
 import os
+import platform
+import shutil
 import subprocess
 import sys
 
 import pytest
 
-from tests.support.programs import ROOT
+import shoal
+from tests.support.programs import ROOT, program
 
 pytestmark = pytest.mark.long
 
@@ -33,6 +36,21 @@ def test_it_installs_with_its_types_and_runs_the_demo(dist, tmp_path, source):
     (package,) = tmp_path.glob("venv/lib/*/site-packages/shoal")
     assert (package / "py.typed").exists()
     assert (package / "_core" / "engine.pyi").exists()
+
+
+@pytest.mark.parametrize("python", ["3.11", "3.12", "3.13", "3.14"])
+def test_the_manylinux_wheel_runs_the_demo_without_a_compiler(tmp_path, python):
+    program("micromamba")
+    run("make", f"wheel-{python}", cwd=ROOT)
+    tag = f"cp{python.replace('.', '')}"
+    wheel = ROOT / f"dist/shoal-{shoal.__version__}-{tag}-{tag}-manylinux_2_28_{platform.machine()}.whl"
+    run(ROOT / f"build/python-{python}/bin/python", "-m", "venv", "venv", cwd=tmp_path)
+    bare = {"cwd": tmp_path, "PATH": str(tmp_path / "venv/bin"), "PYTHONDONTWRITEBYTECODE": ""}
+    run("pip", "install", "--no-compile", "--constraint", ROOT / "constraints.txt", wheel, **bare)
+    assert "The losses agree" in run("shoal", "demo", "--steps", 3, **bare).stdout
+    libraries = run("ldd", *tmp_path.glob("venv/lib/*/site-packages/shoal/_core/*.so"), cwd=tmp_path).stdout
+    assert "libc.so" in libraries and str(ROOT) not in libraries
+    shutil.rmtree(tmp_path / "venv")  # several GB
 
 
 def test_without_a_compiler_the_build_says_what_to_install(dist, tmp_path):
