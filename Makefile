@@ -56,20 +56,18 @@ races: $(VENV)/installed-for-tests  ## a short run under ThreadSanitizer
 torch-suites: $(VENV)/installed-for-tests  ## the tests that ship inside torch, against shoal
 	$(BIN)/pytest tests/torch_suites
 
-torch-versions: servers $(CORNER_PYTHONS:%=build/python-%/bin/python)  ## the tests on the oldest and newest Python and torch
+torch-versions: servers build/uv/bin/uv $(CORNER_PYTHONS:%=wheel-%)  ## all tests, from the wheels, on the oldest and newest Python and torch
 	tests/try-torch-versions "$(CORNER_PYTHONS)" "$(CORNER_TORCHES)" $(TESTS)
 
-newest-torch: build/torch-$(NEWEST_TORCH)/installed servers  ## the tests that depend most on torch, on the newest
+newest-torch: $(VENV)/torch-$(NEWEST_TORCH)/installed servers  ## the tests that depend most on torch, on the newest
 	PYTHONDONTWRITEBYTECODE= $(<D)/bin/python -m pytest --numprocesses 2 --dist loadgroup \
 		$(or $(TESTS),tests/backend tests/drop_in tests/project/test_lifecycle.py tests/project/test_quiet_exit.py)
 
 wheels: $(PYTHONS:%=wheel-%)  ## a manylinux wheel for each Python, in dist
 
-# The C++ library is linked in and hidden, as the compiler's is newer than manylinux allows. libgcc stays shared: glibc
-# unwinds a thread that exits with that copy, and a second unwinder would abort.
-wheel-%: build/python-%/bin/python build/manylinux/bin/auditwheel
+wheel-%: build/python-%/bin/python build/manylinux/installed
 	rm -f build/wheel-$*/*.whl
-	CXX=$(CURDIR)/build/manylinux/bin/$(ARCH)-conda-linux-gnu-g++ LDFLAGS="-static-libstdc++ -Wl,--exclude-libs,ALL" \
+	CXX=$(CURDIR)/build/manylinux/bin/$(ARCH)-conda-linux-gnu-g++ LDFLAGS="-L$(CURDIR)/build/manylinux/old -Wl,--exclude-libs,ALL" \
 		tests/show-progress $< -m pip wheel --no-deps --config-settings build-dir=build/wheel-$* --wheel-dir build/wheel-$* .
 	PATH="$(CURDIR)/build/manylinux/bin:$$PATH" \
 		auditwheel repair --plat manylinux_2_28_$(ARCH) --only-plat --wheel-dir dist build/wheel-$*/*.whl
@@ -102,30 +100,36 @@ $(BIN)/python:
 build/python-%/bin/python:
 	$(CONDA) $(CURDIR)/build/python-$* python=$* pip
 
-# This compiler would write its own folder into each module's library path.
-build/manylinux/bin/auditwheel:
-	$(CONDA) $(CURDIR)/build/manylinux gxx_impl_linux-$(ARCH:x86_64=64)=13 sysroot_linux-$(ARCH:x86_64=64)=2.28 auditwheel patchelf
-	sed -i 's/%{!static:-rpath [^}]*}//' build/manylinux/lib/gcc/*/*/specs
-
-# Another torch in front of all that .venv has. shoal does not link with torch, so it is not built again.
-# The tests compile and keep the little of torch's Python that they import.
-build/torch-%/installed: | $(VENV)/installed-for-tests
-	$(BIN)/python -m venv --without-pip $(@D)
-	echo "import site; site.addsitedir('$$(echo $(CURDIR)/$(VENV)/lib/python*/site-packages)')" \
-		> $$(echo $(@D)/lib/python*/site-packages)/shared.pth
-	tests/show-progress $(@D)/bin/python -m pip install --no-compile torch==$*
-	sed '1s|$(VENV)/|$(@D)/|' $(BIN)/shoal | install /dev/stdin $(@D)/bin/shoal
+# The sed keeps the compiler's folder out of each module's library path. The modules link with the oldest C++ library
+# that manylinux allows, and carry only what that lacks: with a whole copy, they would not share torch's terminate handler.
+build/manylinux/installed:
+	$(CONDA) $(CURDIR)/$(@D) gxx_impl_linux-$(ARCH:x86_64=64)=13 sysroot_linux-$(ARCH:x86_64=64)=2.28 auditwheel patchelf
+	sed -i 's/%{!static:-rpath [^}]*}//' $(@D)/lib/gcc/*/*/specs
+	$(CONDA) $(CURDIR)/$(@D)/old --no-deps libstdcxx-ng=7.5
+	echo 'INPUT(lib/libstdc++.so.6 -l:libstdc++.a)' > $(@D)/old/libstdc++.so
 	touch $@
+
+build/uv/bin/uv:
+	$(CONDA) $(CURDIR)/build/uv uv
 
 $(VENV)/mpi/%/bin/mpiexec: | $(BIN)/python
 	$(INSTALL) --ignore-installed --prefix $(VENV)/mpi/$* $*
 
-# An environment that sees the project's packages behind its own, and never changes them.
+# An environment that sees the project's packages behind its own, and never changes them. shoal does not link with
+# torch, so it needs no second build for another torch.
+define OVERLAY
+$(BIN)/python -m venv --without-pip $(@D)
+echo "import site; site.addsitedir('$$(echo "$(CURDIR)"/$(VENV)/lib/*/site-packages)')" > $$(echo $(@D)/lib/*/site-packages)/project.pth
+sed '1s|$(VENV)/|$(@D)/|' $(BIN)/shoal | install /dev/stdin $(@D)/bin/shoal
+tests/show-progress $(@D)/bin/python -m pip install --no-compile $(1)
+touch $@
+endef
+
 $(VENV)/frameworks/%/installed: tests/frameworks/%.txt | $(VENV)/installed-for-tests
-	$(BIN)/python -m venv --without-pip $(@D)
-	echo "import site; site.addsitedir('$$(echo "$(CURDIR)"/$(VENV)/lib/*/site-packages)')" > $$(echo $(@D)/lib/*/site-packages)/project.pth
-	tests/show-progress $(@D)/bin/python -m pip install --no-compile --requirement $<
-	touch $@
+	$(call OVERLAY,--requirement $<)
+
+$(VENV)/torch-%/installed: | $(VENV)/installed-for-tests
+	$(call OVERLAY,torch==$*)
 
 $(VENV)/installed: $(BUILD_INPUTS) | $(BIN)/python
 	@echo "Installing torch and building shoal. The first time, this takes a few minutes."

@@ -49,7 +49,7 @@ def run(name, folder, *, on_shoal):
     environment, interface = environment_for(FILES[f"{name}.py"]), ABSENT if on_shoal else "lo"
     variables = {
         "PATH": os.pathsep.join([str(environment / "bin"), str(Path(sys.executable).parent), os.environ["PATH"]]),
-        "PYTHONPATH": packages(environment),  # `shoal` and `torchrun` are the project's commands
+        "PYTHONPATH": packages(environment),  # `torchrun` is the project's command
         "GLOO_SOCKET_IFNAME": interface,
         "TP_SOCKET_IFNAME": interface,
         "OMP_NUM_THREADS": "1",

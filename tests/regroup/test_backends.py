@@ -306,16 +306,16 @@ def test_a_loop_on_top_gets_the_hosts_and_a_cpu_group_and_knows_a_peers_fault(ba
             except RuntimeError as error:
                 raise OSError("in a library") from error
         except OSError as error:
-            wait_until(_regroup.is_broken)
-            assert (_regroup.peer_fault(error).ranks, list(_regroup.raised())) == ([0], [0])
+            wait_until(lambda: before.guard.fault)
+            assert _regroup.peer_fault(error).ranks == [0]
             shoal.regroup()
             assert _regroup.peer_fault(error) is None
         group.abort()
         after = _regroup.prepare()
-        return int(total), after.ids == before.ids[1:], len(set(after.hosts)), _regroup.is_broken()
+        return int(total), after.ids == before.ids[1:], len(set(after.hosts)), after.guard.fault
 
     with Job(3, work, backend=backend, env=ON_LOOPBACK) as job:
-        assert job.results([1, 2]) == [(3, True, 1, False)] * 2
+        assert job.results([1, 2]) == [(3, True, 1, None)] * 2
 
 
 @pytest.mark.gpu

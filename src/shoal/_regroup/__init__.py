@@ -17,12 +17,12 @@ import torch.distributed as dist
 from shoal import _errors
 from shoal._backend.process_group import ShoalGroup
 from shoal._group.world import default_group
-from shoal._regroup import guard, stale, worlds
+from shoal._regroup import stale, worlds
 from shoal._regroup.swap import replace_default_group
 from shoal._regroup.worlds import World
 from shoal._torch.backend import backend_of
 
-__all__ = ["Regrouped", "World", "is_broken", "newcomer_waits", "peer_fault", "prepare", "raised", "regroup"]
+__all__ = ["Regrouped", "World", "newcomer_waits", "peer_fault", "prepare", "regroup"]
 
 _lock = threading.Lock()
 _last_failure: _errors.Fault | None = None  # why the last regroup left this process with no default group
@@ -106,18 +106,6 @@ def peer_fault(error: BaseException) -> _errors.Error | None:
 def newcomer_waits() -> bool:
     """Ranks learn of it at different times."""
     return default_group.membership.newcomer() is not None
-
-
-def is_broken() -> bool:
-    """Whether the present world has lost a rank, or a regroup has interrupted it."""
-    world = worlds.current()
-    return bool(world and world.guard.fault)
-
-
-def raised() -> dict[int, str]:
-    """The exception of each rank of the present world that has ended with one."""
-    world = worlds.current()
-    return guard.raisers(world.group.log.members) if world else {}
 
 
 def _is_needed(world: World) -> bool:

@@ -9,7 +9,7 @@ import re
 import threading
 import time
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
@@ -158,7 +158,8 @@ class Guard:
 
     def _fail_if_lost(self) -> None:
         """A rank that has merely finished fails nothing: the others may have work of their own."""
-        raised = (losses.explain(self._tracked, rank) for rank in raisers(self._log.members))
+        departures = enumerate(peer.departure for peer in self._log.members)
+        raised = (losses.explain(self._tracked, rank) for rank, gone in departures if gone and gone.kind == "raised")
         if fault := losses.find_crash(self._tracked, self._node.liveness) or next(raised, None):
             self.fail(fault)
 
@@ -176,9 +177,3 @@ class Guard:
         if (leave := self._tracked.left.get(rank)) and (leave.exception or leave.cause):
             return losses.explain(self._tracked, rank)
         return Fault("PeerLost", [rank], f"{peer.name} has finished, and the others need it\n{losses.CURES['exited']}")
-
-
-def raisers(members: Sequence[Peer]) -> dict[int, str]:
-    """The exception of each rank that has ended with one."""
-    departures = enumerate(peer.departure for peer in members)
-    return {rank: departure.detail for rank, departure in departures if departure and departure.kind == "raised"}
