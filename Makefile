@@ -101,12 +101,15 @@ build/python-%/bin/python:
 	$(CONDA) $(CURDIR)/build/python-$* python=$* pip
 
 # The sed keeps the compiler's folder out of each module's library path. The modules link with the oldest C++ library
-# that manylinux allows, and carry only what that lacks: with a whole copy, they would not share torch's terminate handler.
+# that manylinux allows, and carry only what that lacks. objcopy hides the copy's std::terminate and its handler, since
+# watching must set the one that torch calls.
 build/manylinux/installed:
 	$(CONDA) $(CURDIR)/$(@D) gxx_impl_linux-$(ARCH:x86_64=64)=13 sysroot_linux-$(ARCH:x86_64=64)=2.28 auditwheel patchelf
 	sed -i 's/%{!static:-rpath [^}]*}//' $(@D)/lib/gcc/*/*/specs
 	$(CONDA) $(CURDIR)/$(@D)/old --no-deps libstdcxx-ng=7.5
-	echo 'INPUT(lib/libstdc++.so.6 -l:libstdc++.a)' > $(@D)/old/libstdc++.so
+	$(@D)/bin/*-objcopy -L _ZSt9terminatev -L _ZSt13set_terminatePFvvE -L _ZSt13get_terminatev \
+		$$($(@D)/bin/*-g++ -print-file-name=libstdc++.a) $(@D)/old/rest.a
+	echo 'INPUT(lib/libstdc++.so.6 rest.a)' > $(@D)/old/libstdc++.so
 	touch $@
 
 build/uv/bin/uv:

@@ -138,7 +138,8 @@ def test_dcps_pickles_run_no_code_unless_allowed(tmp_path):
 
 
 def test_dcps_metadata_cannot_point_outside_its_folder(tmp_path):
-    metadata = dcp.save({"w": torch.ones(1)}, checkpoint_id=tmp_path / "inner")
+    dcp.save({"w": torch.ones(1)}, checkpoint_id=tmp_path / "inner")
+    metadata = dcp.FileSystemReader(tmp_path / "inner").read_metadata()
     (tmp_path / "inner" / "__0_0.distcp").rename(tmp_path / "outside")
     next(iter(metadata.storage_data.values())).relative_path = "../outside"
     (tmp_path / "inner" / ".metadata").write_bytes(pickle.dumps(metadata))

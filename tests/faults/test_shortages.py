@@ -14,7 +14,7 @@ import torch.distributed as dist
 import shoal
 from shoal import rpc
 from shoal._group.create import join_group
-from shoal._mesh.join import fixed_size
+from shoal._mesh.join import fixed_size, follower
 from tests.faults.trials import LARGE, Trial, mark, marked, waits
 from tests.support.ranks import wait_until
 
@@ -112,6 +112,25 @@ def test_a_rank_that_passes_on_a_loss_from_inside_init_is_not_blamed():
 
     with Trial(work, size=3, init=False) as trial:
         assert trial.results([0]) == [[2]]
+
+
+@waits(4)
+def test_a_rank_that_answers_after_rank_0_has_left_still_hears_who_ran_out():
+    def work(rank):
+        async def settle_host(*_):
+            if rank == 1:
+                raise MemoryError
+            marked("left")
+
+        follower.Follower._settle_host = settle_host
+        store = dist.FileStore(f"{os.environ['TMPDIR']}/store", 3)
+        with pytest.raises(shoal.Error) as caught:
+            dist.init_process_group("shoal", store=store, rank=rank, world_size=3)
+        mark("left") if rank == 0 else None
+        return caught.value
+
+    with Trial(work, "tcp", 3, init=False) as trial:
+        assert_all_name(trial.results(), 1, "ran out of memory")
 
 
 @waits(4)

@@ -115,7 +115,8 @@ def join(rank, size, timeout_s=90, backend="shoal"):
 def mark(name, folder=None):
     """Notes the time, for the test and all its ranks to see."""
     draft = _shared(f"{name}.{os.getpid()}", folder)
-    draft.write_text(repr(time.monotonic()))
+    with open(draft, "wb", buffering=0) as file:  # a rank that is short of memory has no room for a buffer
+        file.write(repr(time.monotonic()).encode())
     draft.rename(_shared(name, folder))
 
 
@@ -123,7 +124,8 @@ def marked(name, folder=None):
     """Waits for a mark, and returns its time."""
     path = _shared(name, folder)
     wait_until(path.exists, 90)
-    return float(path.read_text())
+    with open(path, "rb", buffering=0) as file:
+        return float(file.read())
 
 
 def hold_the_gil(seconds):

@@ -91,6 +91,7 @@ def test_a_client_goes_on_after_a_wait_has_timed_out(job):
     assert store.get("late") == b"now"
 
 
+@pytest.mark.skipif(not hasattr(dist.TCPStore, "barrier"), reason="the stores of this torch have no barrier")
 def test_waits_barriers_and_queues_wake_their_clients(job):
     def take_part(number):
         store = client(job.port)

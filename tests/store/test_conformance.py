@@ -185,6 +185,8 @@ def test_a_pop_waits_for_a_push(connect, pool):
 
 
 def test_a_barrier_opens_for_the_last_client(connect, pool):
+    if not hasattr(connect(), "barrier"):
+        pytest.skip("the stores of this torch have no barrier")
     early = [pool.submit(connect().barrier, "b", 3) for _ in range(2)]
     assert_blocked(early[0])
     connect().barrier("b", 3)
@@ -215,7 +217,8 @@ def test_a_prefix_store_reaches_it(store):
     assert prefixed.clone().multi_get(["b", "c"]) == [b"y", b"\xff"]
     assert (prefixed.delete_key("c"), prefixed.check(["c"]), prefixed.num_keys()) == (True, False, 2)
     assert (prefixed.get("a"), store.get("p/a")) == (b"11", b"11")
-    prefixed.barrier("barrier", 1)
+    if hasattr(prefixed, "barrier"):  # torch 2.11 has none
+        prefixed.barrier("barrier", 1)
     prefixed.set_timeout(BRIEF)
     with pytest.raises(dist.DistStoreError):
         prefixed.get("missing")

@@ -177,7 +177,8 @@ def test_hosts_meet_with_a_secret(ipv6):
     def count(rank):
         store = meet(f"shoal://[{address}]:29500" if ipv6 else f"shoal://{address}:29500", rank, 2)
         store.add("n", 1)
-        store.barrier("added", 2)
+        store.set(f"added{rank}", "")
+        store.wait(["added0", "added1"])
         return store.get("n")
 
     with network(2, ipv6=ipv6) as net:

@@ -111,7 +111,8 @@ class Follower:
                 attempt.secret = answer.secret or attempt.secret
                 attempt.listen(answer.on_network)
                 await self._settle_host(answer.lookalikes)
-                await connection.send(Listening(self._me.info))
+                with contextlib.suppress(ConnectionError):  # rank 0 may have left, and its reason is still to be read
+                    await connection.send(Listening(self._me.info))
             return answer
         except ConnectionError:
             return ended_early(self._leader, leader)
@@ -131,7 +132,7 @@ class Follower:
                 break
             except OtherUser:
                 same_machine |= first == lookalikes[0]
-            except ConnectionRefusedError:
+            except ConnectionError:
                 pass
         if lookalikes and first != lookalikes[0]:
             self._attempt.node.set_host(f"{own.host}/{first}" if same_machine else f"{first}/{own.host}")
