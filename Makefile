@@ -37,7 +37,7 @@ bench: $(VENV)/installed-for-tests servers mpis  ## every benchmark, and the REA
 
 mpis: $(MPIS:%=$(VENV)/mpi/%/bin/mpiexec)  ## the MPIs that `shoal bench` compares with
 
-long: $(VENV)/installed-for-tests  ## the tests that are too slow for CI
+long: $(VENV)/installed-for-tests mpis  ## the tests that are too slow for CI
 	tests/get-servers --long
 	$(BIN)/pytest -m long --timeout 1800
 

@@ -1,6 +1,7 @@
 """The simulator proves every plan, and finds the flaw in a broken one."""
 
 import dataclasses
+import gc
 import random
 import subprocess
 import sys
@@ -21,6 +22,14 @@ WITH_A_BLOCK_FOR_EACH = ["all_gather", "reduce_scatter", "all_to_all"]
 KINDS = WITH_ONE_BLOCK + WITH_A_BLOCK_FOR_EACH
 LAYOUTS = ["one host", "a host each", "pairs", "uneven", "two sockets"]
 AMOUNTS = ["nothing", "little", "a pass", "many passes"]
+
+
+@pytest.fixture(autouse=True)
+def _without_collections():
+    """The collector would walk the millions of steps again and again."""
+    gc.disable()
+    yield
+    gc.enable()
 
 
 def topology_of(layout, size):

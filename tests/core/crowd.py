@@ -1,4 +1,4 @@
-"""Starts jobs of forked ranks that have no torch, and prints how many store calls each rank made.
+"""Starts a job of forked ranks that have no torch, and prints how many store calls each rank made.
 
 It is a program of its own, since the tests' processes have torch.
 """
@@ -24,8 +24,8 @@ class CountingStore:
         return attribute
 
 
-def main(port, rank, size, ready, calls):
-    node, store = Node.acquire(), CountingStore(Client("127.0.0.1", port))
+def main(ports, rank, size, ready, calls):
+    node, store = Node.acquire(), CountingStore(Client("127.0.0.1", ports.get()))
     ready.wait()  # a rank that waits for a late one polls, and that count would be one of seconds
     member = Member(node, join(node, store, "test", rank, size, 120))
     calls[rank] = store.calls
@@ -39,13 +39,13 @@ def main(port, rank, size, ready, calls):
 def start(size):
     context = multiprocessing.get_context("fork")
     ready, calls = context.Barrier(size), context.Array("i", size)
+    ports = context.SimpleQueue()
+    ranks = [context.Process(target=main, args=(ports, rank, size, ready, calls), daemon=True) for rank in range(size)]
+    for process in ranks:  # before the server's thread exists, or qemu could start no thread in them
+        process.start()
     with Server() as server:
-        ranks = [
-            context.Process(target=main, args=(server.port, rank, size, ready, calls), daemon=True)
-            for rank in range(size)
-        ]
-        for process in ranks:
-            process.start()
+        for _ in ranks:
+            ports.put(server.port)
         for process in ranks:
             process.join()
             assert process.exitcode == 0
@@ -53,4 +53,4 @@ def start(size):
 
 
 if __name__ == "__main__":
-    print(json.dumps([start(int(size)) for size in sys.argv[1:]]))
+    print(json.dumps(start(int(sys.argv[1]))))

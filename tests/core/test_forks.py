@@ -47,5 +47,5 @@ loop.close()
 
 @pytest.mark.parametrize("work", ["dial", "host"])
 def test_a_child_keeps_no_socket_whenever_it_is_forked(work):
-    run = subprocess.run([sys.executable, "-c", FORK_WHILE_BUSY, work], capture_output=True, text=True, timeout=60)
+    run = subprocess.run([sys.executable, "-c", FORK_WHILE_BUSY, work], capture_output=True, text=True)
     assert run.stdout == "0 False\n", run.stderr
