@@ -21,7 +21,7 @@ BUILD_INPUTS := pyproject.toml constraints.txt CMakeLists.txt $(wildcard csrc/*/
 demo: $(VENV)/installed  ## train and run a small GPT on shoal and on gloo
 	$(BIN)/shoal demo
 
-test: lint servers  ## all that CI checks
+test: lint servers  ## lint, and all tests but the long ones
 	$(BIN)/pytest --numprocesses 2 --dist loadgroup
 
 lint: $(VENV)/installed-for-tests
@@ -50,8 +50,8 @@ chaos: $(VENV)/installed-for-tests  ## seeded faults in real jobs: 500 on shoal,
 sanitize: $(VENV)/installed-for-tests  ## the core under ThreadSanitizer and AddressSanitizer
 	$(BIN)/python -m tests.sanitize
 
-races: $(VENV)/installed-for-tests  ## a short run under ThreadSanitizer
-	$(BIN)/python -m tests.sanitize thread -k 'not kernel'
+races: $(VENV)/installed-for-tests  ## the core under ThreadSanitizer alone
+	$(BIN)/python -m tests.sanitize thread
 
 torch-suites: $(VENV)/installed-for-tests  ## the tests that ship inside torch, against shoal
 	$(BIN)/pytest tests/torch_suites
