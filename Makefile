@@ -88,7 +88,7 @@ gpu-test:  ## the CUDA and NCCL tests, on the torch that is installed
 	ls build/wheels/*.whl > /dev/null 2>&1 || $(MAKE) gpu-wheels
 	PYTHON=$(PYTHON) tests/run-on-gpu
 
-release-check: $(VENV)/installed-for-tests  ## install the wheel, the sdist and the git URL afresh, and run the demo
+release-check: $(VENV)/installed-for-tests  ## install each wheel, the sdist and the git URL afresh, and run the demo
 	$(BIN)/pytest -m long --timeout 1800 tests/project/test_release.py
 
 clean:

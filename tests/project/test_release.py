@@ -13,6 +13,8 @@ from tests.support.programs import ROOT, program
 
 pytestmark = pytest.mark.long
 
+PINS = ("--constraint", ROOT / "constraints.txt")
+
 
 def run(*words, cwd, check=True, **env):
     done = subprocess.run(list(map(str, words)), cwd=cwd, capture_output=True, text=True, env={**os.environ, **env})
@@ -21,40 +23,49 @@ def run(*words, cwd, check=True, **env):
 
 
 @pytest.fixture(scope="module")
-def dist(tmp_path_factory):
+def sdist(tmp_path_factory):
     folder = tmp_path_factory.mktemp("dist")
-    run(sys.executable, "-m", "build", "--outdir", folder, ROOT, cwd=folder)
-    return folder
+    run(sys.executable, "-m", "build", "--sdist", "--outdir", folder, ROOT, cwd=folder)
+    return next(folder.glob("*.tar.gz"))
 
 
-@pytest.mark.parametrize("source", ["*.whl", "*.tar.gz", f"git+file://{ROOT}"], ids=["wheel", "sdist", "git"])
-def test_it_installs_with_its_types_and_runs_the_demo(dist, tmp_path, source):
-    run(sys.executable, "-m", "venv", "venv", cwd=tmp_path)
-    source = next(dist.glob(source)) if source.startswith("*") else source
-    run("venv/bin/pip", "install", "--constraint", ROOT / "constraints.txt", source, cwd=tmp_path)
-    assert "The losses agree" in run("venv/bin/shoal", "demo", "--steps", 3, cwd=tmp_path).stdout
-    (package,) = tmp_path.glob("venv/lib/*/site-packages/shoal")
+@pytest.fixture
+def venv(tmp_path):
+    yield tmp_path / "venv"
+    shutil.rmtree(tmp_path / "venv", ignore_errors=True)  # several GB
+
+
+def assert_works_without_a_compiler(venv):
+    bare = {"cwd": venv.parent, "PATH": str(venv / "bin"), "PYTHONDONTWRITEBYTECODE": ""}
+    assert "The losses agree" in run("shoal", "demo", "--steps", 3, **bare).stdout
+    (package,) = venv.glob("lib/*/site-packages/shoal")
     assert (package / "py.typed").exists()
     assert (package / "_core" / "engine.pyi").exists()
+    libraries = run("ldd", *package.glob("_core/*.so"), cwd=venv).stdout
+    assert "libstdc++" in libraries and str(ROOT) not in libraries
+
+
+@pytest.mark.parametrize("source", ["sdist", "git"])
+def test_the_source_installs_and_runs_the_demo(sdist, venv, source):
+    run(sys.executable, "-m", "venv", venv, cwd=venv.parent)
+    source = sdist if source == "sdist" else f"git+file://{ROOT}"
+    run(venv / "bin/pip", "install", "--no-compile", *PINS, source, cwd=venv)
+    assert_works_without_a_compiler(venv)
 
 
 @pytest.mark.parametrize("python", ["3.11", "3.12", "3.13", "3.14"])
-def test_the_manylinux_wheel_runs_the_demo_without_a_compiler(tmp_path, python):
+def test_the_manylinux_wheel_installs_with_no_build_and_runs_the_demo(venv, python):
     program("micromamba")
-    run("make", f"wheel-{python}", cwd=ROOT)
+    run("make", f"wheel-{python}", "build/uv/bin/uv", cwd=ROOT)
     tag = f"cp{python.replace('.', '')}"
     wheel = ROOT / f"dist/shoal-{shoal.__version__}-{tag}-{tag}-manylinux_2_28_{platform.machine()}.whl"
-    run(ROOT / f"build/python-{python}/bin/python", "-m", "venv", "venv", cwd=tmp_path)
-    bare = {"cwd": tmp_path, "PATH": str(tmp_path / "venv/bin"), "PYTHONDONTWRITEBYTECODE": ""}
-    run("pip", "install", "--no-compile", "--constraint", ROOT / "constraints.txt", wheel, **bare)
-    assert "The losses agree" in run("shoal", "demo", "--steps", 3, **bare).stdout
-    libraries = run("ldd", *tmp_path.glob("venv/lib/*/site-packages/shoal/_core/*.so"), cwd=tmp_path).stdout
-    assert "libc.so" in libraries and str(ROOT) not in libraries
-    shutil.rmtree(tmp_path / "venv")  # several GB
+    run(ROOT / f"build/python-{python}/bin/python", "-m", "venv", "--without-pip", venv, cwd=venv.parent)
+    run(ROOT / "build/uv/bin/uv", "pip", "install", "--python", venv, "--no-build", *PINS, wheel, cwd=venv)
+    assert_works_without_a_compiler(venv)
 
 
-def test_without_a_compiler_the_build_says_what_to_install(dist, tmp_path):
-    words = ("-m", "pip", "wheel", "--no-deps", "--no-cache-dir", next(dist.glob("*.tar.gz")))
+def test_without_a_compiler_the_build_says_what_to_install(sdist, tmp_path):
+    words = ("-m", "pip", "wheel", "--no-deps", "--no-cache-dir", sdist)
     done = run(sys.executable, *words, cwd=tmp_path, check=False, CXX="/no/such/compiler")
     assert done.returncode != 0
     assert "apt install g++" in " ".join((done.stdout + done.stderr).split())
