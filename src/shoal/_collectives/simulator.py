@@ -220,13 +220,13 @@ class _Simulation:
     def _check_result(self, rank: int) -> None:
         for number, (buffer, memory) in enumerate(zip(self._buffers[rank], self._memories[rank], strict=True)):
             start = 0
-            for nbytes, term, origin in memory.content():
+            for nbytes, term, origin in memory.merge():
                 if not term or term[:3] != buffer.after[:3] or origin != start:
                     raise Flaw(f"buffer {number} of rank {rank} is wrong from byte {start}")
                 if term.roundings > 1 and len(self._topology.hosts) == 1 and meaning.rounds_once(self._call):
                     raise Flaw(f"within one host, rank {rank} gets a sum that was rounded more than once")
                 start += nbytes
-        if self._call.kind == "all_reduce" and self._memories[rank][0].content() != self._memories[0][0].content():
+        if self._call.kind == "all_reduce" and self._memories[rank][0].merge() != self._memories[0][0].merge():
             raise Flaw(f"ranks 0 and {rank} may get different bits")
 
 

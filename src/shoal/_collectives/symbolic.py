@@ -42,15 +42,18 @@ class Memory:
         span = self._span(start, starts.pop() - start)
         self._starts[span], self._runs[span] = starts, runs
 
-    def content(self) -> list[Run]:
-        """All of it, in as few runs as possible."""
-        merged: list[Run] = []
-        for run in self._runs if self.nbytes else ():
-            if merged and merged[-1].term == run.term and merged[-1].origin + merged[-1].nbytes == run.origin:
-                merged[-1] = merged[-1]._replace(nbytes=merged[-1].nbytes + run.nbytes)
-            else:
-                merged.append(run)
-        return merged
+    def merge(self) -> list[Run]:
+        """Joins neighbouring runs where it can, and returns them all."""
+        starts: list[int] = []
+        firsts: list[Run] = []
+        for start, run in zip(self._starts, self._runs, strict=True) if self.nbytes else ():
+            if not firsts or run.origin - start != firsts[-1].origin - starts[-1] or run.term != firsts[-1].term:
+                starts.append(start)
+                firsts.append(run)
+        spans = itertools.pairwise([*starts, self.nbytes])
+        self._starts = starts
+        self._runs = [Run(end - start, *run[1:]) for run, (start, end) in zip(firsts, spans, strict=True)]
+        return self._runs
 
     def _span(self, start: int, nbytes: int) -> slice:
         if start + nbytes > self.nbytes:
