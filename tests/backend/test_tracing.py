@@ -1,5 +1,7 @@
 """The operators under `torch.ops.c10d`, and the dispatch modes and tracers that see a call through them."""
 
+import threading
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -11,7 +13,7 @@ import shoal
 from tests.backend.calls import MOVING, REDUCING, Case
 from tests.backend.models import assert_trained_alike, make_model, train
 from tests.backend.test_sharding import native_collectives
-from tests.support.ranks import run_ranks
+from tests.support.ranks import run_ranks, wait_until
 
 NOT_ON_GLOO = ["all_to_all", "reduce", "all_gather_single", "reduce_scatter_single"]  # in the forms that `Case` uses
 
@@ -135,3 +137,18 @@ def test_the_functional_operators_that_ask_for_a_backend_reach_shoal(pair, devic
         return out.tolist()
 
     assert pair.run(run) == [[1, 2]] * 2
+
+
+def test_other_threads_run_while_a_gloo_call_passes_through_shoals_kernels(tmp_path):
+    """gloo's own threads too need the GIL, and hold the lock of its queue meanwhile."""
+
+    def run(rank):
+        dist.group.WORLD.boxed()
+        gloo = dist.new_group(backend="gloo")
+        if rank == 0:
+            threading.Timer(0.5, (tmp_path / "ran").touch).start()
+        else:
+            wait_until((tmp_path / "ran").exists, 10)
+        dist.monitored_barrier(gloo)
+
+    run_ranks(2, run, backend="shoal", env={"GLOO_SOCKET_IFNAME": "lo"})

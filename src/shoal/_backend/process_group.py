@@ -112,7 +112,7 @@ class ShoalGroup(GroupBase):
 
     def boxed(self) -> torch.ScriptObject:
         """The group as an argument of the `c10d` operators. Only now do those need to know of shoal."""
-        operators.add_kernels("CPU")
+        operators.add_kernels()
         return super().boxed()
 
     def on_hooks_changed(self) -> None:

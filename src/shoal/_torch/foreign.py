@@ -12,17 +12,12 @@ import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
+from shoal._torch import operators
 from shoal._torch.backend import BackendBase
 from shoal._torch.process_group import held
-from shoal._torch.watch import hide_from_dynamo
-
-# It is given the group, whether the tensors are on the CPU, a function that makes the call and returns its boxed work,
-# and whether that blocks and has no work.
-Interceptor = Callable[[dist.ProcessGroup, bool, Callable[[], Any], bool], Any]
 
 _UNUSED_TAG = (1 << 31) - 1
 _CPU = torch.device("cpu")
-_Key = torch.DispatchKey
 
 _stood_for: "weakref.WeakKeyDictionary[dist.Work, dist.Work]" = weakref.WeakKeyDictionary()
 _latest = threading.local()
@@ -85,20 +80,11 @@ def let_go() -> None:
 
 
 @functools.cache
-def intercept_calls(interceptor: Interceptor) -> torch.library.Library:
-    """Every call on one of torch's own groups, from C++ too. It lasts as long as the result, which the cache keeps."""
-    library = torch.library.Library("c10d", "IMPL")
-    for name in torch._C._dispatch_get_all_op_names():
-        if name.startswith("c10d::"):
-            operator = getattr(torch.ops.c10d, name.removeprefix("c10d::")).default
-            names = [argument.name for argument in operator._schema.arguments]
-            if "process_group" in names:
-                kernel = functools.partial(_intercept, interceptor, operator, names.index("process_group"))
-                library.impl(operator, kernel, "BackendSelect", with_keyset=True)
-    hide_from_dynamo(_intercept)
+def intercept_calls(interceptor: operators.Interceptor) -> None:
+    """Every call on one of torch's own groups. The interceptor may answer with a `stand_in`."""
+    operators.intercept(interceptor)
     for method in ("is_completed", "is_success", "exception", "result", "source_rank", "_source_rank"):
         setattr(dist.Work, method, _Forwarded(vars(dist.Work)[method]))
-    return library
 
 
 class _Forwarded:
@@ -109,21 +95,6 @@ class _Forwarded:
 
     def __get__(self, work: dist.Work | None, kind: type | None = None) -> Any:
         return self._method.__get__(None if work is None else _stood_for.get(work, work), kind)
-
-
-def _intercept(interceptor: Interceptor, operator: Any, position: int, keys: Any, *args: Any, **named: Any) -> Any:
-    keys, group, result = keys.remove(_Key.BackendSelect), args[position], None
-
-    def call() -> Any:
-        nonlocal result
-        result = operator.redispatch(keys, *args, **named)
-        return result[-1] if isinstance(result, tuple) else result
-
-    if keys.has(_Key.Meta):  # while a graph is traced
-        return operator.redispatch(keys, *args, **named)
-    group = group if isinstance(group, dist.ProcessGroup) else dist.ProcessGroup.unbox(group)
-    work = interceptor(group, keys.has(_Key.CPU) or keys.has(_Key.SparseCPU), call, not operator._schema.returns)
-    return (*result[:-1], work) if isinstance(result, tuple) else work
 
 
 @functools.cache

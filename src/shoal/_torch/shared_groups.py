@@ -65,7 +65,7 @@ def _adapt_once() -> None:
 
     ProcessGroup._register_backend = register_backend  # type: ignore[method-assign,assignment]
     ProcessGroup._set_default_backend = set_default_backend  # type: ignore[method-assign,assignment]
-    operators.add_kernels("CPU")
+    operators.add_kernels()
 
 
 def _split(split: Any, ranks: Sequence[int], *args: Any, **named: Any) -> ProcessGroup | None:
