@@ -207,7 +207,7 @@ BAD_FILES = {
     "endless header": (b"\xff" * 64, "the file has 64"),
     "not json": (raw(b"{"), "Expecting"),
     "not utf-8": (raw(b'{"\xff": 1}'), "utf-8"),
-    "deep": (raw(b"[" * 100_000), "(recursion|Stack overflow)"),
+    "deep": (raw(b"[" * 100_000), "while decoding a JSON array"),
     "a list": (raw([]), "Expected `object`"),
     "twice": (raw(b'{"w": 1, "w": 2}'), "'w' twice"),
     "cut": (raw({"w": record()}, b"12"), "its header describes"),

@@ -18,6 +18,7 @@ import shoal
 from shoal import _regroup
 from shoal._diagnosis.monitor import Monitor
 from shoal._torch.registration import HAS_PYTHON_BACKENDS
+from tests.faults.trials import mark, marked
 from tests.regroup import loops
 from tests.regroup.steps import die, until_lost, who_is_here
 from tests.regroup.test_training import STEPS, flat, loss_of, new_model, train, undisturbed  # noqa: F401
@@ -32,12 +33,26 @@ SOON_S = 20  # the groups' timeout is 600 s, so only shoal can end a wait by the
 LARGE = 16_000_000  # floats: more than the sockets hold
 
 
+@pytest.fixture(autouse=True)
+def _own_marks(tmp_path_factory, monkeypatch):
+    monkeypatch.setenv("TMPDIR", str(tmp_path_factory.mktemp("marks")))
+
+
 def gloo_job(size, work, backend="gloo", env=None, **options):
     def main(rank):
-        assert shoal.regroup(if_needed=True) is None
+        settle("start")
         return work(rank)
 
     return Job(size, main, backend=backend, group_timeout=600, env=ON_LOOPBACK | (env or {}), **options)
+
+
+def settle(name):
+    """Returns once all ranks have left this `regroup`. If one died sooner, a slow one would regroup right there."""
+    rank, size = dist.get_rank(), dist.get_world_size()
+    assert shoal.regroup(if_needed=True) is None
+    mark(f"{name}-{rank}")
+    for peer in range(size):
+        marked(f"{name}-{peer}")
 
 
 def freeze():
@@ -52,9 +67,9 @@ def test_survivors_get_groups_of_the_same_backend_when_rank_0_and_its_store_go_t
         dist.init_process_group(backend, init_method=url, rank=rank, world_size=4, timeout=timedelta(seconds=77))
         shoal.regroup(if_needed=True)
         blamed = []
-        for _ in range(2):
+        for turn in range(2):
             old = dist.new_group()
-            shoal.regroup(if_needed=True)
+            settle(turn)
             if dist.get_rank() == 0:
                 die()
             blamed += until_lost(old).ranks
@@ -87,7 +102,7 @@ CALLS = {
         lambda: dist.recv(tensor, 2) if dist.get_rank() < 2 else [dist.send(tensor, to) for to in (0, 1)]
     ),
     "monitored_barrier": lambda tensor: dist.monitored_barrier,
-    "new_group": lambda tensor: lambda: dist.destroy_process_group(dist.new_group()),
+    "new_group": lambda tensor: dist.new_group,
     "ddp": in_ddp,
     "fsdp": in_fsdp,
 }
@@ -103,7 +118,7 @@ def test_survivors_are_freed_from_a_call_that_is_cut_in_the_middle(call, fault):
     def work(rank):
         repeat = CALLS[call](torch.ones(LARGE))
         repeat()
-        shoal.regroup(if_needed=True)
+        settle("repeated")
         if rank == 2:
             threading.Timer(0.05, fault).start()
         with pytest.raises(RuntimeError) as caught:
@@ -380,7 +395,7 @@ def test_a_group_that_shoal_shares_with_another_backend_regroups(backend, tmp_pa
                 dist.init_process_group(backend, init_method=url, rank=rank, world_size=3)
             return [1, 2], backend
         dist.init_process_group(backend, init_method=url, rank=rank, world_size=3)
-        shoal.regroup(if_needed=True)
+        settle("start")
         die() if rank == 0 else until_lost()
         shoal.regroup()
         return who_is_here(rank), dist.get_backend()
