@@ -125,7 +125,14 @@ def test_a_port_that_was_asked_for_and_is_taken_is_an_error(launchers):
         port = taken.getsockname()[1]
         job = launchers.run(f"--master-port {port}", "print('started')")
         assert job.code == 1
-    assert job.err == f"shoal run: port {port} is in use. Leave the port out, and shoal finds one.\n"
+    assert job.err.endswith(f"shoal run: port {port} is in use. Leave the port out, and shoal finds one.\n")
+
+
+def test_a_port_that_is_let_go_within_moments_is_used(launchers):
+    port = free_port()
+    with socket.create_server(("127.0.0.1", port)):
+        job = launchers.run(f"--master-port {port}", "print('started')").expect("its port is in use")
+    assert job.succeeded().out == "[0] started\n"
 
 
 def test_the_launcher_does_not_import_torch(launchers):

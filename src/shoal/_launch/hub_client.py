@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import errno
 import socket
+import time
 from collections.abc import Callable
 
 import msgspec
@@ -21,6 +22,7 @@ from shoal._net.addresses import endpoint, is_loopback
 
 _CONNECT_TIMEOUT_S = 2
 _RETRY_S = 0.2
+_PORT_WAIT_S = 3  # a launcher that was killed holds its port until its ranks have ended
 
 
 class HubClient:
@@ -28,6 +30,7 @@ class HubClient:
         self._spec = spec
         self._say = say
         self._hub: Hub | None = None
+        self._port_deadline = time.monotonic() + _PORT_WAIT_S
         self._obstacle = ""  # why a hub last sent this host away
         self.others: list[HostStatus] = []  # if the last `join` came to a running job
         self._host_0 = f"host 0 at {endpoint(spec.address, spec.port)}"
@@ -97,6 +100,8 @@ class HubClient:
             taken = error.errno == errno.EADDRINUSE
             if taken and not chosen:
                 return None  # another launcher on this host was first
+            if taken and time.monotonic() < self._port_deadline:
+                raise OSError("its port is in use") from None  # for another try
             reason = "is in use" if taken else f"cannot be used: {error.strerror}"
             cure = "Leave the port out, and shoal finds one" if spec.one_host else "Choose another"
             raise Error(f"port {spec.port} {reason}. {cure}.") from None
