@@ -2,10 +2,14 @@
 
 from concurrent.futures import ThreadPoolExecutor
 
+import _pytest.runner
 import pytest
 
 _AT_ONCE = {"faults": 14, "watch": 11, "gpu": 4}
 _started = {}
+
+# pytest takes PYTEST_CURRENT_TEST out of os.environ after each test, which breaks a copy that another thread is making.
+pytest.MonkeyPatch().setattr(_pytest.runner, "_update_current_test_var", lambda *_: None)
 
 
 @pytest.hookimpl(tryfirst=True)
