@@ -50,6 +50,23 @@ def test_two_groups_that_are_entered_in_different_orders_are_a_deadlock(links):
 
 
 @waits(7)
+def test_a_rank_raises_the_deadlock_even_if_it_first_hears_that_another_has_left_over_it():
+    def work(rank):
+        from shoal._diagnosis.notices import Notices
+
+        flood = Notices._flood
+        if rank == 0:  # as if it were descheduled between its notices for the two groups
+            Notices._flood = lambda self, group, fault: (
+                self._groups.find(group).log.name == "second" or flood(self, group, fault)
+            )
+        groups = [dist.new_group(group_desc=name) for name in ("first", "second")]
+        dist.all_reduce(torch.ones(1), group=groups[rank])
+
+    with Trial(work, size=2, env=lambda rank: {"SHOAL_DEADLOCK": "warn" if rank else "raise"}) as trial:
+        trial.errors(shoal.Deadlock, [0, 1], [0, 1])
+
+
+@waits(7)
 def test_two_separate_deadlocks_each_name_their_own_ranks():
     def work(rank):
         pairs = [dist.new_group([0, 1]), dist.new_group([2, 3])]

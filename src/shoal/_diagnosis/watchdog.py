@@ -137,7 +137,11 @@ class Watchdog:
         crash = losses.find_crash(group, self._node.liveness)
         # A GPU's recv may only be queued behind other work, long after its send has ended.
         is_blocked = op.waiters and not (op.foreign and op.timed_waiters and not op.failed)
-        if op.is_collective or is_blocked:
+        cause = group.left[absentee].cause if absentee in group.left else None
+        # Each group of a deadlock has its own notice, which the leaving of a rank from another group can overtake.
+        if cause and cause.kind == "Deadlock" and op.waiters and not op.foreign and op.idle_s >= _CONFIRM_AFTER_S:
+            self._notices.fail(group.log, cause)
+        elif op.is_collective or is_blocked:
             self._notices.fail(group.log, crash or losses.explain(group, absentee))
         elif not crash:
             group.log.fail_op(op.id, losses.explain(group, absentee))
