@@ -125,7 +125,8 @@ def test_a_port_that_was_asked_for_and_is_taken_is_an_error(launchers):
         port = taken.getsockname()[1]
         job = launchers.run(f"--master-port {port}", "print('started')")
         assert job.code == 1
-    assert job.err.endswith(f"shoal run: port {port} is in use. Leave the port out, and shoal finds one.\n")
+    error = job.err.removeprefix(f"shoal: waiting for host 0 at 127.0.0.1:{port} (its port is in use)\n")
+    assert error == f"shoal run: port {port} is in use. Leave the port out, and shoal finds one.\n"
 
 
 def test_a_port_that_is_let_go_within_moments_is_used(launchers):
